@@ -1,0 +1,57 @@
+"""`nox` runs every check. `nox -s tests -- -k signal` and `nox -s bench -- --help` pass arguments on."""
+
+import os
+import shutil
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+@nox.session(default=False)
+def dev(session: nox.Session) -> None:
+    """Install the package, its extras and the tools into the one environment that the checks share."""
+    extras = ",".join(PROJECT["project"]["optional-dependencies"])
+    session.install("-e", f".[{extras}]", *nox.project.dependency_groups(PROJECT, "dev"))
+
+
+def run_in_dev(session: nox.Session, program: str, *arguments: str) -> None:
+    programs = session.cache_dir.resolve().parent / "dev" / ("Scripts" if os.name == "nt" else "bin")
+    found = shutil.which(program, path=programs) or session.error(f"{program} is not in {programs}.")
+    session.run(found, *arguments, env={"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"})
+
+
+@nox.session(python=False, requires=["dev"])
+def lint(session: nox.Session) -> None:
+    """Check style and formatting."""
+    run_in_dev(session, "ruff", "check")
+    run_in_dev(session, "ruff", "format", "--check")
+
+
+@nox.session(python=False, requires=["dev"])
+def types(session: nox.Session) -> None:
+    """Check the source with mypy --strict."""
+    run_in_dev(session, "mypy")
+
+
+@nox.session(python=False, requires=["dev"])
+def imports(session: nox.Session) -> None:
+    """Check that imports point one way."""
+    run_in_dev(session, "lint-imports")
+
+
+@nox.session(python=False, requires=["dev"])
+def tests(session: nox.Session) -> None:
+    """Run the tests on SQLite and PostgreSQL."""
+    run_in_dev(session, "pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Measure beside DBOS, LangGraph, Huey and PgQueuer."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "bench"))
+    session.run("python", "-m", "benchmarks", *session.posargs)

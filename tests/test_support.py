@@ -1,0 +1,52 @@
+"""The servers and child processes that the other tests rely on do what those tests assume."""
+
+import signal
+
+import asyncpg
+import pytest
+
+
+async def test_a_crashed_cluster_drops_connections_and_keeps_commits(cluster):
+    url = cluster.new_database()
+    before = await asyncpg.connect(url)
+    await before.execute("CREATE TABLE kept AS SELECT 7 AS n")
+
+    cluster.restart(crash=True)
+
+    with pytest.raises((asyncpg.PostgresConnectionError, asyncpg.InterfaceError, ConnectionError)):
+        await before.execute("SELECT 1")
+    after = await asyncpg.connect(url)
+    assert await after.fetchval("SELECT n FROM kept") == 7
+    await after.close()
+
+
+@pytest.mark.stores("pgbouncer")
+async def test_pgbouncer_shares_a_server_connection_between_clients(database):
+    url = database.partition("?")[0]
+    clients = [await asyncpg.connect(url, statement_cache_size=0) for _ in range(25)]
+    backends = set()
+    for client in clients:
+        async with client.transaction():
+            backends.add(await client.fetchval("SELECT pg_backend_pid()"))
+    for client in clients:
+        await client.close()
+    assert len(backends) < len(clients)
+
+
+async def test_a_paused_child_is_silent_until_resumed(spawn):
+    child = await spawn("import sys; print(sys.argv[1]); print(input().upper()); input()", "ready")
+    assert await child.readline() == "ready"
+    child.pause()
+    await child.send("hello")
+    with pytest.raises(TimeoutError):
+        await child.readline(timeout=0.2)
+    child.resume()
+    assert await child.readline() == "HELLO"
+    await child.kill()
+    assert child.returncode == -signal.SIGKILL
+
+
+async def test_a_child_that_dies_early_shows_its_error(spawn):
+    child = await spawn("raise SystemExit('out of cheese')")
+    with pytest.raises(AssertionError, match="out of cheese"):
+        await child.expect("ready")
