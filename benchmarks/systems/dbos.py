@@ -1,0 +1,129 @@
+"""DBOS, with plain functions in threads, which measure quicker than its coroutines. A fan-out needs those."""
+
+import asyncio
+import sqlite3
+from contextlib import asynccontextmanager, closing
+
+import sqlalchemy
+from dbos import DBOS, DBOSClient
+
+from . import CONCURRENCY, POLL, is_postgres
+
+QUEUE = "jobs"
+
+
+@DBOS.step()
+def add_one(n):
+    return n + 1
+
+
+@DBOS.step()
+async def add_one_async(n):
+    return n + 1
+
+
+@DBOS.workflow()
+def chain(steps, text):
+    # The text is stored once, as the workflow's input; only the counter is checkpointed.
+    n = 0
+    for _ in range(steps):
+        n = add_one(n)
+    return n, len(text)
+
+
+@DBOS.workflow()
+async def fan_out(items):
+    return sum(await asyncio.gather(*map(add_one_async, items)))
+
+
+@DBOS.workflow()
+def gate():
+    return add_one(DBOS.recv("go"))
+
+
+class Workflows:
+    async def chain(self, steps, text):
+        return await asyncio.to_thread(chain, steps, text)
+
+    async def fan_out(self, items):
+        return await fan_out(items)
+
+    async def park(self):
+        return await asyncio.to_thread(DBOS.start_workflow, gate)
+
+    async def signal(self, run, number):
+        def send_and_wait():
+            DBOS.send(run.workflow_id, number, "go")
+            return run.get_result()
+
+        return await asyncio.to_thread(send_and_wait)
+
+
+class Jobs:
+    def __init__(self, client, engine):
+        self.client = client
+        self.engine = engine
+        self.options = {"workflow_name": "job", "queue_name": QUEUE}
+
+    async def enqueue(self, number):
+        await DBOS.enqueue_workflow_with_options_async(self.options, number)
+
+    async def enqueue_many(self, numbers):
+        def in_one_transaction():
+            with self.engine.begin() as connection:
+                for number in numbers:
+                    self.client.enqueue_in_transaction(connection, self.options, number)
+
+        await asyncio.to_thread(in_one_transaction)
+
+    async def idle(self):
+        return not await self.client.list_queued_workflows_async(limit=1)
+
+
+def url_of(database):
+    return database if is_postgres(database) else f"sqlite:///{database}"
+
+
+@asynccontextmanager
+async def launched(database, queues=()):
+    if not is_postgres(database):
+        with closing(sqlite3.connect(database)) as connection:
+            connection.execute("PRAGMA journal_mode=WAL")
+    DBOS(
+        config={
+            "name": "bench",
+            "system_database_url": url_of(database),
+            "log_level": "ERROR",
+            "notification_listener_polling_interval_sec": POLL,
+        }
+    )
+    DBOS.listen_queues(queues)
+    DBOS.launch()
+    try:
+        yield
+    finally:
+        DBOS.destroy(destroy_registry=True, workflow_completion_timeout_sec=5)
+
+
+@asynccontextmanager
+async def workflows(database):
+    async with launched(database):
+        yield Workflows()
+
+
+@asynccontextmanager
+async def jobs(database, on_job):
+    @DBOS.workflow(name="job")
+    def job(number):
+        # No step inside: it would cost a second checkpoint that a job does not need.
+        on_job(number)
+        return number + 1
+
+    async with launched(database, queues=[QUEUE] if on_job else []):
+        await DBOS.register_queue_async(QUEUE, worker_concurrency=CONCURRENCY, polling_interval_sec=POLL)
+        url = url_of(database)
+        client = DBOSClient(system_database_url=url, application_name="bench")
+        engine = sqlalchemy.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+        yield Jobs(client, engine)
+        engine.dispose()
+        client.destroy()
