@@ -36,9 +36,7 @@ def some_of(flag, choices):
 @click.option("--repeats", default=1, type=click.IntRange(1), help="Measurements to take the median of.")
 @click.option("--seconds", default=2.5, type=SECONDS, help="Length of one measurement.")
 @click.option("--backlog", default=50_000, type=click.IntRange(1_000, 1_000_000), help="Jobs in the backlog.")
-@click.option(
-    "--load-seconds", type=SECONDS, help="Time allowed to load it.  [default: 1 for each 7,000 jobs]"
-)
+@click.option("--load-seconds", type=SECONDS, help="Time allowed to load it.  [default: 1 for each 7,000 jobs]")
 @click.option(
     "--folder",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
@@ -46,9 +44,7 @@ def some_of(flag, choices):
 )
 @click.option("--json", "json_file", type=FILE, help="Save the results here.")
 @click.option("--svg", type=FILE, help="Draw the results here.")
-@click.option(
-    "--from-json", type=click.File(encoding="utf-8"), help="Use saved results instead of measuring."
-)
+@click.option("--from-json", type=click.File(encoding="utf-8"), help="Use saved results instead of measuring.")
 def main(json_file, svg, from_json, **options):
     """Measure queuety-async beside its peers and print the results as Markdown."""
     results = json.load(from_json) if from_json else run(**options)

@@ -68,8 +68,7 @@ async def verify_postgres(database, write):
     )
     for table in tables:
         await connection.execute(
-            f"CREATE TRIGGER see AFTER INSERT OR UPDATE OR DELETE ON {table['name']}"
-            " EXECUTE FUNCTION public.see()"
+            f"CREATE TRIGGER see AFTER INSERT OR UPDATE OR DELETE ON {table['name']} EXECUTE FUNCTION public.see()"
         )
     await write()
     settings = {row["setting"] for row in await connection.fetch("SELECT DISTINCT setting FROM public.seen")}

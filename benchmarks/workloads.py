@@ -67,10 +67,6 @@ WORKLOADS = {
         job_workloads.throughput,
         {"sqlite": 2, "postgres": 2},
     ),
-    "backlog": Workload(
-        "jobs", "Working off a backlog", "jobs/s", job_workloads.backlog, {"sqlite": 2, "postgres": 2}
-    ),
-    "job-delay": Workload(
-        "jobs", "Enqueue to start in another process", "median ms", job_workloads.delay, {}
-    ),
+    "backlog": Workload("jobs", "Working off a backlog", "jobs/s", job_workloads.backlog, {"sqlite": 2, "postgres": 2}),
+    "job-delay": Workload("jobs", "Enqueue to start in another process", "median ms", job_workloads.delay, {}),
 }

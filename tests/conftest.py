@@ -12,9 +12,7 @@ STORES = ("sqlite", "postgres", "pgbouncer")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--stores", default="sqlite,postgres", help=f"Stores to test on, from {','.join(STORES)}."
-    )
+    parser.addoption("--stores", default="sqlite,postgres", help=f"Stores to test on, from {','.join(STORES)}.")
 
 
 def pytest_configure(config):

@@ -54,9 +54,7 @@ class System:
 
 
 SYSTEMS = {
-    OURS: System(
-        "queuety-async", ("queuety-async",), ("workflows", "jobs"), ("sqlite", "postgres"), "Defaults."
-    ),
+    OURS: System("queuety-async", ("queuety-async",), ("workflows", "jobs"), ("sqlite", "postgres"), "Defaults."),
     "dbos": System(
         "DBOS",
         ("dbos",),

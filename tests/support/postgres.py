@@ -22,9 +22,7 @@ class ProgramMissing(Exception):
 def _find(program: str, package: str) -> Path:
     # Debian keeps the server programs off PATH, in one folder for each major version.
     versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda p: -float(p.parent.name))
-    found = shutil.which(
-        program, path=os.pathsep.join([*os.get_exec_path(), *map(str, versions), "/usr/sbin"])
-    )
+    found = shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), *map(str, versions), "/usr/sbin"]))
     if found is None:
         raise ProgramMissing(
             f"{program} was not found. Install it (`apt-get install {package}` or `brew install {package}`) "

@@ -108,9 +108,7 @@ class Spawner:
         self._children: list[Child] = []
         self._started = 0
 
-    async def __call__(
-        self, script: str | Path, *arguments: object, env: Mapping[str, str] | None = None
-    ) -> Child:
+    async def __call__(self, script: str | Path, *arguments: object, env: Mapping[str, str] | None = None) -> Child:
         """Run a file (a `Path`) or source text (a `str`), unbuffered. It can import from `support`."""
         self._started += 1
         stem = self._folder / f"child_{self._started}"

@@ -1,0 +1,92 @@
+"""What every area of the API shares: the engine of a started runtime, and calls that also work on the class."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from queuety_async.definition.arguments import NAME, SECONDS, Duration, check
+from queuety_async.definition.draft import Draft
+from queuety_async.errors import NotRunning
+from queuety_async.runtime.attempt import CURRENT
+from queuety_async.runtime.engine import Engine
+
+P = ParamSpec("P")
+R = TypeVar("R")
+D = TypeVar("D", bound=Draft)
+
+STARTED: list[Any] = []
+"""The runtimes that class-level calls choose from."""
+
+
+class Api:
+    _started: Engine | None = None
+
+    @property
+    def _engine(self) -> Engine:
+        engine = self._started
+        if engine is None or engine.closed:
+            raise NotRunning("This Queuety is not started. Use `async with q:`, `await q.start()` or its lifespan.")
+        if engine.pid != os.getpid():
+            raise NotRunning("This Queuety was started before a fork. Start one in each process, after forking.")
+        if engine.loop is not asyncio.get_running_loop():
+            raise NotRunning(
+                "This Queuety runs on another event loop. Call it there: asyncio.run_coroutine_threadsafe."
+            )
+        return engine
+
+
+def current_runtime() -> Any:
+    """The runtime running the current handler, else the only started one."""
+    if (attempt := CURRENT.get()) is not None:
+        return attempt.engine.owner
+    live = [each for each in STARTED if not isinstance(each, Api) or (each._started and not each._started.closed)]
+    if len(live) == 1:
+        return live[0]
+    if live:
+        raise NotRunning(
+            f"{len(live)} Queuety runtimes are started, so call this on the one you mean: q.dispatch(...)."
+        )
+    raise NotRunning(
+        "No Queuety runtime is started. Wrap the program in `async with Queuety(...):` or use its lifespan."
+    )
+
+
+class also_on_class(Generic[P, R]):
+    """A method that, looked up on the class, uses `current_runtime()` at the time of the call."""
+
+    def __init__(self, method: Callable[Concatenate[Any, P], R]) -> None:
+        self._method = method
+
+        @functools.wraps(method)
+        def on_current(_: object, /, *args: P.args, **kwargs: P.kwargs) -> R:
+            result: R = getattr(current_runtime(), method.__name__)(*args, **kwargs)
+            return result
+
+        self._on_current = on_current
+
+    def __get__(self, instance: object, owner: type) -> Callable[P, R]:
+        return MethodType(self._on_current, owner) if instance is None else MethodType(self._method, instance)
+
+
+def optional_seconds(value: Duration | None, label: str) -> float | None:
+    return None if value is None else check(SECONDS, value, label)
+
+
+class factory(Generic[D]):
+    """Begins a builder. One made on an instance dispatches there; one made on the class, to `current_runtime()`."""
+
+    def __init__(self, builder: type[D]) -> None:
+        self._builder = builder
+
+    def __get__(self, instance: Any, owner: type) -> Callable[[str], D]:
+        runtime = current_runtime if instance is None else lambda: instance
+
+        def begin(name: str) -> D:
+            return self._builder(check(NAME, name, "name"), runtime)
+
+        return begin

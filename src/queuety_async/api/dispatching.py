@@ -1,0 +1,81 @@
+"""Starting runs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Unpack
+
+from queuety_async.api.base import Api, also_on_class
+from queuety_async.api.orders import DispatchOptions, Target, make_order
+from queuety_async.core.dispatch import Order
+from queuety_async.core.dispatch import dispatch as create_runs
+from queuety_async.core.tx import Tx
+from queuety_async.definition.draft import Payload
+from queuety_async.runtime.attempt import CURRENT
+from queuety_async.store import borrowed
+
+_BETWEEN_YIELDS = 1000
+
+
+class Dispatching(Api):
+    @also_on_class
+    async def dispatch(
+        self,
+        target: Target,
+        payload: Payload = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: Any = None,
+        **options: Unpack[DispatchOptions],
+    ) -> int:
+        """Start a builder, a handler (as a job) or a handler's name, and return the run's id.
+
+        The run is on disk on return. A used `idempotency_key` returns the first run's id. Called inside a
+        handler, it starts a child of that handler's run, under the same tree cap. With an asyncpg
+        `connection`, the run commits with that connection's transaction instead.
+        """
+        order = make_order(self._engine.settings, target, payload, options, idempotency_key)
+        return (await self._place([order], connection))[0]
+
+    @also_on_class
+    async def dispatch_many(
+        self,
+        target: Target,
+        payloads: Iterable[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[DispatchOptions],
+    ) -> list[int]:
+        """Start one run for each payload in one commit, all or none, and return the ids in order."""
+        settings = self._engine.settings
+        orders = []
+        for payload in payloads:
+            orders.append(make_order(settings, target, payload, options))
+            if len(orders) > settings.capacity.items:
+                raise ValueError(f"dispatch_many takes at most {settings.capacity.items:,} payloads.")
+            if not len(orders) % _BETWEEN_YIELDS:
+                await asyncio.sleep(0)
+        return await self._place(orders, connection) if orders else []
+
+    async def _place(
+        self,
+        orders: Sequence[Order],
+        connection: Any = None,
+        command: Callable[[Tx, Sequence[Order], int | None], list[int]] = create_runs,
+    ) -> list[int]:
+        """Commit the orders under one dispatch span."""
+        engine = self._engine
+        attempt = CURRENT.get()
+        parent = attempt.run if attempt and attempt.engine is engine and not attempt.report else None
+        parent_id = parent.id if parent else None
+        with engine.telemetry.dispatching(orders[0].definition) as (trace, span):
+            for order in orders:
+                order.origin.trace = parent.origin.trace if parent and not span.is_recording() else trace
+            if connection is None:
+                ids = await engine.writer.call(parent_id, command, orders, parent_id)
+            else:
+                store, settings = engine.store.borrowing(connection), engine.settings
+                ids = await borrowed.commit(store, settings.clock(), settings.capacity, command, orders, parent_id)
+            span.set_attribute("queuety.workflow.id", ids[0])
+            return ids

@@ -1,0 +1,115 @@
+"""Looking at runs, and waiting for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from queuety_async.api.base import Api, also_on_class, optional_seconds
+from queuety_async.api.info import WorkflowInfo, describe, error_of
+from queuety_async.api.workers import WorkerInfo, live_workers, stalled_reasons
+from queuety_async.core.journal import RunRow
+from queuety_async.core.run import Run
+from queuety_async.definition.arguments import COUNT, NAME, Duration, check, run_id
+from queuety_async.definition.enums import WorkflowStatus
+from queuety_async.definition.values import Encoded, decode_mapping, public
+from queuety_async.errors import WorkflowCancelled, WorkflowFailed, WorkflowNotFound
+from queuety_async.store.queries import RUN_COLUMNS, pages
+
+
+def _final_state(run: Run) -> Encoded | None:
+    if not run.finished:
+        return None
+    if run.outcome == "cancelled":
+        raise WorkflowCancelled(run.id)
+    if error := error_of(run):
+        raise WorkflowFailed(run.id, error)
+    return public(run.state)
+
+
+def listing_query(statuses: int, named: bool) -> str:
+    """The newest runs below an id. Parameters: that id, the limit, the name if any, then each status."""
+    first_status = 4 if named else 3
+    by_name = "AND name = $3" if named else ""
+    filters = [f"AND status = ${first_status + n}" for n in range(statuses)] or [""]
+    # One index range for each status, so that the cost does not depend on how many runs are stored.
+    ranges = " UNION ALL ".join(
+        f"SELECT id FROM (SELECT id FROM queuety_runs WHERE id < $1 {by_name} {status} ORDER BY id DESC LIMIT $2) p{n}"
+        for n, status in enumerate(filters)
+    )
+    joined = f"({ranges}) ids CROSS JOIN queuety_runs r WHERE r.id = ids.id"
+    return f"SELECT {RUN_COLUMNS} FROM {joined} ORDER BY r.id DESC LIMIT $2"
+
+
+class Inspecting(Api):
+    @also_on_class
+    async def result(self, workflow_id: int, *, timeout: Duration | None = None) -> dict[str, Any]:
+        """Wait for the run to finish and return its public state.
+
+        Raises `WorkflowFailed`, `WorkflowCancelled`, `WorkflowNotFound` or `TimeoutError`. Giving up leaves
+        the run alone. Inside a handler, that handler's slot is free meanwhile.
+        """
+        seconds = optional_seconds(timeout, "timeout")
+        return decode_mapping(await self._engine.until(run_id(workflow_id), _final_state, seconds, for_end=True))
+
+    @also_on_class
+    async def wait_for_status(
+        self, workflow_id: int, *statuses: WorkflowStatus | str, timeout: Duration | None = None
+    ) -> WorkflowInfo:
+        """Return the run's status once it is one of these, or once the run has ended and cleaned up."""
+        wanted = {WorkflowStatus(status) for status in statuses}
+
+        def look(run: Run) -> WorkflowInfo | None:
+            return describe(run) if run.finished or (not run.outcome and run.status in wanted) else None
+
+        return await self._engine.until(run_id(workflow_id), look, optional_seconds(timeout, "timeout"))
+
+    @also_on_class
+    async def workflow_status(self, workflow_id: int) -> WorkflowInfo | None:
+        """The run as last committed by any process, or `None` if there is no such run."""
+        try:
+            return (await self._describe([await self._load(workflow_id)]))[0]
+        except WorkflowNotFound:
+            return None
+
+    async def list_workflows(
+        self,
+        status: WorkflowStatus | str | None = None,
+        name: str | None = None,
+        limit: int = 50,
+        before: int | None = None,
+        *,
+        brief: bool = False,
+    ) -> list[WorkflowInfo]:
+        """The newest runs with ids below `before`. With `brief`, their state and wait details are not loaded."""
+        statuses = [WorkflowStatus(status)] if status is not None else [] if name is None else [*WorkflowStatus]
+        parameters: list[Any] = [
+            2**63 - 1 if before is None else run_id(before),
+            check(COUNT, limit, "limit"),
+        ]
+        parameters += [] if name is None else [check(NAME, name, "name")]
+        reader = self._engine.reader
+        rows = await reader.fetch(listing_query(len(statuses), name is not None), *parameters, *map(str, statuses))
+        runs: list[Run] = []
+        for page in pages([RunRow(*row) for row in rows]):
+            runs += (await reader.build(page, {}, data=not brief)).values()
+        return await self._describe(runs)
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The live workers on this database."""
+        return await live_workers(self._engine)
+
+    async def _load(self, workflow_id: int, *, data: bool = True) -> Run:
+        """A private copy of the run as last committed."""
+        checked = run_id(workflow_id)
+        run = (await self._engine.reader.runs([checked], {}, data=data)).get(checked)
+        if run is None:
+            raise WorkflowNotFound(workflow_id)
+        return run
+
+    async def _describe(self, runs: Sequence[Run]) -> list[WorkflowInfo]:
+        reasons = await stalled_reasons(self._engine, runs)
+        described = [describe(run) for run in runs]
+        for info in described:
+            info.stalled_reason = reasons.get(info.workflow_id)
+        return described

@@ -1,0 +1,11 @@
+"""Batches, chains, queues and schedules."""
+
+from __future__ import annotations
+
+from queuety_async.api.dispatching import Dispatching
+from queuety_async.api.inspecting import Inspecting
+from queuety_async.api.steering import Steering
+
+
+class Jobs(Dispatching, Inspecting, Steering):
+    pass

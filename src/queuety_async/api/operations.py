@@ -1,0 +1,11 @@
+"""Purging, backups, webhooks and statistics."""
+
+from __future__ import annotations
+
+from queuety_async.api.dispatching import Dispatching
+from queuety_async.api.inspecting import Inspecting
+from queuety_async.api.steering import Steering
+
+
+class Operations(Dispatching, Inspecting, Steering):
+    pass

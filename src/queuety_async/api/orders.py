@@ -1,0 +1,108 @@
+"""From the arguments of a dispatch to an order for the core."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import TypeAlias, TypedDict
+
+from pydantic_core import to_json
+
+from queuety_async.core.dispatch import Order
+from queuety_async.core.run import Origin
+from queuety_async.definition.arguments import COUNT, NAME, SECONDS, Duration, build, check, run_id
+from queuety_async.definition.draft import Draft, Payload
+from queuety_async.definition.enums import Priority
+from queuety_async.definition.handlers import Function, named_job, registered
+from queuety_async.definition.models import Definition, Limits
+from queuety_async.definition.values import check_key, decode, encode_mapping, join
+from queuety_async.runtime.settings import Settings
+
+Target: TypeAlias = Draft | Function | str
+"""A builder, a handler (which runs as a job), or a handler's name."""
+
+
+class DispatchOptions(TypedDict, total=False):
+    """How and when a run starts.
+
+    `limits` overrides budgets. `queue` and `max_attempts` override those of every step. `delay` or `at`
+    (an aware datetime) and `after` (runs that must complete) hold back the first step. While a run with
+    the same `unique` name is unfinished, its id is returned instead; `True` names it by target and payload.
+    """
+
+    limits: Mapping[str, int | None] | None
+    queue: str | None
+    priority: Priority | str | None
+    delay: Duration | None
+    at: datetime | None
+    max_attempts: int | None
+    unique: bool | str
+    after: int | Sequence[int] | None
+
+
+def definition_of(target: Target) -> Definition:
+    if isinstance(target, Draft):
+        return target.checked_definition()
+    if isinstance(target, str):
+        return named_job(target)
+    handler = registered(target)
+    handler.check_current()
+    return handler.job
+
+
+def checked_limits(limits: Mapping[str, int | None]) -> dict[str, int | None]:
+    if unknown := limits.keys() - Limits.model_fields.keys():
+        raise TypeError(f"Unknown limit {min(unknown)!r}. The limits are {', '.join(Limits.model_fields)}.")
+    build(Limits, "limit", **limits)
+    return dict(limits)
+
+
+def checked_key(key: str | None, settings: Settings) -> str | None:
+    if key is None:
+        return None
+    return check_key(key.strip() if isinstance(key, str) else key, "idempotency key", settings.capacity)
+
+
+def make_order(
+    settings: Settings, target: Target, payload: Payload, options: DispatchOptions, key: str | None = None
+) -> Order:
+    definition = definition_of(target)
+    if key is None and isinstance(target, Draft):
+        key = target.dispatch_key
+    origin = Origin(definition.priority, checked_key(key, settings))
+    order = Order(definition, encode_mapping(payload, "the payload", settings.capacity), origin)
+    if options:
+        _apply(settings, order, options)
+    return order
+
+
+def _apply(settings: Settings, order: Order, options: DispatchOptions) -> None:
+    if unknown := options.keys() - DispatchOptions.__annotations__.keys():
+        raise TypeError(f"Unknown dispatch option {min(unknown)!r}.")
+    origin = order.origin
+    if limits := options.get("limits"):
+        order.limits = checked_limits(limits)
+    if (queue := options.get("queue")) is not None:
+        origin.queue = check(NAME, queue, "queue")
+    if (priority := options.get("priority")) is not None:
+        origin.priority = Priority(priority)
+    if (attempts := options.get("max_attempts")) is not None:
+        origin.max_attempts = check(COUNT, attempts, "max_attempts")
+    delay, at = options.get("delay"), options.get("at")
+    if delay is not None and at is not None:
+        raise ValueError("Give delay or at, not both.")
+    if delay is not None:
+        origin.not_before = settings.clock() + check(SECONDS, delay, "delay")
+    if at is not None:
+        if not isinstance(at, datetime) or at.utcoffset() is None:
+            raise ValueError(f"at must be a datetime with a time zone, not {at!r}.")
+        origin.not_before = at.timestamp()
+    if (unique := options.get("unique", False)) is True:
+        same = to_json(order.definition.name) + json.dumps(decode(join(order.payload)), sort_keys=True).encode()
+        origin.unique = "#" + hashlib.sha256(same).hexdigest()
+    elif unique is not False:
+        origin.unique = "=" + check_key(unique, "unique name", settings.capacity)
+    if (after := options.get("after")) is not None:
+        order.after = [run_id(each) for each in ([after] if isinstance(after, int | str) else after)]

@@ -1,0 +1,100 @@
+"""Signals, human gates, and control of a run. Each call gives its verdict at once, from any process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from queuety_async.api.base import Api, also_on_class
+from queuety_async.api.orders import checked_key, checked_limits
+from queuety_async.core import control, signals, timers
+from queuety_async.definition.arguments import run_id
+from queuety_async.definition.values import check_key, encode, encode_mapping, join
+
+R = TypeVar("R")
+
+
+class Steering(Api):
+    async def _command(self, workflow_id: int, command: Callable[..., R], *args: Any) -> R:
+        """Commit a command about one run. A timeout that is overdue there is committed first."""
+        checked, writer = run_id(workflow_id), self._engine.writer
+        while True:
+            try:
+                return await writer.call(checked, command, checked, *args)
+            except signals.Overdue:
+                await writer.call(checked, timers.tick, checked)
+
+    @also_on_class
+    async def signal(
+        self,
+        workflow_id: int,
+        name: str,
+        data: Any = None,
+        *,
+        idempotency_key: str | None = None,
+        require_waiting: bool = False,
+    ) -> None:
+        """Send a signal. It is on disk on return, kept until a wait matches it, and consumed once.
+
+        Raises `WorkflowNotFound`, `WorkflowFinished`, `InvalidPayload`, `NotWaiting` (with `require_waiting`),
+        or `BudgetExceeded` if the transition it completes would breach; then nothing is stored. A repeated
+        `idempotency_key` does nothing.
+        """
+        settings = self._engine.settings
+        name = check_key(name, "signal name", settings.capacity)
+        key = checked_key(idempotency_key, settings)
+        await self._command(
+            workflow_id, signals.send, name, self._encoded(data, f"signal {name!r}"), key, require_waiting
+        )
+
+    def _encoded(self, data: Any, label: str) -> bytes:
+        capacity = self._engine.settings.capacity
+        if isinstance(data, Mapping) and all(isinstance(key, str) for key in data):
+            return join(encode_mapping(data, label, capacity))  # Key by key, so that an error names the key.
+        return encode(data, label, capacity)
+
+    async def _answer(self, workflow_id: int, outcome: str, data: Any, token: str | None) -> None:
+        await self._command(workflow_id, signals.answer, outcome, self._encoded(data, "the answer"), token)
+
+    @also_on_class
+    async def approve_workflow(self, workflow_id: int, data: Any = None, *, token: str | None = None) -> None:
+        """Approve at the gate that is open now, or raise `NotWaiting`. `token` pins one visit to the gate."""
+        await self._answer(workflow_id, "approved", data, token)
+
+    @also_on_class
+    async def reject_workflow(self, workflow_id: int, data: Any = None, *, token: str | None = None) -> None:
+        """Reject at the gate that is open now, or raise `NotWaiting`. Rejecting an approval fails the run."""
+        await self._answer(workflow_id, "rejected", data, token)
+
+    @also_on_class
+    async def submit_workflow_input(self, workflow_id: int, data: Any = None, *, token: str | None = None) -> None:
+        """Answer the input gate that is open now, or raise `NotWaiting`."""
+        await self._answer(workflow_id, "submitted", data, token)
+
+    @also_on_class
+    async def cancel_workflow(self, workflow_id: int, *, cascade: bool = False) -> None:
+        """Cancel the run, and with `cascade` all its descendants. On disk on return.
+
+        Its handlers are cancelled, then its compensations and `on_cancel` run; `result` waits for those.
+        """
+        await self._command(workflow_id, control.cancel, cascade)
+
+    @also_on_class
+    async def pause_workflow(self, workflow_id: int) -> None:
+        """Let the running step finish and start no other. Signals are kept, and a deadline still counts."""
+        await self._command(workflow_id, control.pause)
+
+    @also_on_class
+    async def resume_workflow(self, workflow_id: int) -> None:
+        """Let a paused run go on."""
+        await self._command(workflow_id, control.resume)
+
+    @also_on_class
+    async def retry_workflow(self, /, workflow_id: int, **limits: int | None) -> None:
+        """Continue a failed run from the failed step, with fresh attempts and these limits, redoing nothing."""
+        await self._command(workflow_id, control.retry, checked_limits(limits))
+
+    @also_on_class
+    async def set_limits(self, /, workflow_id: int, **limits: int | None) -> None:
+        """Change a run's budgets from its next check on. `None` lifts a limit."""
+        await self._command(workflow_id, control.set_limits, checked_limits(limits))

@@ -1,0 +1,123 @@
+"""`Queuety`: the runtime's options and lifecycle. Its other methods are in `api`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from queuety_async.api.base import STARTED, factory, optional_seconds
+from queuety_async.api.history import History
+from queuety_async.api.jobs import Jobs
+from queuety_async.api.machines import Machines
+from queuety_async.api.operations import Operations
+from queuety_async.api.streams import Streams
+from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
+from queuety_async.definition.builder import WorkflowBuilder
+from queuety_async.definition.values import Capacity
+from queuety_async.errors import NotRunning
+from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.settings import Settings
+from queuety_async.store.interface import Store
+from queuety_async.store.urls import create_store
+
+
+class Queuety(Jobs, Machines, History, Operations, Streams):
+    """A durable workflow runtime inside this asyncio program. The constructor does no I/O.
+
+    - `database`: a path, `":memory:"`, `sqlite:///path` or `postgresql://...`.
+    - `worker`: `False` makes a client, which runs no handler.
+    - `concurrency`: how many handlers run at once here. `queues`: which queues they come from (default: all).
+    - `deps`: handed to handlers as `ctx.deps`.
+    - `lease`: on PostgreSQL, how long a silent worker keeps its claims.
+    - `shutdown_grace`: how long `stop` lets running handlers finish.
+    - `retention`: delete runs this long after they end (default: never).
+    - `capacity`: size limits. `create`: whether a database without our tables gets them.
+    """
+
+    workflow = factory(WorkflowBuilder)
+    """`Queuety.workflow(name)` begins a definition. It needs no runtime."""
+
+    def __init__(
+        self,
+        database: str | os.PathLike[str] = "queuety.db",
+        *,
+        worker: bool = True,
+        concurrency: int = 100,
+        queues: Iterable[str] | None = None,
+        deps: Any = None,
+        lease: Duration = 15,
+        shutdown_grace: Duration = 10,
+        retention: Duration | None = None,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
+        capacity: Capacity | None = None,
+        create: bool = True,
+    ) -> None:
+        if isinstance(queues, str):
+            raise TypeError(f"queues is a list of names, as in queues=[{queues!r}].")
+        self._database = database
+        self._settings = Settings(
+            worker=worker,
+            concurrency=check(COUNT, concurrency, "concurrency"),
+            queues=None if queues is None else frozenset(check(NAME, queue, "queue") for queue in queues),
+            deps=deps,
+            lease=check(PERIOD, lease, "lease"),
+            shutdown_grace=check(SECONDS, shutdown_grace, "shutdown_grace"),
+            retention=optional_seconds(retention, "retention"),
+            capacity=capacity or Capacity(),
+            create=create,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+        )
+        self._make_store()  # A bad URL or a missing extra is known now.
+
+    def _make_store(self) -> Store:
+        return create_store(self._database, self._settings.lease)
+
+    async def start(self) -> None:
+        """Open and migrate the database, and resume unfinished runs. A stopped runtime can be started again."""
+        if self._started and not self._started.closed:
+            raise NotRunning("This Queuety is already started.")
+        engine = self._started = Engine(self._settings, self._make_store(), self)
+        try:
+            await engine.started()
+        except BaseException:
+            self._started = None
+            raise
+        if self not in STARTED:
+            STARTED.append(self)
+
+    async def stop(self) -> None:
+        """Start nothing new, give handlers `shutdown_grace`, and hand back the rest without using an attempt.
+
+        It returns within `shutdown_grace` and 8 seconds, whatever the handlers or the database do.
+        """
+        if self._started and not self._started.closed:
+            try:
+                await self._engine.stop()
+            finally:
+                if self in STARTED:
+                    STARTED.remove(self)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For `FastAPI(lifespan=q.lifespan)` or Starlette."""
+        async with self:
+            yield
+
+    async def cleanup_ctx(self, app: object = None) -> AsyncIterator[None]:
+        """For aiohttp: `app.cleanup_ctx.append(q.cleanup_ctx)`."""
+        async with self:
+            yield

@@ -1,0 +1,148 @@
+"""How an attempt ends: success, retry, parking, handing back, or the death of its worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Final, Literal, NamedTuple
+
+from queuety_async.core import budgets, cleanup, limits, signals, tasks
+from queuety_async.core.kinds import current
+from queuety_async.core.run import CLEANUP_ROLES, Run, Task
+from queuety_async.core.tx import Failure, Tx
+from queuety_async.definition.models import Call
+
+CRASHES_BEFORE_FAILURE: Final = 5
+LONGEST_BACKOFF: Final = 300.0
+
+
+class Claim(NamedTuple):
+    """One start of one task. Whatever an attempt writes carries it, and is refused once it is stale."""
+
+    run: int
+    task: int
+    starts: int
+
+
+@dataclass(slots=True)
+class Report:
+    outcome: Literal["ok", "failed", "parked", "released", "crashed"]
+    started_at: float | None = None
+    output: Any = None
+    """For `parked`, a `signals.Request`."""
+    error: tuple[str, str, str] | None = None
+    """Type, message and traceback."""
+    retry: bool = True
+    delay: float | None = None
+    totals: tuple[int, int] | None = None
+    """Filled in on success: the run's transitions and cost, this attempt included."""
+
+
+def find(tx: Tx, claim: Claim) -> tuple[Run, Task] | None:
+    """The claimed task, revoked or not, if the claim still stands."""
+    run = tx.find(claim.run)
+    task = run and (run.claimed.get(claim.task) or run.revoked.get(claim.task))
+    if not run or not task or task.starts != claim.starts:
+        return None
+    if task.limits:
+        tx.need_records(name for name, _ in task.limits)
+    return run, task
+
+
+def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:
+    """Command: an attempt of this process has ended."""
+    found = find(tx, claim)
+    tx.slots.free += frees_slot
+    if found:
+        _settle(tx, *found, result)
+
+
+def recover(tx: Tx, run_id: int, worker: str) -> None:
+    """Command: take back what a dead worker held in this run."""
+    if run := tx.find(run_id):
+        held = [task for task in (*run.claimed.values(), *run.revoked.values()) if task.worker == worker]
+        tx.need_records(name for task in held for name, _ in task.limits or ())
+        for task in held:
+            tx.then(report, Claim(run_id, task.id, task.starts), Report("crashed"), False)
+
+
+def _backoff(tx: Tx, call: Call, failures: int) -> float:
+    match call.backoff:
+        case "exponential":
+            return min(LONGEST_BACKOFF, 2.0 ** min(failures - 1, 16)) * tx.random.uniform(0.8, 1.0)
+        case "linear":
+            return min(LONGEST_BACKOFF, failures)
+        case tuple(delays):
+            return delays[min(failures, len(delays)) - 1]
+        case seconds:
+            return seconds
+
+
+def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
+    call = tasks.call_of(run, task)
+    outcome: str = result.outcome
+    error, retry = result.error, result.retry
+    if task.limits:
+        limits.release(tx, task)
+    if task.id in run.revoked:
+        outcome = "revoked"
+    elif task.breach:
+        outcome, retry, error = "failed", False, ("BudgetExceeded", task.breach, error[2] if error else "")
+    elif outcome == "crashed" and task.crashes + 1 >= CRASHES_BEFORE_FAILURE:
+        message = (
+            f"The process died {task.crashes + 1} times while running {call.handler!r}, lately with no other work."
+        )
+        outcome, retry, error = "failed", False, ("WorkerCrashed", message, "")
+    place = (task.step, task.visit, task.role, task.index if task.role == "branch" else None)
+    event = tx.log(run, "attempt", *place, call.handler, task.attempt, result.started_at, outcome, error, 0)
+    if outcome == "revoked":
+        del run.revoked[task.id]
+        if run.outcome:
+            tx.then(cleanup.advance, run)
+        return
+
+    cost = task.held
+    tasks.release_funds(tx, run, task)
+    del run.claimed[task.id]
+    if run.fan or run.ready or outcome != "ok":
+        tx.then(tasks.offer, run)
+    if outcome == "ok":
+        run.calls.pop(task.id, None)
+        if len(run.data.spaces) > 1:
+            run.data.drop(tasks.memo_space(task))
+        if task.role in CLEANUP_ROLES:
+            cleanup.done(tx, run, task, None)
+            return
+        kind, step = current(run)
+        cleanup.note_begun(run)
+        kind.result(tx, run, step, task, result.output)
+        # After the result, because an output that is refused is not paid for.
+        budgets.post(tx, run, cost)
+        event[-1] = cost
+        result.totals = (run.transitions, run.cost.spent)
+        if task.role == "branch":
+            event[2], run.data.ops = event[2] + run.data.ops, []  # So that the timeline finds its output.
+    elif outcome == "parked":
+        signals.park(tx, run, task, result.output)
+    elif error is None:
+        task.crashes += outcome == "crashed"
+        rank = task.rank
+        tasks.make_ready(tx, run, task)
+        task.rank = rank
+    elif retry and task.attempt < (run.origin.max_attempts or call.max_attempts or run.definition.max_attempts):
+        delay = _backoff(tx, call, task.attempt) if result.delay is None else result.delay
+        task.attempt += 1
+        task.crashes = 0
+        if delay > 0:
+            task.due = tx.now + delay
+            run.idle.append(task)
+        else:
+            tasks.make_ready(tx, run, task)
+    elif task.role in CLEANUP_ROLES:
+        cleanup.done(tx, run, task, error)
+    else:
+        run.calls.pop(task.id, None)
+        cleanup.note_begun(run)
+        if error[0] == "BudgetExceeded":
+            raise Failure(run, error[0], error[1])
+        kind, step = current(run)
+        kind.failure(tx, run, step, task, error[0], error[1])

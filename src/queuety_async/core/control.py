@@ -1,0 +1,131 @@
+"""Commands that steer a run from outside: cancel, pause, resume, retry and new limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pydantic_core import from_json
+
+from queuety_async.core import budgets, cleanup, dispatch, flow, tasks, waits
+from queuety_async.core.run import Ledger, Run
+from queuety_async.core.tx import Tx
+from queuety_async.errors import InvalidTransition, WorkflowFinished
+
+
+def observe(tx: Tx, run_id: int) -> Run | None:
+    """Command: change nothing, but bring this process's view of a run up to date."""
+    return tx.find(run_id)
+
+
+def put_record(tx: Tx, name: str, value: object) -> None:
+    """Command: replace a record, or delete it with `None`."""
+    tx.record(name).value = value
+
+
+def break_down(tx: Tx, run_id: int, message: str) -> None:
+    """Command: fail a run that the engine could not advance, so that it does not hang."""
+    if run := tx.find(run_id):
+        flow.fail(tx, run, "InternalError", message)
+
+
+def _live(tx: Tx, run_id: int, action: str) -> Run:
+    run = tx.run(run_id)
+    if run.outcome:
+        raise WorkflowFinished(f"Workflow {run_id} is {run.outcome}, so it cannot be {action}.")
+    return run
+
+
+def cancel(tx: Tx, run_id: int, cascade: bool) -> None:
+    """Command. With `cascade`, a completed run is left as it is and its descendants are cancelled."""
+    if tx.run(run_id).outcome == "completed" and not cascade:
+        raise WorkflowFinished(f"Workflow {run_id} is completed, so it cannot be cancelled.")
+    cancel_quietly(tx, run_id, cascade, True)
+
+
+def cancel_quietly(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> None:
+    run = tx.find(run_id)
+    if run is None:
+        return
+    if not run.outcome or (run.outcome == "failed" and even_failed):
+        flow.end(tx, run, "cancelled")
+    for ids in run.data.space(dispatch.CHILDREN).values() if cascade else ():
+        for child in from_json(ids):
+            tx.then(cancel_quietly, child, True, True)
+
+
+def pause(tx: Tx, run_id: int) -> None:
+    """Command."""
+    run = _live(tx, run_id, "paused")
+    if not run.paused:
+        run.paused = True
+        tx.log(run, "paused")
+        if run.nested:
+            tx.then(_steer_nested, run.nested, True)
+
+
+def resume(tx: Tx, run_id: int) -> None:
+    """Command."""
+    run = _live(tx, run_id, "resumed")
+    if not run.paused:
+        return
+    run.paused = False
+    tx.log(run, "resumed")
+    if run.nested:
+        tx.then(_steer_nested, run.nested, False)
+    if run.held_back:
+        run.wake_at = None
+        flow.proceed(tx, run)
+        return
+    for wait in run.waits:
+        if wait.task is None and not wait.before_start:
+            tx.then(waits.poke, run, wait)
+    tx.then(tasks.offer, run)
+
+
+def _steer_nested(tx: Tx, run_id: int, paused: bool) -> None:
+    if (nested := tx.find(run_id)) and not nested.outcome:
+        (pause if paused else resume)(tx, run_id)
+
+
+def _change_limits(tx: Tx, run: Run, limits: Mapping[str, int | None]) -> None:
+    if limits.get(budgets.TREE_LIMIT) and not run.tree:
+        if dispatch.CHILDREN in run.data.spaces:
+            raise InvalidTransition(
+                f"Workflow {run.id} started children without a tree cap, so a cap could not cover them. "
+                "Dispatch it with max_tree_cost_units, which can then be changed."
+            )
+        run.tree = Ledger(run.cost.spent, run.cost.held, run.cost.reserved, run.cost.pinned)
+    if limits:
+        run.limits = {name: value for name, value in {**run.limits, **limits}.items() if value is not None}
+        tx.log(run, "limits", run.limits)
+
+
+def set_limits(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
+    """Command. A run that has ended may still own the cap over its live descendants."""
+    run = tx.run(run_id)
+    if run.outcome in ("completed", "cancelled") and not run.tree:
+        raise WorkflowFinished(f"Workflow {run_id} is {run.outcome}, so its limits cannot be changed.")
+    _change_limits(tx, run, limits)
+    tx.then(tasks.offer, run)
+
+
+def retry(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
+    """Command: take up the failed visit again, with what it had committed."""
+    run = tx.run(run_id)
+    if run.outcome == "failed" and run.compensated:
+        raise WorkflowFinished(f"Workflow {run_id} was compensated, so it cannot be retried. Dispatch a new run.")
+    if run.outcome != "failed":
+        error = WorkflowFinished if run.outcome else InvalidTransition
+        raise error(f"Workflow {run_id} is {run.status}; only a failed run can be retried.")
+    _change_limits(tx, run, limits)
+    reopen(tx, run)
+    tx.log(run, "retried", run.step)
+    flow.proceed(tx, run)
+
+
+def reopen(tx: Tx, run: Run) -> None:
+    """Stop whatever the run is doing and clear its ending. The caller says where it goes on."""
+    flow.halt(tx, run, "interrupted")
+    flow.revive(tx, run)
+    run.data.drop(cleanup.HOOKS)
+    run.outcome = run.error = None

@@ -1,0 +1,147 @@
+"""Waits on other runs. A waiter is listed in each run it awaits, and both sides change in one commit,
+so an ending cannot slip past a waiter that is just registering."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+from pydantic_core import from_json, to_json
+
+from queuety_async.core import cleanup, control, cycles, flow, waits
+from queuety_async.core.data import SCRATCH
+from queuety_async.core.run import Run, Wait
+from queuety_async.core.tx import Failure, Tx
+
+WATCHERS: Final = "watchers"
+"""The token of each waiter's wait, by the waiter's id."""
+GROUPS: Final = "groups"
+"""The ids in each started group."""
+TARGETS: Final = SCRATCH + "targets"
+OUTCOMES: Final = SCRATCH + "outcomes"
+"""For each awaited run that has finished, when and how."""
+
+
+def targets(run: Run) -> list[int]:
+    ids: list[int] = from_json(run.data.get(TARGETS, "") or b"[]")
+    return ids
+
+
+def outcomes(run: Run) -> dict[int, tuple[float, str]]:
+    return {int(key): from_json(value) for key, value in run.data.space(OUTCOMES).items()}
+
+
+def _note(run: Run, wait: Wait, target_id: int, target: Run | None) -> None:
+    """Count a target's outcome. One that failed and was retried may report again."""
+    key = str(target_id)
+    if previous := run.data.get(OUTCOMES, key):
+        completed = from_json(previous)[1] == "completed"
+        wait.succeeded -= completed
+        wait.failed -= not completed
+    outcome = target.outcome if target else "unknown"
+    wait.succeeded += outcome == "completed"
+    wait.failed += outcome != "completed"
+    run.data.put(OUTCOMES, key, to_json([target.ended_at if target else 0, outcome]))
+
+
+def watch(tx: Tx, run: Run, ids: Sequence[int], mode: str, quorum: int | None = None, **details: Any) -> Wait:
+    """Open a wait on these runs, which the caller must have asked `tx.need` for."""
+    if run.id in ids:
+        raise Failure(run, "DependencyFailed", f"Workflow {run.id} cannot wait for itself.")
+    needed = {"all": len(ids), "any": 1, "quorum": quorum or 0, "settled": 0}[mode]
+    run.data.drop(OUTCOMES)
+    run.data.put(TARGETS, "", to_json(ids))
+    wait = waits.open_wait(tx, run, "workflow", targets=ids, mode=mode, needed=needed, total=len(ids), **details)
+    token = to_json(wait.token)
+    chained = False
+    for target_id in ids:
+        target = tx.find(target_id)
+        if target is None or target.finished:
+            _note(run, wait, target_id, target)
+        if target:
+            # Listed even in a run that has finished, so that purging spares it while this one lives.
+            target.data.put(WATCHERS, str(run.id), token)
+            chained = chained or cycles.blocking_wait(target) is not None
+    tx.then(_review, run, wait)
+    if chained and WATCHERS in run.data.spaces:
+        tx.then(cycles.check, run, wait)
+    return wait
+
+
+def announce(tx: Tx, run: Run) -> None:
+    """Tell every waiter that the run has finished."""
+    for waiter_id, token in run.data.space(WATCHERS).items():
+        tx.then(_hear, int(waiter_id), from_json(token), run)
+
+
+def _hear(tx: Tx, waiter_id: int, token: str, target: Run) -> None:
+    waiter = tx.find(waiter_id)
+    if waiter is None or not target.finished:
+        return
+    if waiter.outcome:
+        tx.then(cleanup.advance, waiter)
+    for wait in waiter.waits:
+        if wait.token == token:
+            _note(waiter, wait, target.id, target)
+            if verdict(wait) is not None:
+                tx.then(_review, waiter, wait)
+            elif wait.looped:
+                tx.then(cycles.check, waiter, wait)
+
+
+def verdict(wait: Wait) -> bool | None:
+    """Whether the wait is satisfied, has failed, or (`None`) must go on."""
+    if wait.mode == "settled":
+        return wait.succeeded + wait.failed == wait.total or None
+    if wait.succeeded >= wait.needed:
+        return True
+    return False if wait.total - wait.failed < wait.needed else None
+
+
+def failure(tx: Tx, run: Run, wait: Wait) -> Failure:
+    failed = [(target, how) for target, (_, how) in outcomes(run).items() if how != "completed"]
+    tx.need(target for target, _ in failed[:20])
+    causes = []
+    for target_id, how in failed[:20]:
+        target = tx.find(target_id)
+        error = f" ({target.error[0]}: {target.error[1]:.300})" if target and target.error else ""
+        causes.append(f"workflow {target_id} is {how}{error if how == 'failed' else ''}")
+    if len(failed) > 20:
+        causes.append(f"and {len(failed) - 20} more")
+    listing = ": " + ", ".join(causes) if causes else ""
+    message = f"{wait.needed} of the {wait.total} awaited workflows must complete, which is out of reach{listing}."
+    return Failure(run, "DependencyFailed", message)
+
+
+def _review(tx: Tx, run: Run, wait: Wait) -> None:
+    if not wait.before_start:
+        waits.poke(tx, run, wait)
+    elif wait in run.waits and (satisfied := verdict(wait)) is not None:
+        if not satisfied:
+            raise failure(tx, run, wait)
+        waits.close(tx, run, wait, "done")
+        run.data.drop(flow.AFTER)
+        flow.proceed(tx, run)
+
+
+def wait_before_start(tx: Tx, run: Run) -> None:
+    ids = [int(key) for key in run.data.space(flow.AFTER)]
+    tx.need(ids)
+    watch(tx, run, ids, "all", before_start=True)
+
+
+def cancel_remaining(tx: Tx, run: Run) -> None:
+    done = run.data.space(OUTCOMES)
+    for target in targets(run):
+        if str(target) not in done:
+            tx.then(control.cancel_quietly, target, False, False)
+
+
+def abandon(tx: Tx, run: Run) -> None:
+    """The run is ending without completing: stop the runs that exist only for its current step."""
+    if run.nested:
+        undoing = run.outcome == "cancelled" or run.definition.compensate_on_failure
+        tx.then(control.cancel_quietly, run.nested, False, undoing)
+    steps = run.definition.steps[run.step : run.step + 1]
+    if steps and (steps[0].kind == "batch" or getattr(steps[0], "cancel_remaining", False)):
+        cancel_remaining(tx, run)

@@ -1,0 +1,104 @@
+"""Creating runs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+from pydantic_core import to_json
+
+from queuety_async.core import budgets, flow, state
+from queuety_async.core.run import Ledger, Origin, Run
+from queuety_async.core.tx import Failure, Missing, Tx
+from queuety_async.definition.models import Definition
+from queuety_async.definition.values import Encoded
+
+CHILDREN: Final = "children"
+"""Lists of the ids of the runs this one started."""
+
+
+@dataclass(slots=True)
+class Order:
+    """A run to create."""
+
+    definition: Definition
+    payload: Encoded
+    origin: Origin
+    limits: dict[str, int | None] = field(default_factory=dict)
+    """Overrides; `None` lifts a limit."""
+    after: Sequence[int] = ()
+
+
+def child_order(parent: Run, definition: Definition, payload: Encoded) -> Order:
+    return Order(definition, payload, Origin(definition.priority, trace=parent.origin.trace))
+
+
+def prepare(tx: Tx, order: Order, parent: Run | None = None) -> Run:
+    """Build a run without an id, or raise `Failure` if its payload is too large. Changes nothing."""
+    definition, origin = order.definition, order.origin
+    if parent and (parent.tree or parent.origin.caps):
+        origin = dataclasses.replace(origin, caps=[*(parent.origin.caps or ()), *([parent.id] if parent.tree else ())])
+    run = Run(0, definition, origin, parent.id if parent else None, tx.now)
+    limits = definition.limits.given
+    run.limits = {k: v for k, v in (limits | order.limits).items() if v is not None} if order.limits else limits
+    if budgets.TREE_LIMIT in run.limits:
+        run.tree = Ledger()
+    state.apply(run, state.weigh(tx, run, order.payload))
+    for target in order.after:
+        run.data.put(flow.AFTER, str(target), b"1")
+    return run
+
+
+def launch(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None = None) -> None:
+    """Add prepared runs to the transaction and begin them at their `step`."""
+    for run, run_id in zip(runs, ids, strict=True):
+        run.id = run_id
+        tx.runs[run_id] = run
+        tx.log(run, "dispatched", run.step)
+        flow.count_in_trees(tx, run, 1)
+        flow.enter(tx, run, run.step)
+    if parent and ids:
+        parent.data.put(CHILDREN, str(ids[0]), to_json(ids))
+        tx.log(parent, "started", parent.step, ids)
+
+
+def _existing(tx: Tx, origin: Origin) -> int | None:
+    owner = None if origin.key is None else tx.key_owner(origin.key)
+    if owner is None and origin.unique:
+        owner = tx.record(f"unique:{origin.unique}").value
+    return owner
+
+
+def dispatch(tx: Tx, orders: Sequence[Order], parent_id: int | None = None) -> list[int]:
+    """Command: create a run for each order, all or none, and return the ids.
+
+    An order whose idempotency key or unique name is taken gets the id of the run that has it.
+    """
+    keys = [key for order in orders if (key := order.origin.key) is not None and key not in tx.keys]
+    names = [f"unique:{order.origin.unique}" for order in orders if order.origin.unique]
+    names = [name for name in names if name not in tx.known_records]
+    if keys or names or len(tx.ids) < len(orders):
+        raise Missing(runs=[parent_id] if parent_id else (), records=names, keys=keys, ids=len(orders))
+    parent = tx.find(parent_id) if parent_id else None
+    try:
+        prepared = [None if _existing(tx, order.origin) else prepare(tx, order, parent) for order in orders]
+    except Failure as failure:
+        raise failure.refusal() from None
+    ids, new_runs, new_ids = [], [], []
+    for order, run in zip(orders, prepared, strict=True):
+        origin = order.origin
+        run_id = _existing(tx, origin)
+        if run and run_id is None:
+            run_id = tx.ids.popleft()
+            new_runs.append(run)
+            new_ids.append(run_id)
+            if origin.key is not None:
+                tx.keys[origin.key] = run_id
+                tx.new_keys.append((origin.key, run_id))
+            if origin.unique:
+                tx.record(f"unique:{origin.unique}").value = run_id
+        ids.append(run_id or 0)
+    launch(tx, new_runs, new_ids, parent)
+    return ids

@@ -1,0 +1,209 @@
+"""Between runs in memory and rows in a store: what a transaction writes, and how a run is read back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from queuety_async.core.data import Data
+from queuety_async.core.run import Origin, Run, origin_row
+from queuety_async.core.tx import ArtifactRow, Tx
+from queuety_async.definition.models import Definition
+
+_SNAPSHOT_RATIO = 3
+"""A snapshot is written once the journal since the last one is this many times the data's size. So loading
+reads about the current size, and snapshots add at most a third to the journal."""
+_SNAPSHOT_FLOOR = 32_768
+
+
+class RunRow(NamedTuple):
+    """A row of `queuety_runs`, in column order."""
+
+    id: int
+    version: int
+    base: int
+    updated_at: float
+    head: str
+    status: str
+    definition: str
+    queue: str
+    ended_at: float | None
+    name: str
+    parent: int | None
+    origin: str
+    created_at: float
+
+
+@dataclass(slots=True)
+class Changes:
+    """One atomic write. It must be refused whole if any run or record is not at the version expected."""
+
+    inserts: list[tuple[Any, ...]] = field(default_factory=list)
+    """New runs, as all the columns of `RunRow`."""
+    moves: list[tuple[Any, ...]] = field(default_factory=list)
+    """The first nine columns, for runs expected at `version - 1`."""
+    updates: list[tuple[Any, ...]] = field(default_factory=list)
+    """The first five columns, for runs expected at `version - 1` whose indexed columns stay as they are."""
+    deletes: dict[int, int] = field(default_factory=dict)
+    """Runs to remove with their journals, keys and artifacts, and their expected versions."""
+    checks: dict[int, int] = field(default_factory=dict)
+    """Runs that were only read, and their expected versions."""
+    journal: list[tuple[int, int, str]] = field(default_factory=list)
+    lanes_added: list[tuple[str, int, int]] = field(default_factory=list)
+    lanes_removed: list[tuple[str, int, int]] = field(default_factory=list)
+    record_checks: dict[str, int] = field(default_factory=dict)
+    """The expected version of each record read or written; 0 if it must not exist."""
+    record_puts: list[tuple[str, int, str, float | None, float | None]] = field(default_factory=list)
+    """Name, new version, value, due, closed until."""
+    record_deletes: list[str] = field(default_factory=list)
+    keys: list[tuple[str, int]] = field(default_factory=list)
+    """Idempotency keys, which must not exist yet."""
+    artifacts: list[ArtifactRow] = field(default_factory=list)
+    """To insert or replace."""
+    definitions: dict[str, Definition] = field(default_factory=dict)
+    """To insert unless they exist."""
+    definitions_unused_since: float | None = None
+    """Drop the definitions that no run has and that were last stored before this time."""
+    written: list[tuple[Run, tuple[Any, ...], dict[str, int], int]] = field(default_factory=list)
+
+    @property
+    def read_only(self) -> bool:
+        return not (
+            self.journal or self.deletes or self.record_puts or self.record_deletes or self.definitions_unused_since
+        )
+
+
+def _entry(tx: Tx, run: Run) -> tuple[str, int, int]:
+    """The run's next journal entry, the base to load from after it, and the bytes since that base."""
+    entry = to_json(run.events)
+    written = run.journal_bytes + len(entry)
+    if written > run.snapshot_at and written > _SNAPSHOT_FLOOR:
+        run.snapshot_at = _SNAPSHOT_RATIO * run.data.size()
+        if written > run.snapshot_at:
+            snapshot = to_json(("snapshot", tx.now, (), run.data.spaces))
+            return (b"%b%b%b]" % (entry[:-1], b"," * bool(run.events), snapshot)).decode(), run.version + 1, 0
+    return entry.decode(), run.base, written
+
+
+def collect(tx: Tx) -> Changes:
+    """What the transaction must write."""
+    changes = Changes(keys=tx.new_keys, artifacts=[*tx.artifacts.values()])
+    changes.definitions_unused_since = tx.definitions_unused_since
+    now = tx.now
+    for run_id, run in tx.runs.items():
+        if run_id in tx.deleted:
+            changes.deletes[run_id] = run.version
+            changes.lanes_removed += [(lane, rank, run_id) for lane, rank in run.stored_lanes.items()]
+            continue
+        if run.data.ops:
+            tx.log(run, "data")
+        head = run.head()
+        if not run.events and head == run.stored_head:
+            changes.checks[run_id] = run.version
+            continue
+        version = run.version + 1
+        entry, base, written = _entry(tx, run)
+        changes.journal.append((run_id, version, entry))
+        status, definition = run.status, run.definition
+        row: tuple[Any, ...] = (run_id, version, base, now, head)
+        if (status, definition, run.ended_at) == run.stored_row:
+            changes.updates.append(row)
+        else:
+            row += (status, definition.hash, run.queue, run.ended_at)
+            if version == 1:
+                origin = to_json(origin_row(run.origin)).decode()
+                changes.inserts.append((*row, definition.name, run.parent, origin, run.created_at))
+            else:
+                changes.moves.append(row)
+            if version == 1 or definition is not run.stored_row[1]:
+                changes.definitions[definition.hash] = definition
+        old, new = run.stored_lanes, run.lanes()
+        if new != old:
+            changes.lanes_removed += [(lane, rank, run_id) for lane, rank in old.items() if new.get(lane) != rank]
+            changes.lanes_added += [(lane, rank, run_id) for lane, rank in new.items() if old.get(lane) != rank]
+        changes.written.append((run, row, new, written))
+    for name, record in tx.records.items():
+        changes.record_checks[name] = record.version
+        if record.value is None:
+            if record.version:
+                changes.record_deletes.append(name)
+        elif (row := (to_json(record.value).decode(), record.due, record.closed_until)) != record.stored:
+            changes.record_puts.append((name, tx.random.getrandbits(62) + 1, *row))
+    return changes
+
+
+def confirm(tx: Tx, changes: Changes) -> None:
+    """Make memory match a commit that went through. The runs keep their events until these are published."""
+    for run, row, lanes, written in changes.written:
+        _, run.version, run.base, run.updated_at, run.stored_head = row[:5]
+        if len(row) > 5:
+            run.stored_row = (row[5], run.definition, run.ended_at)
+            tx.known_runs[run.id] = run
+        run.stored_lanes = lanes
+        run.journal_bytes = written
+        run.data.committed()
+    for name, version, value, due, closed_until in changes.record_puts:
+        tx.records[name].version = version
+        tx.records[name].stored = (value, due, closed_until)
+    for name in changes.record_deletes:
+        tx.records[name].version = 0
+        tx.records[name].stored = (None, None, None)
+        tx.records[name].restore()
+    for run_id in changes.deletes:
+        tx.known_runs.pop(run_id, None)
+
+
+def rollback(tx: Tx) -> None:
+    """Put every run and record the transaction touched back as it was last committed."""
+    for run in tx.runs.values():
+        if run.version:
+            run.data.rollback()
+            _, run.definition, run.ended_at = run.stored_row
+            _restore(run, run.stored_head)
+    for record in tx.records.values():
+        record.restore()
+
+
+def _restore(run: Run, head: str) -> None:
+    visit = run.visit
+    run.restore(head)
+    if run.visit != visit:
+        run.items = None
+
+
+def events(entries: Iterable[str], *, from_snapshot: bool = False) -> Iterator[Sequence[Any]]:
+    """Decode entries. With `from_snapshot`, the first is a base, and what precedes its snapshot is skipped."""
+    for entry in entries:
+        yield from from_json(entry)[-1 if from_snapshot else 0 :]
+        from_snapshot = False
+
+
+def data_at(events: Iterable[Sequence[Any]], transition: int) -> Data:
+    """A run's data just after a transition. Transition 0 is its dispatch."""
+
+    def until_then() -> Iterator[Sequence[Any]]:
+        for event in events:
+            yield event
+            if (event[0] == "step" and event[5] == transition) or (event[0] == "dispatched" and not transition):
+                return
+
+    data = Data()
+    data.replay(until_then())
+    return data
+
+
+def load(row: RunRow, definition: Definition, entries: Sequence[str], known: Run | None = None) -> Run:
+    """Build a run, or bring a known one up to date, from its row and the entries it has not seen."""
+    run = known or Run(row.id, definition, Origin(*from_json(row.origin)), row.parent, row.created_at)
+    if row.base > run.version:
+        run.journal_bytes = run.snapshot_at = 0
+    run.journal_bytes += sum(map(len, entries))
+    run.data.replay(events(entries, from_snapshot=row.base > max(run.version, 1)))
+    run.definition = definition
+    run.version, run.base, run.updated_at, run.ended_at = row.version, row.base, row.updated_at, row.ended_at
+    run.stored_row = (row.status, definition, row.ended_at)
+    _restore(run, row.head)
+    return run

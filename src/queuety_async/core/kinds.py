@@ -1,0 +1,57 @@
+"""What a kind of step must provide. Each kind is one module in `steps/`."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, TypeVar
+
+from queuety_async.core.run import Run, Task, Wait
+from queuety_async.core.tx import Failure, Tx
+from queuety_async.definition.models import Call, Step
+
+S = TypeVar("S", bound=Step)
+
+KINDS: dict[str, Kind[Any]] = {}
+
+
+class Kind(Generic[S]):
+    """Any method may raise `Failure`. Only `begin` and `poke` may raise `Missing`, before changing anything."""
+
+    def __init_subclass__(cls, *, kind: str) -> None:
+        KINDS[kind] = cls()
+
+    def begin(self, tx: Tx, run: Run, step: S) -> None:
+        """Start a visit, or pick one up again after `retry_workflow`: add tasks, open a wait, or complete."""
+        raise NotImplementedError
+
+    def call(self, step: S, task: Task) -> Call:
+        """Which handler the task runs."""
+        raise NotImplementedError
+
+    def arguments(self, run: Run, step: S, task: Task) -> tuple[bytes, ...]:
+        """What the handler gets after the state, encoded."""
+        return ()
+
+    def result(self, tx: Tx, run: Run, step: S, task: Task, output: Any) -> None:
+        """A task succeeded. `output` is one encoded value for a `for_each` branch, a condition or a
+        guard, and otherwise a mapping of them."""
+        raise NotImplementedError
+
+    def failure(self, tx: Tx, run: Run, step: S, task: Task, kind: str, message: str) -> None:
+        """A task failed for good."""
+        raise Failure(run, kind, message)
+
+    def spawn(self, tx: Tx, run: Run, step: S) -> Task | None:
+        """Add the next task of a step that makes them as they are needed."""
+        return None
+
+    def poke(self, tx: Tx, run: Run, step: S, wait: Wait) -> None:
+        """Something the step waits for may have happened."""
+
+    def expire(self, tx: Tx, run: Run, step: S, wait: Wait) -> None:
+        """The wait's time is up."""
+        raise NotImplementedError
+
+
+def current(run: Run) -> tuple[Kind[Any], Any]:
+    step = run.definition.steps[run.step]
+    return KINDS[step.kind], step

@@ -1,0 +1,51 @@
+"""Lanes: the index by which a process finds the runs that need it.
+
+A run has at most one row `(lane, rank, run)` in each lane, derived from its header on every commit. The
+rows are never the truth; they only say which run to load, lowest rank first.
+"""
+
+from __future__ import annotations
+
+from typing import Final, NamedTuple
+
+TIMER: Final = "t"
+"""Runs with a time to wake at. The rank is that time."""
+READY: Final = "q"
+"""Prefix of the lanes of tasks that want a slot."""
+SOLO: Final = "s"
+"""Prefix of the lanes of tasks that are suspected of crashing their process."""
+LIMITED: Final = "g"
+"""Prefix of the lanes of tasks that queue at a shared limit."""
+WORKER: Final = "w"
+"""Prefix of the lanes of the runs in which a worker holds a claim."""
+
+ANY_QUEUE: Final = ""
+NO_RANK: Final = 2**62
+PRIORITY_SPAN: Final = 10**17
+PRIORITY_RANKS: Final = {
+    "urgent": 0,
+    "high": PRIORITY_SPAN,
+    "normal": 2 * PRIORITY_SPAN,
+    "low": 3 * PRIORITY_SPAN,
+}
+
+
+class Route(NamedTuple):
+    kind: str
+    limit: str
+    queue: str
+    handler: str
+
+
+def task_lane(kind: str, limit: str, queue: str, handler: str) -> str:
+    return f"{kind}{limit}\x1f{queue}\x1f{handler}"
+
+
+def route(lane: str) -> Route:
+    """The parts of a task lane."""
+    return Route(lane[0], *lane[1:].split("\x1f"))
+
+
+def time_rank(time: float) -> int:
+    """Microseconds, rounded up so that a timer is never fetched before it is due."""
+    return int(time * 1e6) + 1

@@ -1,0 +1,253 @@
+"""A run in memory. Its header is small and rewritten by each commit; all that can grow is in `data`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any, Literal, TypeAlias
+
+from pydantic_core import from_json, to_json
+
+from queuety_async.core import lanes
+from queuety_async.core.data import STATE, Data
+from queuety_async.definition.models import Call, Definition
+from queuety_async.definition.values import Encoded
+
+Role: TypeAlias = Literal["step", "branch", "reducer", "condition", "guard", "undo", "hook"]
+CLEANUP_ROLES = ("undo", "hook")
+WaitType: TypeAlias = Literal["signal", "workflow", "timer"]
+
+_WAITING = {"signal": "waiting_for_signal", "workflow": "waiting_for_workflows", "timer": "waiting_for_timer"}
+
+# Tasks, waits, ledgers, origins and headers are stored by position: add fields at the end, with defaults.
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """One call of a handler that has yet to succeed: what is claimed, retried and timed."""
+
+    id: int
+    role: Role
+    step: int
+    visit: int
+    index: int = 0
+    """Which branch, edge, compensation or hook."""
+    lane: str = ""
+    rank: int = 0
+    worker: str = ""
+    attempt: int = 1
+    starts: int = 0
+    """How often it was claimed. With the worker's id, this fences results."""
+    crashes: int = 0
+    due: float | None = None
+    held: int = 0
+    """Declared cost set aside while it runs."""
+    reserved: int = 0
+    pinned: int = 0
+    """How much of `held` and `reserved` cannot come back before some waiter is served."""
+    breach: str | None = None
+    limits: list[tuple[str, int]] | None = None
+    """The shared limits it occupies, with its weight in each."""
+    first_chunk: int = 0
+    """The version of the run at which it first emitted."""
+
+
+@dataclass(slots=True, eq=False)
+class Wait:
+    type: WaitType
+    token: str
+    since: float
+    until: float | None = None
+    mode: str | None = None
+    names: list[str] | None = None
+    gate: str | None = None
+    task: int | None = None
+    """The parked task, if a handler is waiting; `key` is then where its answer goes."""
+    key: str | None = None
+    before_start: bool = False
+    """Holds back the first step, and is itself no step."""
+    needed: int = 0
+    total: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    looped: bool = False
+    """Part of a cycle that could still resolve when last examined."""
+
+
+@dataclass(slots=True, eq=False)
+class Ledger:
+    spent: int = 0
+    held: int = 0
+    reserved: int = 0
+    pinned: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """What is fixed when a run is dispatched."""
+
+    priority: str = "normal"
+    key: str | None = None
+    trace: str | None = None
+    caps: list[int] | None = None
+    """The ancestors whose tree caps cover this run."""
+    queue: str | None = None
+    max_attempts: int | None = None
+    not_before: float | None = None
+    unique: str | None = None
+    scheduled_at: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    id: int
+    definition: Definition
+    origin: Origin
+    parent: int | None
+    created_at: float
+
+    outcome: Literal["completed", "failed", "cancelled"] | None = None
+    finished: bool = False
+    """Ended, with its compensations and hooks done."""
+    paused: bool = False
+    held_back: bool = False
+    """The current step has not begun, because of a pause or to let other work through."""
+    step: int = 0
+    visit: int = 0
+    turn: int = 0
+    """Rises whenever the run moves or is interrupted, so that stale follow-ups can tell."""
+    transitions: int = 0
+    started: int = 0
+    public_bytes: int = 0
+    state_bytes: int = 0
+    task_count: int = 0
+    limits: dict[str, int] = field(default_factory=dict)
+    deadline: float | None = None
+    wake_at: float | None = None
+    """When to try again, if held back or short of funds."""
+    error: list[Any] | None = None
+    width: int = 0
+    """How many tasks may be claimed at once; 0 is any number."""
+    fan: list[int] | None = None
+    """A fan-out's next index, total, and successes needed."""
+    signal_count: int = 0
+    inbox: list[int] | None = None
+    """The number and bytes of unconsumed signals."""
+    compensated: bool = False
+    nested: int | None = None
+    tree_live: int = 0
+    """Unfinished descendants under this run's tree cap."""
+
+    cost: Ledger = field(default_factory=Ledger)
+    tree: Ledger | None = None
+    waits: list[Wait] = field(default_factory=list)
+    ready: list[Task] = field(default_factory=list)
+    idle: list[Task] = field(default_factory=list)
+    """Tasks that are backing off or parked."""
+    claimed: dict[int, Task] = field(default_factory=dict)
+    revoked: dict[int, Task] = field(default_factory=dict)
+    """Tasks whose results are no longer wanted but whose handlers may still be running."""
+
+    version: int = 0
+    base: int = 1
+    """The journal entry to load from: the first, or the last that ends with a snapshot."""
+    updated_at: float = 0.0
+    ended_at: float | None = None
+    data: Data = field(default_factory=Data)
+    events: list[Any] = field(default_factory=list)
+    stored_head: str = ""
+    stored_row: tuple[Any, ...] = ()
+    stored_lanes: dict[str, int] = field(default_factory=dict)
+    journal_bytes: int = 0
+    """Written since `base`."""
+    snapshot_at: int = 0
+    streak: float = 0.0
+    """When it last got a slot by waiting its turn."""
+    calls: dict[int, Call] = field(default_factory=dict)
+    items: list[Any] | None = None
+    """The current fan-out's items, decoded once."""
+
+    @property
+    def state(self) -> Encoded:
+        return self.data.spaces[STATE]
+
+    @property
+    def status(self) -> str:
+        if self.outcome:
+            return self.outcome
+        if self.paused:
+            return "paused"
+        if self.waits and not self.claimed and not self.ready:
+            return _WAITING[self.waits[0].type]
+        return "running"
+
+    @property
+    def queue(self) -> str:
+        return self.origin.queue or self.definition.queue
+
+    @property
+    def cost_units(self) -> int:
+        return self.cost.spent
+
+    def lanes(self) -> dict[str, int]:
+        """The rank this run should have in each lane."""
+        rows = {lanes.WORKER + task.worker: 0 for task in self.claimed.values()}
+        if self.revoked:
+            rows.update((lanes.WORKER + task.worker, 0) for task in self.revoked.values())
+        times = [] if self.deadline is None else [self.deadline]
+        if not self.paused:
+            if self.wake_at is not None:
+                times.append(self.wake_at)
+            elif self.ready and not 0 < self.width <= len(self.claimed):
+                for task in self.ready:
+                    rows[task.lane] = min(task.rank, rows.get(task.lane, task.rank))
+            if self.waits:
+                times += [wait.until for wait in self.waits if wait.until is not None]
+            if self.idle:
+                times += [task.due for task in self.idle if task.due is not None]
+        if times:
+            rows[lanes.TIMER] = lanes.time_rank(min(times))
+        return rows
+
+    def head(self) -> str:
+        return to_json(
+            (
+                _scalars(self),
+                _ledger(self.cost),
+                self.tree and _ledger(self.tree),
+                [*map(_wait, self.waits)] if self.waits else (),
+                [*map(_task, self.ready)] if self.ready else (),
+                [*map(_task, self.idle)] if self.idle else (),
+                [*map(_task, self.claimed.values())],
+                [*map(_task, self.revoked.values())] if self.revoked else (),
+            )
+        ).decode()
+
+    def restore(self, head: str) -> None:
+        """Become the run that a stored header describes."""
+        scalars, cost, tree, waits, ready, idle, claimed, revoked = from_json(head)
+        for name, value in zip(_SCALARS, scalars, strict=False):
+            setattr(self, name, value)
+        self.cost = Ledger(*cost)
+        self.tree = tree and Ledger(*tree)
+        self.waits = [Wait(*row) for row in waits]
+        self.ready = [Task(*row) for row in ready]
+        self.idle = [Task(*row) for row in idle]
+        self.claimed = {row[0]: Task(*row) for row in claimed}
+        self.revoked = {row[0]: Task(*row) for row in revoked}
+        self.stored_head = head
+        self.stored_lanes = self.lanes()
+        self.events = []
+        self.calls = {}
+
+
+def _names(model: type) -> list[str]:
+    return [each.name for each in fields(model)]
+
+
+_SCALARS = _names(Run)[_names(Run).index("outcome") : _names(Run).index("cost")]
+_scalars = attrgetter(*_SCALARS)
+_ledger = attrgetter(*_names(Ledger))
+_wait = attrgetter(*_names(Wait))
+_task = attrgetter(*_names(Task))
+origin_row = attrgetter(*_names(Origin))

@@ -1,0 +1,122 @@
+"""Changing a run's state: merging, pruning, and the running count of its bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+from pydantic_core import to_json
+
+from queuety_async.core.data import STATE
+from queuety_async.core.run import Run
+from queuety_async.core.tx import Failure, Tx
+from queuety_async.definition.values import Encoded, decode
+
+PRUNING: Final = "pruning"
+"""For each public key that a step wrote, the ordinal of that step. Under `_` is the latest ordinal."""
+
+Merge = tuple[Encoded, Sequence[str], int, int, bool]
+"""The values to set, the keys to remove, the public and whole size after that, and whether it is a counted step."""
+
+
+def reported_bytes(public_bytes: int) -> int:
+    # Each key is counted with a comma; the braces replace the last one.
+    return public_bytes + 1 if public_bytes else 2
+
+
+def _expired(run: Run, output: Encoded, keep: int) -> list[str]:
+    writers = run.data.space(PRUNING)
+    oldest = int(writers.get("_", 0)) + 1 - keep
+    return [key for key, ordinal in writers.items() if int(ordinal) <= oldest and key not in output and key != "_"]
+
+
+def weigh(tx: Tx, run: Run, output: Encoded, counted: bool = False) -> Merge:
+    """Work out a merge without applying it, or fail the run if the state would grow too large."""
+    state = run.data.spaces[STATE]
+    public, whole = run.public_bytes, run.state_bytes
+    for key, value in output.items():
+        old = state.get(key)
+        growth = len(value) + len(to_json(key)) + 2 if old is None else len(value) - len(old)
+        whole += growth
+        if key[:1] != "_":
+            public += growth
+    keep = run.definition.prune_after if counted else None
+    removed = _expired(run, output, keep) if keep else ()
+    for key in removed:
+        size = len(state[key]) + len(to_json(key)) + 2
+        public, whole = public - size, whole - size
+    if run.limits and (limit := run.limits.get("max_state_bytes")) and reported_bytes(public) > limit:
+        message = f"max_state_bytes is {limit}, and the public state would take {reported_bytes(public)} bytes."
+        raise Failure(run, "BudgetExceeded", message)
+    if whole > tx.capacity.state_bytes:
+        message = (
+            f"The state would take {whole:,} bytes and the limit is {tx.capacity.state_bytes:,}. "
+            "Keep large values in artifacts, or prune the state."
+        )
+        raise Failure(run, "InvalidPayload", message)
+    return output, removed, public, whole, keep is not None
+
+
+def apply(run: Run, merge: Merge) -> None:
+    output, removed, run.public_bytes, run.state_bytes, pruning = merge
+    data = run.data
+    if pruning:
+        state, writers = run.state, data.space(PRUNING)
+        ordinal = b"%d" % (int(writers.get("_", 0)) + 1)
+        # A key in the state that no step wrote came with the payload, and stays.
+        for key in ["_", *[key for key in output if key[:1] != "_" and (key in writers or key not in state)]]:
+            data.put(PRUNING, key, ordinal)
+    if output or removed:
+        data.detach_state()
+        for key in removed:
+            data.pop(STATE, key)
+            data.pop(PRUNING, key)
+        for key, value in output.items():
+            data.put(STATE, key, value)
+
+
+def replace(tx: Tx, run: Run, state: Mapping[str, bytes]) -> None:
+    """Make `state` the run's whole state."""
+    run.data.detach_state()
+    for key in [*run.state]:
+        run.data.pop(STATE, key)
+    run.public_bytes = run.state_bytes = 0
+    apply(run, weigh(tx, run, dict(state)))
+
+
+def read(run: Run, key: str, purpose: str) -> Any:
+    """The value of a key that a step cannot do without."""
+    if key not in run.state:
+        hint = " It may have been pruned." if run.definition.prune_after else ""
+        raise Failure(run, "InvalidState", f"The state has no key {key!r} for {purpose}.{hint}")
+    return decode(run.state[key])
+
+
+def read_items(tx: Tx, run: Run, key: str) -> list[Any]:
+    items = read(run, key, "the items")
+    if not isinstance(items, list):
+        raise Failure(run, "InvalidState", f"State key {key!r} must be a list, not {type(items).__name__}.")
+    if len(items) > tx.capacity.items:
+        message = f"State key {key!r} has {len(items):,} items and the limit is {tx.capacity.items:,}."
+        raise Failure(run, "InvalidState", message)
+    return items
+
+
+def read_quorum(run: Run, quorum: int | str) -> int:
+    number = read(run, quorum, "the quorum") if isinstance(quorum, str) else quorum
+    if type(number) is not int or number < 1:
+        raise Failure(
+            run,
+            "InvalidState",
+            f"The quorum in {quorum!r} must be a whole number from 1, not {number!r:.60}.",
+        )
+    return number
+
+
+def same(left: Any, right: Any) -> bool:
+    """JSON equality, in which `true` is not `1`."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same(value, right[key]) for key, value in left.items())
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same, left, right))
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)

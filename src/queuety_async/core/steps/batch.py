@@ -1,0 +1,1 @@
+"""The step that waits for the jobs of a batch."""

@@ -1,0 +1,156 @@
+"""A fan-out. It keeps a cursor and makes tasks as slots take them, so a branch commits in constant time."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+from pydantic_core import to_json
+
+from queuety_async.core import budgets, flow, state, tasks
+from queuety_async.core.data import SCRATCH
+from queuety_async.core.kinds import Kind
+from queuety_async.core.run import Run, Task
+from queuety_async.core.tx import Failure, Tx
+from queuety_async.definition.models import (
+    Call,
+    ForEach,
+)
+from queuety_async.definition.values import Encoded, decode, join, join_list
+
+OUTPUTS: Final = SCRATCH + "outputs"
+ERRORS: Final = SCRATCH + "errors"
+
+WINDOW: Final = 2000
+"""The most branches that may be running, backing off or parked at once."""
+
+
+def _items(run: Run, step: ForEach) -> list[Any]:
+    if run.items is None:
+        run.items = decode(run.state[step.items_key])
+    return run.items or []
+
+
+def _aggregate(run: Run, step: ForEach) -> bytes:
+    items, outputs, errors = _items(run, step), run.data.space(OUTPUTS), run.data.space(ERRORS)
+
+    def entry(key: str, label: bytes, value: bytes) -> bytes:
+        return b'{"index":%d,"item":%b,"%b":%b}' % (int(key), to_json(items[int(key)]), label, value)
+
+    return join(
+        {
+            "mode": to_json(step.mode),
+            "quorum": to_json(step.quorum and state.read_quorum(run, step.quorum)),
+            "total": to_json(len(items)),
+            "succeeded": to_json(len(outputs)),
+            "failed": to_json(len(errors)),
+            "winner": next((entry(key, b"output", value) for key, value in outputs.items()), b"null"),
+            "results": join_list([entry(key, b"output", outputs[key]) for key in sorted(outputs, key=int)]),
+            "failures": join_list([entry(key, b"error", errors[key]) for key in sorted(errors, key=int)]),
+        }
+    )
+
+
+def _complete(tx: Tx, run: Run, step: ForEach, reduced: Encoded) -> None:
+    reduced, jump = flow.steer(run, reduced)
+    output = {step.result_key or f"{step.name}_results": _aggregate(run, step)} | reduced
+    flow.complete(tx, run, flow.weigh(tx, run, output), jump)
+
+
+def _is_settled(run: Run, step: ForEach) -> bool:
+    assert run.fan
+    _, total, needed = run.fan
+    succeeded = len(run.data.space(OUTPUTS))
+    return succeeded + len(run.data.space(ERRORS)) == total if step.mode == "settled" else succeeded >= needed
+
+
+def _settle(tx: Tx, run: Run, step: ForEach) -> None:
+    """Cancel the other branches now; finish in a follow-up, so that the last branch is paid for first."""
+    flow.halt(tx, run, "done")
+    tx.then(_reduce, run, step, run.turn)
+
+
+def _reduce(tx: Tx, run: Run, step: ForEach, turn: int) -> None:
+    if run.turn != turn:
+        return
+    if step.reducer:
+        tasks.start(tx, run, "reducer", step.reducer)
+    else:
+        _complete(tx, run, step, {})
+
+
+class ForEachKind(Kind[ForEach], kind="for_each"):
+    def begin(self, tx: Tx, run: Run, step: ForEach) -> None:
+        items = run.items = state.read_items(tx, run, step.items_key)
+        total = len(items)
+        budgets.check_transition(run)
+        budgets.check_items(run, total)
+        quorum = state.read_quorum(run, step.quorum) if step.quorum else None
+        needed = quorum or {"all": total, "first_success": 1, "settled": 0}[step.mode]
+        if needed > total:
+            message = (
+                f"Mode {step.mode} needs a quorum of {needed}, out of reach with {total} items in {step.items_key!r}."
+            )
+            raise Failure(run, "ForEachFailed", message)
+        run.fan = [0, total, needed]
+        tolerated = step.max_failures is None or len(run.data.space(ERRORS)) <= step.max_failures
+        if tolerated and _is_settled(run, step):
+            _settle(tx, run, step)
+            return
+        run.data.drop(ERRORS)  # After `retry_workflow`, the branches that failed run again.
+        certain = max(0, needed - len(run.data.space(OUTPUTS)))
+        budgets.check_cost(tx, run, certain * step.call.cost_units + (step.reducer.cost_units if step.reducer else 0))
+        run.width = step.concurrency or 0
+        tasks.offer(tx, run)
+
+    def spawn(self, tx: Tx, run: Run, step: ForEach) -> Task | None:
+        assert run.fan
+        index, total, _ = run.fan
+        done = run.data.space(OUTPUTS)
+        while str(index) in done:
+            index += 1
+        if index >= total or len(run.claimed) + len(run.idle) >= WINDOW:
+            run.fan[0] = index
+            return None
+        run.fan[0] = index + 1
+        return tasks.add(tx, run, "branch", step.call, index)
+
+    def call(self, step: ForEach, task: Task) -> Call:
+        return step.reducer if step.reducer and task.role == "reducer" else step.call
+
+    def arguments(self, run: Run, step: ForEach, task: Task) -> tuple[bytes, ...]:
+        if task.role == "reducer":
+            return (_aggregate(run, step),)
+        return to_json(_items(run, step)[task.index]), b"%d" % task.index
+
+    def result(self, tx: Tx, run: Run, step: ForEach, task: Task, output: Any) -> None:
+        if task.role == "reducer":
+            _complete(tx, run, step, output)
+            return
+        run.data.put(OUTPUTS, str(task.index), output)
+        if _is_settled(run, step):
+            _settle(tx, run, step)
+
+    def failure(self, tx: Tx, run: Run, step: ForEach, task: Task, kind: str, message: str) -> None:
+        if task.role == "reducer":
+            raise Failure(run, kind, message)
+        assert run.fan
+        _, total, needed = run.fan
+        run.data.put(ERRORS, str(task.index), to_json({"type": kind, "message": message, "step": step.name}))
+        failed = len(run.data.space(ERRORS))
+        last = f"The last was item {task.index}: {kind}: {message}"
+        if step.mode == "all":
+            raise Failure(run, kind, f"Item {task.index}: {message}")
+        if step.max_failures is not None and failed > step.max_failures:
+            raise Failure(
+                run,
+                "ForEachFailed",
+                f"{failed} branches failed and max_failures is {step.max_failures}. {last}",
+            )
+        if total - failed < needed:
+            raise Failure(
+                run,
+                "ForEachFailed",
+                f"{failed} of {total} branches failed, so a quorum of {needed} is out of reach. {last}",
+            )
+        if _is_settled(run, step):
+            _settle(tx, run, step)

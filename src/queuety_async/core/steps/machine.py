@@ -1,0 +1,1 @@
+"""One state of a state machine."""

@@ -1,0 +1,37 @@
+"""A run inside a step: the two fail, are cancelled and are retried together."""
+
+from __future__ import annotations
+
+from queuety_async.core import budgets, control, dependencies, dispatch, waits
+from queuety_async.core.kinds import Kind
+from queuety_async.core.run import Run, Wait
+from queuety_async.core.steps import wait_runs
+from queuety_async.core.tx import Failure, Tx
+from queuety_async.definition.models import (
+    Nested,
+)
+from queuety_async.definition.values import public
+
+
+class NestedKind(Kind[Nested], kind="nested"):
+    def begin(self, tx: Tx, run: Run, step: Nested) -> None:
+        budgets.check_transition(run)
+        child = tx.find(run.nested) if run.nested else None
+        if child and child.outcome == "failed" and not child.compensated:
+            control.retry(tx, child.id, {})
+        elif child is None or child.outcome in ("failed", "cancelled"):
+            ids = tx.new_ids(1)
+            try:
+                child = dispatch.prepare(tx, dispatch.child_order(run, step.workflow, public(run.state)), run)
+            except Failure as failure:
+                raise Failure(run, failure.kind, f"The nested workflow: {failure.message}") from None
+            dispatch.launch(tx, [child], ids, run)
+        run.nested = child.id
+        dependencies.watch(tx, run, [child.id], "all", timeout=step.timeout)
+
+    def poke(self, tx: Tx, run: Run, step: Nested, wait: Wait) -> None:
+        wait_runs.collect(tx, run, step, wait, single=True)
+
+    def expire(self, tx: Tx, run: Run, step: Nested, wait: Wait) -> None:
+        dependencies.cancel_remaining(tx, run)
+        waits.time_out(tx, run, step, wait)

@@ -1,0 +1,47 @@
+"""Several handlers at once, each committing on its own."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from queuety_async.core import budgets, flow, tasks
+from queuety_async.core.data import SCRATCH
+from queuety_async.core.kinds import Kind
+from queuety_async.core.run import Run, Task
+from queuety_async.core.tx import Tx
+from queuety_async.definition.models import (
+    Call,
+    Parallel,
+)
+from queuety_async.definition.values import Encoded, decode, join, split
+
+OUTPUTS: Final = SCRATCH + "outputs"
+
+
+class ParallelKind(Kind[Parallel], kind="parallel"):
+    def begin(self, tx: Tx, run: Run, step: Parallel) -> None:
+        done = run.data.space(OUTPUTS)
+        pending = [(index, call) for index, call in enumerate(step.calls) if str(index) not in done]
+        budgets.check_transition(run)
+        budgets.check_cost(tx, run, sum(call.cost_units for _, call in pending))
+        for index, call in pending:
+            tasks.add(tx, run, "branch", call, index)
+        tasks.offer(tx, run)
+        _join(tx, run, step)
+
+    def call(self, step: Parallel, task: Task) -> Call:
+        return step.calls[task.index]
+
+    def result(self, tx: Tx, run: Run, step: Parallel, task: Task, output: Encoded) -> None:
+        run.data.put(OUTPUTS, str(task.index), join(output))
+        tx.then(_join, run, step)
+
+
+def _join(tx: Tx, run: Run, step: Parallel) -> None:
+    outputs = run.data.space(OUTPUTS)
+    if len(outputs) == len(step.calls):
+        merged: Encoded = {}
+        for index in range(len(outputs)):
+            merged |= split(decode(outputs[str(index)]))
+        merged.pop(flow.NEXT_STEP, None)
+        flow.complete(tx, run, flow.weigh(tx, run, merged))

@@ -1,0 +1,25 @@
+"""One handler."""
+
+from __future__ import annotations
+
+from queuety_async.core import flow, tasks
+from queuety_async.core.kinds import Kind
+from queuety_async.core.run import Run, Task
+from queuety_async.core.tx import Tx
+from queuety_async.definition.models import (
+    Call,
+    Then,
+)
+from queuety_async.definition.values import Encoded
+
+
+class ThenKind(Kind[Then], kind="then"):
+    def begin(self, tx: Tx, run: Run, step: Then) -> None:
+        tasks.start(tx, run, "step", step.call)
+
+    def call(self, step: Then, task: Task) -> Call:
+        return step.call
+
+    def result(self, tx: Tx, run: Run, step: Then, task: Task, output: Encoded) -> None:
+        output, jump = flow.steer(run, output)
+        flow.complete(tx, run, flow.weigh(tx, run, output), jump)

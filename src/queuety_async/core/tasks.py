@@ -1,0 +1,178 @@
+"""Tasks: adding them, claiming them for the deciding process, and taking them back."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from queuety_async.core import budgets, cleanup, lanes, limits
+from queuety_async.core.data import SCRATCH
+from queuety_async.core.kinds import KINDS, current
+from queuety_async.core.run import CLEANUP_ROLES, Role, Run, Task
+from queuety_async.core.tx import Failure, Missing, Tx
+from queuety_async.definition.handlers import REGISTRY
+from queuety_async.definition.models import Call
+
+CRASHES_BEFORE_SOLO: Final = 2
+
+_STREAK = 0.25
+"""For this many seconds a run keeps its slots from step to step although other work is waiting."""
+_FUNDS_RECHECK = 0.1
+
+
+def call_of(run: Run, task: Task) -> Call:
+    call = run.calls.get(task.id)
+    if call is None:
+        step = task.role not in CLEANUP_ROLES and run.definition.steps[task.step]
+        call = KINDS[step.kind].call(step, task) if step else cleanup.call(run, task)
+    return call
+
+
+def queue_of(run: Run, call: Call) -> str:
+    if run.definition.form == "named_job" and not run.origin.queue:
+        return lanes.ANY_QUEUE
+    return run.origin.queue or call.queue or run.definition.queue
+
+
+def add(tx: Tx, run: Run, role: Role, call: Call, index: int = 0) -> Task:
+    run.task_count += 1
+    task = Task(run.task_count, role, run.step, run.visit, index)
+    run.calls[task.id] = call
+    make_ready(tx, run, task)
+    return task
+
+
+def start(tx: Tx, run: Run, role: Role, call: Call, index: int = 0) -> None:
+    """Add the one task that the current step needs, if it can be paid for."""
+    if run.limits or run.origin.caps:
+        budgets.check_transition(run)
+        budgets.check_cost(tx, run, call.cost_units)
+    add(tx, run, role, call, index)
+    offer(tx, run)
+
+
+def make_ready(tx: Tx, run: Run, task: Task) -> None:
+    """Put a task in line. It gets its lane in `offer`, unless it is claimed straight away."""
+    task.due = None
+    task.lane = task.worker = ""
+    task.rank = lanes.PRIORITY_RANKS[run.origin.priority] + int(tx.now * 1e6)
+    run.ready.append(task)
+
+
+def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
+    """Choose the lane in which an unclaimed task waits."""
+    queue = queue_of(run, call)
+    shared = limits.applying(tx, run, task, call, queue)
+    kind = lanes.SOLO if task.crashes >= CRASHES_BEFORE_SOLO else lanes.LIMITED if shared else lanes.READY
+    task.lane = lanes.task_lane(kind, shared[0].name if shared else "", queue, call.handler)
+
+
+def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
+    """Claim what this process can of the run's tasks, at most `most`, and leave the rest to others."""
+    if not run.held_back:
+        run.wake_at = None
+    waiting, run.ready = run.ready, []
+    open_ = True
+    try:
+        while waiting or (run.fan and open_ and not run.ready and _spawn(tx, run, waiting)):
+            task = waiting[0]
+            call = call_of(run, task)
+            open_ = open_ and most > 0 and not run.paused and not 0 < run.width <= len(run.claimed)
+            try:
+                if open_ and _claim(tx, run, task, call):
+                    most -= 1
+                    del waiting[0]
+                    continue
+            except Missing as missing:
+                tx.deferred.append((missing, (offer, (run, most))))
+                open_ = False
+            if not task.lane:
+                _line_up(tx, run, task, call)
+            run.ready.append(waiting.pop(0))
+    finally:
+        run.ready += waiting
+
+
+def _spawn(tx: Tx, run: Run, waiting: list[Task]) -> bool:
+    # A fan-out keeps one unclaimed task, by which other processes find it, and makes the next when that is taken.
+    kind, step = current(run)
+    if kind.spawn(tx, run, step):
+        waiting.append(run.ready.pop())
+    return bool(waiting)
+
+
+def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
+    slots = tx.slots
+    if slots.free <= 0 or (task.crashes >= CRASHES_BEFORE_SOLO) != slots.solo:
+        return False
+    if task.rank >= slots.backlog:
+        outranked = task.rank // lanes.PRIORITY_SPAN > slots.backlog // lanes.PRIORITY_SPAN
+        if outranked or not 0 <= tx.now - run.streak < _STREAK:
+            return False
+    else:
+        run.streak = tx.now
+    if run.definition.form == "named_job" and call.handler in REGISTRY:
+        run.definition = REGISTRY[call.handler].job
+        run.calls = {}
+        call = call_of(run, task)
+        task.lane = ""
+    queue = queue_of(run, call)
+    if not slots.serves(queue, call.handler) or (tx.policy and queue in tx.policy.get("paused", ())):
+        return False
+    cost = 0 if run.outcome else call.cost_units
+    if (run.limits or run.origin.caps) and (verdict := budgets.fits(tx, run, task, cost)) is not True:
+        if verdict:
+            raise Failure(run, "BudgetExceeded", verdict)
+        run.wake_at = tx.now + _FUNDS_RECHECK
+        return False
+    if (shared := limits.applying(tx, run, task, call, queue)) and not limits.admit(tx, run, task, shared):
+        return False
+    task.held = cost
+    budgets.post(tx, run, 0, cost)
+    task.worker = slots.worker
+    task.starts += 1
+    task.lane = ""
+    run.claimed[task.id] = task
+    slots.free -= 1
+    tx.claims.append((run, task))
+    return True
+
+
+def claim(tx: Tx, run_id: int, most: int) -> None:
+    """Command: take a run's tasks whose turn for a slot has come."""
+    if (run := tx.find(run_id)) and run.ready:
+        run.streak = tx.now
+        offer(tx, run, most)
+
+
+def release_funds(tx: Tx, run: Run, task: Task) -> None:
+    if forfeited := budgets.release(tx, run, task):
+        log_forfeit(tx, run, task, forfeited)
+
+
+def log_forfeit(tx: Tx, run: Run, task: Task, units: int) -> None:
+    tx.log(run, "charge", task.step, task.visit, branch_of(task), call_of(run, task).handler, units, True)
+
+
+def revoke_all(tx: Tx, run: Run) -> None:
+    """Drop the run's tasks. Those that are running stay on record until their workers let go of them."""
+    for task in run.claimed.values():
+        release_funds(tx, run, task)
+    run.revoked.update(run.claimed)
+    run.claimed = {}
+    run.ready = []
+    run.idle = []
+    run.calls = {}
+
+
+def has_begun(run: Run) -> bool:
+    """Whether the current step may have had an effect."""
+    return bool(run.claimed or run.nested or any(task.starts for task in (*run.ready, *run.idle)))
+
+
+def branch_of(task: Task) -> int | None:
+    return task.index if task.role == "branch" else None
+
+
+def memo_space(task: Task) -> str:
+    """Where a task's `once` values and answers are kept. It outlives the task, for `retry_workflow`."""
+    return f"{SCRATCH}once:{task.role}:{task.index}"

@@ -1,0 +1,159 @@
+"""The transaction through which commands read and change runs. It knows only what it was given."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, Concatenate, ParamSpec, TypeAlias
+
+from queuety_async.core import lanes
+from queuety_async.core.records import POLICY, Record
+from queuety_async.core.run import Run, Task
+from queuety_async.definition.values import Capacity
+from queuety_async.errors import BudgetExceeded, InvalidPayload, WorkflowNotFound
+
+P = ParamSpec("P")
+FollowUp: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
+ArtifactRow: TypeAlias = tuple[int, str, str, str, str, float, bytes]
+"""Run, key, kind, format (json, text or bytes), metadata as JSON, time, content."""
+
+
+class Missing(Exception):
+    """The command needs these loaded, and should then be run again."""
+
+    def __init__(
+        self, runs: Iterable[int] = (), records: Iterable[str] = (), keys: Iterable[str] = (), ids: int = 0
+    ) -> None:
+        self.runs = runs
+        self.records = records
+        self.keys = keys
+        self.ids = ids
+
+
+class Failure(Exception):
+    """Raised while advancing a run, to fail that run. The transaction goes on."""
+
+    def __init__(self, run: Run, kind: str, message: str) -> None:
+        self.run = run
+        self.kind = kind
+        self.message = message
+
+    def refusal(self) -> Exception:
+        """The same cause as an error for the caller whose request would have failed the run."""
+        return (BudgetExceeded if self.kind == "BudgetExceeded" else InvalidPayload)(self.message)
+
+
+@dataclass(slots=True)
+class Slots:
+    """What the deciding process offers to run itself, which saves a commit for each claim."""
+
+    worker: str = ""
+    free: int = 0
+    serves: Callable[[str, str], bool] = lambda queue, handler: False
+    backlog: int = lanes.NO_RANK
+    """The best rank known to be waiting for one of these slots."""
+    solo: bool = False
+    """Whether a task suspected of crashing its process may start."""
+
+
+@dataclass(slots=True, eq=False)
+class Tx:
+    now: float
+    random: Random
+    capacity: Capacity
+    slots: Slots
+    known_runs: dict[int, Run]
+    known_records: dict[str, Record]
+    absent: set[int] = field(default_factory=set)
+    keys: dict[str, int | None] = field(default_factory=dict)
+    """The run of each idempotency key that was looked up."""
+    ids: deque[int] = field(default_factory=deque)
+
+    runs: dict[int, Run] = field(default_factory=dict)
+    """Every run read or changed. The commit succeeds only if none has moved meanwhile."""
+    records: dict[str, Record] = field(default_factory=dict)
+    new_keys: list[tuple[str, int]] = field(default_factory=list)
+    artifacts: dict[tuple[int, str], ArtifactRow] = field(default_factory=dict)
+    deleted: set[int] = field(default_factory=set)
+    definitions_unused_since: float | None = None
+    claims: list[tuple[Run, Task]] = field(default_factory=list)
+    """The tasks this process must start once the commit is through."""
+    follow_ups: deque[FollowUp] = field(default_factory=deque)
+    deferred: list[tuple[Missing, FollowUp]] = field(default_factory=list)
+    reopened: set[str] = field(default_factory=set)
+    moves: dict[int, int] = field(default_factory=dict)
+    changes: int = 0
+    """Rises with each event and follow-up, to show whether a command that raised had changed anything."""
+    policy: dict[str, Any] = field(default_factory=dict)
+
+    def open(self) -> None:
+        self.policy = self.record(POLICY).value or {}
+
+    def find(self, run_id: int) -> Run | None:
+        """The run, with the ancestors whose caps cover it loaded too."""
+        run = self.runs.get(run_id)
+        if run is None:
+            run = self.known_runs.get(run_id)
+            if run is None:
+                if run_id in self.absent:
+                    return None
+                raise Missing(runs=[run_id])
+            if run.origin.caps:
+                self.need(run.origin.caps)
+            self.runs[run_id] = run
+        return None if run_id in self.deleted else run
+
+    def run(self, run_id: int) -> Run:
+        run = self.find(run_id)
+        if run is None:
+            raise WorkflowNotFound(run_id)
+        return run
+
+    def need(self, run_ids: Iterable[int]) -> None:
+        """Make sure that `find` will not raise for any of these, asking for all that lack at once."""
+        wanted = set(run_ids)
+        for run_id in [*wanted]:
+            if run := self.known_runs.get(run_id):
+                wanted.update(run.origin.caps or ())
+        if lacking := [i for i in wanted if i not in self.known_runs and i not in self.absent and i not in self.runs]:
+            raise Missing(runs=lacking)
+
+    def record(self, name: str) -> Record:
+        record = self.known_records.get(name)
+        if record is None:
+            raise Missing(records=[name])
+        self.records[name] = record
+        return record
+
+    def need_records(self, names: Iterable[str]) -> None:
+        if lacking := [name for name in names if name not in self.known_records]:
+            raise Missing(records=lacking)
+
+    def key_owner(self, key: str) -> int | None:
+        if key not in self.keys:
+            raise Missing(keys=[key])
+        return self.keys[key]
+
+    def new_ids(self, count: int) -> list[int]:
+        if len(self.ids) < count:
+            raise Missing(ids=count)
+        return [self.ids.popleft() for _ in range(count)]
+
+    def log(self, run: Run, kind: str, *fields: Any) -> list[Any]:
+        """Journal an event (see `events.FIELDS`), together with the data changed since the last one."""
+        data = run.data
+        event = [kind, self.now, data.ops, *fields]
+        data.ops = []
+        run.events.append(event)
+        self.changes += 1
+        return event
+
+    def then(self, function: Callable[Concatenate[Tx, P], object], *args: P.args, **_: P.kwargs) -> None:
+        """Run a command after the present one, in this transaction.
+
+        If it has to wait for a load, other commands come first, so it must check that it still applies.
+        """
+        self.follow_ups.append((function, args))
+        self.changes += 1

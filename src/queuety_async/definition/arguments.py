@@ -1,0 +1,77 @@
+"""The kinds of argument the public API takes, each checked in one place."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+T = TypeVar("T")
+
+Duration: TypeAlias = float | timedelta
+Backoff: TypeAlias = Literal["exponential", "linear"] | Duration | Sequence[Duration]
+
+LARGEST = 2**63 - 1
+CENTURY = 100 * 366 * 86400
+
+
+def _to_seconds(value: object) -> object:
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def _printable(text: str) -> str:
+    # Names become parts of index keys, which control characters delimit.
+    if any(character < " " for character in text) or not text.strip():
+        raise ValueError("it must not be blank or hold control characters")
+    return text
+
+
+Text = Annotated[str, Field(strict=True, min_length=1), AfterValidator(_printable)]
+Name = Annotated[str, Field(strict=True, min_length=1, max_length=512), AfterValidator(_printable)]
+Count = Annotated[int, Field(strict=True, ge=1, le=LARGEST)]
+Units = Annotated[int, Field(strict=True, ge=0, le=LARGEST)]
+Seconds = Annotated[float, Field(strict=True, ge=0, le=CENTURY), BeforeValidator(_to_seconds)]
+Period = Annotated[float, Field(strict=True, gt=0, le=CENTURY), BeforeValidator(_to_seconds)]
+Delays = Literal["exponential", "linear"] | Seconds | Annotated[tuple[Seconds, ...], Field(min_length=1)]
+
+_LAZY = ConfigDict(defer_build=True)
+TEXT: TypeAdapter[str] = TypeAdapter(Text, config=_LAZY)
+NAME: TypeAdapter[str] = TypeAdapter(Name, config=_LAZY)
+COUNT: TypeAdapter[int] = TypeAdapter(Count, config=_LAZY)
+UNITS: TypeAdapter[int] = TypeAdapter(Units, config=_LAZY)
+SECONDS: TypeAdapter[float] = TypeAdapter(Seconds, config=_LAZY)
+PERIOD: TypeAdapter[float] = TypeAdapter(Period, config=_LAZY)
+
+
+def explain(error: ValidationError) -> str:
+    """The first few problems on one line, each with its field and without the offending value."""
+    return "; ".join(
+        ".".join(map(str, problem["loc"])) + ": " * bool(problem["loc"]) + problem["msg"]
+        for problem in error.errors()[:4]
+    )
+
+
+def check(kind: TypeAdapter[T], value: object, label: str) -> T:
+    """Return the normalised argument, or raise a `ValueError` that names it."""
+    try:
+        return kind.validate_python(value)
+    except ValidationError as error:
+        raise ValueError(f"Invalid {label} {reprlib.repr(value)}: {explain(error)}.") from None
+
+
+def build(model: type[T], label: str, /, **fields: Any) -> T:
+    """Construct a pydantic model from a call's arguments, or raise a `ValueError` that names the call."""
+    try:
+        return model(**fields)
+    except ValidationError as error:
+        raise ValueError(f"Invalid {label}: {explain(error)}.") from None
+
+
+def run_id(value: object) -> int:
+    """Check a workflow id. One too large for any database becomes 0, which no run has either."""
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"A workflow id is an int, not {type(value).__name__}.")
+    return value if abs(value) <= LARGEST else 0

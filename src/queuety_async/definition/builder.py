@@ -1,0 +1,212 @@
+"""The workflow builder, and its steps that do work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+from queuety_async.definition.arguments import Backoff, Duration
+from queuety_async.definition.builder_options import OptionMethods, total_seconds
+from queuety_async.definition.builder_waits import WaitMethods, WaitOptions, canonical_json
+from queuety_async.definition.enums import ForEachMode
+from queuety_async.definition.handlers import Function, registered
+from queuety_async.definition.mermaid import to_mermaid
+from queuety_async.definition.models import Delay, ForEach, Nested, Parallel, Repeat, Start, Then
+
+
+class CallOptions(TypedDict, total=False):
+    """Each overrides the handler's option of the same name, for this step."""
+
+    cost_units: int | None
+    max_attempts: int | None
+    backoff: Backoff | None
+    timeout: Duration | None
+    queue: str | None
+
+
+class RepeatOptions(TypedDict, total=False):
+    """`max_iterations` jumps are allowed; then the run goes to `on_exhausted`, or fails."""
+
+    condition: Function | None
+    max_iterations: int | None
+    on_exhausted: str | None
+    name: str | None
+    next: str | None
+
+
+class WorkflowBuilder(OptionMethods, WaitMethods):
+    """An immutable workflow definition: each method returns a new builder.
+
+    Every step takes `name=` and `next=`, the name of the step to go to afterwards, or `END`.
+    """
+
+    def then(
+        self,
+        handler: Function,
+        name: str | None = None,
+        *,
+        next: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Self:
+        """Run `handler(state)` and merge the mapping it returns into state."""
+        used = registered(handler)
+        return self._add(Then, used.step_name, name, [used], kind="then", call=used.use(**options), next=next)
+
+    def parallel(
+        self,
+        handlers: Sequence[Function],
+        name: str | None = None,
+        *,
+        next: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Self:
+        """Run all the handlers at once and merge their outputs in list order."""
+        used = [registered(function) for function in handlers]
+        calls = [each.use(**options) for each in used]
+        return self._add(Parallel, "parallel", name, used, kind="parallel", calls=calls, next=next)
+
+    def for_each(
+        self,
+        items_key: str,
+        handler: Function,
+        result_key: str | None = None,
+        mode: ForEachMode | str = "all",
+        quorum: int | str | None = None,
+        reducer: Function | None = None,
+        *,
+        concurrency: int | None = None,
+        max_failures: int | None = None,
+        name: str | None = None,
+        next: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Self:
+        """Run `handler(state, item, index)` for each item of `state[items_key]`; each commits on its own.
+
+        The aggregate goes under `result_key` (default `<step name>_results`), and the output of
+        `reducer(state, aggregate)` is merged after it.
+        """
+        branch = registered(handler, ("state", "item", "index"))
+        reducers = [registered(reducer, ("state", "aggregate"))] if reducer else []
+        return self._add(
+            ForEach,
+            branch.step_name,
+            name,
+            [branch, *reducers],
+            kind="for_each",
+            items_key=items_key,
+            call=branch.use(**options),
+            result_key=result_key,
+            mode=mode,
+            quorum=quorum,
+            reducer=reducers[0].use_free() if reducers else None,
+            concurrency=concurrency,
+            max_failures=max_failures,
+            next=next,
+        )
+
+    def _repeat(self, method: str, expected: object, options: RepeatOptions, **fields: Any) -> Self:
+        fields = {**options, **fields, "expected": canonical_json(expected, "expected")}
+        condition = fields.pop("condition", None)
+        used = [registered(condition)] if condition else []
+        call = used[0].use_free() if used else None
+        return self._add(Repeat, method, fields.pop("name", None), used, kind="repeat", condition=call, **fields)
+
+    def repeat_until(
+        self,
+        target_step: str,
+        state_key: str | None = None,
+        expected: object = True,
+        **options: Unpack[RepeatOptions],
+    ) -> Self:
+        """Jump back to `target_step` until `state[state_key] == expected`, or `condition(state)` holds."""
+        return self._repeat("repeat_until", expected, options, target=target_step, state_key=state_key, until=True)
+
+    def repeat_while(
+        self,
+        target_step: str,
+        state_key: str | None = None,
+        expected: object = True,
+        **options: Unpack[RepeatOptions],
+    ) -> Self:
+        """Jump back to `target_step` while `state[state_key] == expected`, or `condition(state)` holds."""
+        return self._repeat("repeat_while", expected, options, target=target_step, state_key=state_key, until=False)
+
+    def delay(
+        self,
+        seconds: Duration = 0,
+        minutes: float = 0,
+        hours: float = 0,
+        days: float = 0,
+        *,
+        name: str | None = None,
+        next: str | None = None,
+    ) -> Self:
+        """Wait on a durable timer, holding no slot."""
+        length = total_seconds(seconds, minutes, hours, days)
+        return self._add(Delay, "delay", name, kind="delay", seconds=length, next=next)
+
+    def run_workflow(
+        self, builder: WorkflowBuilder, result_key: str | None = None, **options: Unpack[WaitOptions]
+    ) -> Self:
+        """Run `builder` on this run's public state and take its result. Failure and cancel cross both ways."""
+        child = _child(builder)
+        fields = {"workflow": child.definition, "result_key": result_key, "handlers": child._handlers}
+        return self._wait(Nested, "run_workflow", options, kind="nested", **fields)
+
+    def _start(self, method: str, builder: WorkflowBuilder, name: str | None, **fields: Any) -> Self:
+        child = _child(builder)
+        return self._add(Start, method, name, child._handlers, kind="start", workflow=child.definition, **fields)
+
+    def start_workflows(
+        self,
+        items_key: str,
+        builder: WorkflowBuilder,
+        result_key: str = "started_workflow_ids",
+        payload_key: str = "item",
+        inherit_state: bool | Sequence[str] = True,
+        *,
+        group_key: str | None = None,
+        name: str | None = None,
+        next: str | None = None,
+    ) -> Self:
+        """Start one independent run of `builder` per item. They commit with this step: all or none."""
+        keys = {"items_key": items_key, "result_key": result_key, "payload_key": payload_key}
+        return self._start(
+            "start_workflows",
+            builder,
+            name,
+            inherit_state=inherit_state,
+            group_key=group_key,
+            next=next,
+            **keys,
+        )
+
+    def start_agents(
+        self,
+        items_key: str,
+        builder: WorkflowBuilder,
+        result_key: str = "agent_workflow_ids",
+        payload_key: str = "agent_task",
+        inherit_state: bool | Sequence[str] = True,
+        *,
+        group_key: str | None = "agents",
+        name: str | None = None,
+        next: str | None = None,
+    ) -> Self:
+        """`start_workflows` with the keys that `wait_for_agents` and `wait_for_agent_group` expect."""
+        keys = {"items_key": items_key, "result_key": result_key, "payload_key": payload_key}
+        return self._start(
+            "start_agents", builder, name, inherit_state=inherit_state, group_key=group_key, next=next, **keys
+        )
+
+    def to_mermaid(self) -> str:
+        """The steps and their jumps as a Mermaid flowchart."""
+        return to_mermaid(self.definition)
+
+
+def _child(builder: object) -> WorkflowBuilder:
+    if not isinstance(builder, WorkflowBuilder):
+        raise TypeError(f"A child workflow is a builder from Queuety.workflow(), not {builder!r}.")
+    if builder.dispatch_key is not None:
+        raise ValueError("A child workflow cannot have an idempotency key: its parent starts it exactly once.")
+    return builder

@@ -1,0 +1,105 @@
+"""What every builder shares: an immutable draft that becomes a definition on first use."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, Self, TypeAlias
+
+from pydantic import BaseModel
+
+from queuety_async.definition.arguments import NAME, TEXT, build, check
+from queuety_async.definition.handlers import Handler
+from queuety_async.definition.models import Definition, Step
+
+Payload: TypeAlias = Mapping[str, Any] | BaseModel | None
+
+
+class Dispatcher(Protocol):
+    async def dispatch(
+        self,
+        target: Draft,
+        payload: Payload = None,
+        *,
+        idempotency_key: str | None = None,
+        limits: Mapping[str, int | None] | None = None,
+    ) -> int: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Draft:
+    name: str
+    _runtime: Callable[[], Dispatcher]
+    _steps: tuple[tuple[Step, bool], ...] = ()
+    """Each step, and whether the user chose its name."""
+    _options: Mapping[str, Any] = field(default_factory=dict)
+    _handlers: frozenset[Handler] = frozenset()
+    dispatch_key: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}, {len(self._steps)} steps>"
+
+    def _add(
+        self,
+        model: type[Step],
+        default_name: str,
+        name: str | None,
+        handlers: Iterable[Handler] = (),
+        **fields: Any,
+    ) -> Self:
+        step = build(model, f"step {default_name!r}", name=default_name if name is None else name, **fields)
+        steps = (*self._steps, (step, name is not None))
+        return dataclasses.replace(self, _steps=steps, _handlers=self._handlers.union(handlers))
+
+    def _amend_last(self, method: str, handlers: Iterable[Handler], **fields: Any) -> Self:
+        if not self._steps:
+            raise ValueError(f"{method}() applies to the step before it, and there is none.")
+        step, named = self._steps[-1]
+        steps = (*self._steps[:-1], (build(type(step), method, **{**dict(step), **fields}), named))
+        return dataclasses.replace(self, _steps=steps, _handlers=self._handlers.union(handlers))
+
+    def _set(self, handlers: Iterable[Handler] = (), **options: Any) -> Self:
+        options = {**self._options, **options}
+        return dataclasses.replace(self, _options=options, _handlers=self._handlers.union(handlers))
+
+    def version(self, version: str) -> Self:
+        """Label the definition. The label is part of its hash and is shown in each run's status."""
+        return self._set(version=check(NAME, version, "version"))
+
+    def idempotency_key(self, key: str) -> Self:
+        """Make dispatching with a used key return the first run's id. Keys are shared by all workflows."""
+        key = check(TEXT, key.strip() if isinstance(key, str) else key, "idempotency key")
+        return dataclasses.replace(self, dispatch_key=key)
+
+    @cached_property
+    def definition(self) -> Definition:
+        """The finished definition. Raises `ValueError` for a mistake that spans steps."""
+        taken = {step.name for step, named in self._steps if named}
+        steps = []
+        for step, named in self._steps:
+            if not named and step.name in taken:
+                candidates = (f"{step.name}_{number}" for number in itertools.count(2))
+                step = step.model_copy(update={"name": next(c for c in candidates if c not in taken)})
+            taken.add(step.name)
+            steps.append(step)
+        return build(Definition, f"workflow {self.name!r}", name=self.name, steps=steps, **self._options)
+
+    def checked_definition(self) -> Definition:
+        """The definition, once it is certain that its handlers are still the functions it was given."""
+        for used in self._handlers:
+            used.check_current()
+        return self.definition
+
+    async def dispatch(
+        self,
+        payload: Payload = None,
+        *,
+        idempotency_key: str | None = None,
+        limits: Mapping[str, int | None] | None = None,
+    ) -> int:
+        """Start a run and return its id. The run is on disk when this returns."""
+        self.checked_definition()
+        return await self._runtime().dispatch(self, payload, idempotency_key=idempotency_key, limits=limits)

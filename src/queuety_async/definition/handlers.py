@@ -1,0 +1,190 @@
+"""The registry of handlers: the only user code a stored definition can reach."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import string
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar, overload
+
+from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check
+from queuety_async.definition.models import Call, Definition, Then
+from queuety_async.definition.signature import Signature
+from queuety_async.errors import HandlerConflict
+
+Function: TypeAlias = Callable[..., Any]
+Middleware: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+"""`async def middleware(ctx, call_next)`: returns `await call_next()`, or a result of its own."""
+
+F = TypeVar("F", bound=Function)
+
+_MARK = "__queuety_handler__"
+
+
+@dataclass(eq=False)
+class Handler:
+    function: Function
+    call: Call
+    step_name: str
+    source: tuple[str, str]
+    """The file and qualified name that defined it."""
+    costed: bool
+    """Whether `cost_units` was given. A reducer or a condition costs nothing otherwise."""
+    aliases: tuple[str, ...]
+    middleware: tuple[Middleware, ...]
+    on_failure: Handler | None
+    signature: Signature
+
+    def use(self, **options: object) -> Call:
+        """The call a step makes: the handler's options, overridden by those the step gives."""
+        given = {name: value for name, value in options.items() if value is not None}
+        return build(Call, "step option", **{**dict(self.call), **given}) if given else self.call
+
+    def use_free(self) -> Call:
+        return self.call if self.costed else self.use(cost_units=0)
+
+    @cached_property
+    def job(self) -> Definition:
+        """The one-step workflow that runs this handler as a job."""
+        return Definition(
+            name=self.call.handler,
+            form="job",
+            steps=(Then(kind="then", name=self.step_name, call=self.call),),
+            queue=self.call.queue or "default",
+            on_failure=(self.on_failure.call,) if self.on_failure else (),
+        )
+
+    def check_current(self) -> None:
+        """Refuse a closure that a later one displaced: the run would silently get the other's variables."""
+        if REGISTRY.get(self.call.handler) is not self and "<locals>" in self.source[1]:
+            raise HandlerConflict(
+                f"Handler {self.call.handler!r} is a local function that a later definition replaced. "
+                "Give each closure its own name: @handler(name=...)."
+            )
+
+
+REGISTRY: dict[str, Handler] = {}
+"""Handlers by name and by alias."""
+
+
+def registered(function: object, arguments: tuple[str, ...] = ("state",)) -> Handler:
+    """The handler behind a decorated function, which is about to be given these arguments."""
+    marked = getattr(function, _MARK, None)
+    # functools.wraps copies the mark, and a bound method cannot carry one.
+    for candidate in [marked] if isinstance(marked, Handler) else REGISTRY.values():
+        if candidate.function == function:
+            if candidate.signature.required > len(arguments):
+                raise TypeError(
+                    f"Handler {candidate.call.handler!r} needs {candidate.signature.required} arguments, "
+                    f"but here it gets ({', '.join(arguments)}), and ctx if it has a parameter of that name."
+                )
+            return candidate
+    name = getattr(function, "__qualname__", None) or repr(function)
+    raise TypeError(f"{name} is not a handler. Decorate it with @handler, above any other decorator.")
+
+
+def named_job(name: str) -> Definition:
+    """The job for a handler's name, whether or not this process has the handler."""
+    if known := REGISTRY.get(check(NAME, name, "handler name")):
+        return known.job
+    step = Then(kind="then", name=name, call=Call(handler=name, cost_units=0))
+    return Definition(name=name, form="named_job", steps=(step,))
+
+
+def _register(new: Handler) -> None:
+    names = (new.call.handler, *new.aliases)
+    for name in names:
+        old = REGISTRY.get(name)
+        if old and old.source != new.source:
+            raise HandlerConflict(
+                f"Handler name {name!r} belongs to {old.source[1]} in {old.source[0]}, so "
+                f"{new.source[1]} in {new.source[0]} cannot have it. Rename one: @handler(name=...)."
+            )
+    REGISTRY.update(dict.fromkeys(names, new))
+    with contextlib.suppress(AttributeError):
+        setattr(new.function, _MARK, new)
+
+
+def _check_group(group: str | None, limit: int | None) -> None:
+    fields = [field for _, field, _, _ in string.Formatter().parse(group or "") if field is not None]
+    if not all(field.isidentifier() for field in fields):
+        raise ValueError(f"concurrency_group {group!r} may only name state keys, as in 'tenant:{{tenant}}'.")
+    if limit is not None:
+        check(COUNT, limit, "concurrency_limit")
+
+
+@overload
+def handler(function: F, /) -> F: ...
+@overload
+def handler(
+    *,
+    name: str | None = None,
+    aliases: Sequence[str] = (),
+    cost_units: int | None = None,
+    max_attempts: int | None = None,
+    backoff: Backoff = "exponential",
+    timeout: Duration | None = None,
+    queue: str | None = None,
+    concurrency_group: str | None = None,
+    concurrency_limit: int | None = None,
+    rate_limit: tuple[int, Duration] | None = None,
+    middleware: Sequence[Middleware] = (),
+    on_failure: Function | None = None,
+) -> Callable[[F], F]: ...
+def handler(
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    aliases: Sequence[str] = (),
+    cost_units: int | None = None,
+    middleware: Sequence[Middleware] = (),
+    on_failure: Function | None = None,
+    **options: Any,
+) -> F | Callable[[F], F]:
+    """Register a function so that workflows and jobs can run it. It stays callable as written.
+
+    A crash may run a handler again, but only one of its results is ever committed.
+
+    `name` defaults to the function's `__qualname__`; `aliases` are former names that stored runs may
+    still use. `concurrency_limit` bounds simultaneous calls across all processes, per `concurrency_group`
+    if there is one; `rate_limit=(n, seconds)` bounds starts likewise. `on_failure` is a handler that runs
+    when this one, dispatched as a job, has failed for good.
+    """
+    if isinstance(aliases, str):
+        raise TypeError("aliases is a list of names, not one string.")
+    if cost_units is not None:
+        check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
+    _check_group(options.get("concurrency_group"), options.get("concurrency_limit"))
+    # Postponed annotations may name models that are local to the function applying the decorator.
+    caller = sys._getframe(1)
+    scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
+
+    def decorate(target: F) -> F:
+        inner = inspect.unwrap(target)
+        if not hasattr(inner, "__code__"):
+            raise TypeError(f"@handler takes a function, not {target!r}. To name one, use @handler(name=...).")
+        if name is None and inner.__name__ == "<lambda>":
+            raise ValueError("A lambda has no name of its own. Use handler(name=...)(lambda ...).")
+        full_name = inner.__qualname__ if name is None else name
+        _register(
+            Handler(
+                function=target,
+                call=build(Call, "handler option", handler=full_name, cost_units=cost_units or 1, **options),
+                step_name=name or inner.__name__,
+                source=(os.path.realpath(inner.__code__.co_filename), inner.__qualname__),
+                costed=cost_units is not None,
+                aliases=tuple(check(NAME, alias, "alias") for alias in aliases),
+                middleware=tuple(middleware),
+                on_failure=registered(on_failure, ("state", "error")) if on_failure else None,
+                signature=Signature(target, scope),
+            )
+        )
+        return target
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,39 @@
+"""The state as a handler sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from queuety_async.definition.values import decode
+
+
+class State(Mapping[str, Any]):
+    """A read-only mapping. Each value is decoded when first read and is this attempt's own copy."""
+
+    __slots__ = ("_decoded", "_encoded")
+
+    def __init__(self, encoded: Mapping[str, bytes]) -> None:
+        self._encoded = encoded
+        self._decoded: dict[str, Any] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        decoded = self._decoded
+        if key not in decoded:
+            decoded[key] = decode(self._encoded[key])
+        return decoded[key]
+
+    def __setitem__(self, key: str, value: object) -> None:
+        raise TypeError(f"State is read-only. Return {{{key!r}: ...}} from the handler to change it.")
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._encoded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._encoded)
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    def __repr__(self) -> str:
+        return f"State({dict(self)!r})"

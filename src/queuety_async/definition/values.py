@@ -1,0 +1,170 @@
+"""Values as they are stored: compact UTF-8 JSON, refused if it would not read back faithfully."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, time
+from enum import Enum
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import from_json, to_json, to_jsonable_python
+
+from queuety_async.definition.arguments import TEXT, Count, check
+from queuety_async.errors import InvalidPayload
+
+Encoded: TypeAlias = dict[str, bytes]
+
+_PARSER_DEPTH = 201
+
+
+class Capacity(BaseModel):
+    """Size limits that protect the process, as opposed to a workflow's budgets."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    value_bytes: Count = 32 * 2**20
+    """One payload, output, signal, chunk or artifact."""
+    state_bytes: Count = 256 * 2**20
+    """A run's whole state, private keys included; also its unconsumed signals together."""
+    depth: int = Field(default=100, ge=1, le=150)
+    """How deeply a value may nest."""
+    items: Count = 1_000_000
+    """Items in one fan-out, or children of one step."""
+    signals: Count = 10_000
+    """Unconsumed signals of one run."""
+    key_length: int = Field(default=512, ge=1, le=640)
+    """Characters in a state key, idempotency key, signal name or artifact key."""
+
+
+def _plain(value: object) -> object:
+    if hasattr(value, "get_secret_value"):
+        raise TypeError(f"{type(value).__name__} is a secret; pass secrets to handlers through deps")
+    if isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError("bytes are not JSON; encode them as text or keep them in an artifact")
+    if isinstance(value, BaseModel):
+        # Python mode, so that secrets and NaN inside the model still come through here.
+        return value.model_dump(by_alias=True, round_trip=True, serialize_as_any=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, set | frozenset):
+        return list(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Iterator):
+        raise TypeError("an iterator is not JSON; make it a list")
+    return to_jsonable_python(value)
+
+
+# The standard encoder, because pydantic's writes NaN, bytes and secrets without complaint.
+_dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain).encode
+
+decode = from_json
+
+
+def too_deep(encoded: bytes, depth: int) -> bool:
+    """Whether the value nests deeper than `depth`."""
+    if encoded.count(b"[") + encoded.count(b"{") <= depth:
+        return False
+    padding = _PARSER_DEPTH - 1 - depth  # Lets the parser's own limit do the counting.
+    try:
+        from_json(b"[" * padding + encoded + b"]" * padding)
+    except ValueError:
+        return True
+    return False
+
+
+def encode(value: object, label: str, capacity: Capacity, key: str | None = None) -> bytes:
+    """Encode one value, or raise `InvalidPayload` naming `label` and `key`."""
+    try:
+        if type(value) is int:
+            return b"%d" % value
+        if type(value) is str:
+            encoded = to_json(value)
+        else:
+            encoded = _dump(value).encode()
+            if too_deep(encoded, capacity.depth):
+                raise RecursionError
+        if len(encoded) <= capacity.value_bytes:
+            return encoded
+        cause = f"it takes {len(encoded):,} bytes and the limit is {capacity.value_bytes:,}"
+    except RecursionError:
+        cause = f"it nests more than {capacity.depth} deep"
+    except UnicodeError:
+        cause = "it holds a lone surrogate"
+    except (TypeError, ValueError) as error:
+        cause = storable(str(error))
+    where = label if key is None else f"key {key!r} of {label}"
+    raise InvalidPayload(f"Cannot store {where}: {cause}.")
+
+
+def encode_mapping(value: object, label: str, capacity: Capacity) -> Encoded:
+    """Encode a payload or a step's output key by key. `None` is empty."""
+    if type(value) is not dict:
+        if value is None:
+            return {}
+        if isinstance(value, BaseModel):
+            value = _plain(value)
+        if not isinstance(value, Mapping):
+            kind = type(value).__name__
+            raise InvalidPayload(f"Cannot store {label}: it must be a mapping, a model or None, not {kind}.")
+    encoded = {}
+    size = 0
+    for key, item in value.items():
+        if not isinstance(key, str) or len(key) > capacity.key_length:
+            raise InvalidPayload(
+                f"Cannot store key {key!r:.60} of {label}: "
+                f"keys are strings of at most {capacity.key_length} characters."
+            )
+        if not key.isascii():
+            encode(key, label, capacity, key)
+        encoded[key] = piece = encode(item, label, capacity, key)
+        size += len(piece) + len(key)
+        if size > capacity.value_bytes:
+            raise InvalidPayload(
+                f"Cannot store {label}: with key {key!r} it passes the limit of {capacity.value_bytes:,} bytes."
+            )
+    return encoded
+
+
+def check_key(key: object, label: str, capacity: Capacity) -> str:
+    """Check a key or name given at run time."""
+    text = check(TEXT, key, label)
+    if len(text) > capacity.key_length:
+        raise ValueError(f"The {label} has {len(text)} characters; the limit is {capacity.key_length}.")
+    return text
+
+
+def decode_mapping(encoded: Mapping[str, bytes]) -> dict[str, Any]:
+    return {key: from_json(value) for key, value in encoded.items()}
+
+
+def split(mapping: Mapping[str, Any]) -> Encoded:
+    """Encode, key by key, a mapping that was decoded from stored JSON and so needs no checks."""
+    return {key: to_json(value) for key, value in mapping.items()}
+
+
+def join(encoded: Mapping[str, bytes]) -> bytes:
+    """The JSON object of these already encoded values."""
+    return b"{%b}" % b",".join([b"%b:%b" % (to_json(key), value) for key, value in encoded.items()])
+
+
+def join_list(encoded: Iterable[bytes]) -> bytes:
+    return b"[%b]" % b",".join(encoded)
+
+
+def public(state: Mapping[str, bytes]) -> Encoded:
+    return {key: value for key, value in state.items() if key[:1] != "_"}
+
+
+def storable(text: str, limit: int = 4000) -> str:
+    """Make text from an exception safe to store: bounded, and with no lone surrogate."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} … {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,71 @@
+"""The names that `queuety_async` exports."""
+
+from queuety_async.api.info import WorkflowInfo
+from queuety_async.api.workers import WorkerInfo
+from queuety_async.app import Queuety
+from queuety_async.definition.builder import WorkflowBuilder
+from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode, WorkflowStatus
+from queuety_async.definition.handlers import handler
+from queuety_async.definition.state import State
+from queuety_async.definition.values import Capacity
+from queuety_async.errors import (
+    BudgetExceeded,
+    ClaimLost,
+    ErrorInfo,
+    EventRejected,
+    HandlerConflict,
+    IncompatibleDatabase,
+    InvalidPayload,
+    InvalidTransition,
+    MissingExtra,
+    NonRetryable,
+    NotRunning,
+    NotWaiting,
+    OutcomeUnknown,
+    QueuetyError,
+    RetryAfter,
+    StoreUnavailable,
+    WaitTimeout,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowFinished,
+    WorkflowNotFound,
+)
+from queuety_async.runtime.context import Context
+
+__all__ = [
+    "END",
+    "BudgetExceeded",
+    "Capacity",
+    "ClaimLost",
+    "Context",
+    "ErrorInfo",
+    "EventRejected",
+    "ForEachMode",
+    "HandlerConflict",
+    "IncompatibleDatabase",
+    "InvalidPayload",
+    "InvalidTransition",
+    "MissingExtra",
+    "NonRetryable",
+    "NotRunning",
+    "NotWaiting",
+    "OutcomeUnknown",
+    "Priority",
+    "Queuety",
+    "QueuetyError",
+    "RetryAfter",
+    "State",
+    "StoreUnavailable",
+    "WaitMode",
+    "WaitTimeout",
+    "WorkerInfo",
+    "WorkflowBuilder",
+    "WorkflowCancelled",
+    "WorkflowFailed",
+    "WorkflowFinished",
+    "WorkflowInfo",
+    "WorkflowNotFound",
+    "WorkflowStatus",
+    "handler",
+]

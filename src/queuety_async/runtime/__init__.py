@@ -1,0 +1,1 @@
+"""What happens in this process: calling handlers, finding work, and waking whoever waits."""

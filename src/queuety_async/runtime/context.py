@@ -1,0 +1,191 @@
+"""What a handler gets as `ctx`."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import Any, Generic
+
+from pydantic_core import to_json
+from typing_extensions import TypeVar
+
+from queuety_async.core import effects, signals
+from queuety_async.core.tx import Tx
+from queuety_async.definition.arguments import NAME, SECONDS, Duration, check
+from queuety_async.definition.values import check_key, decode, encode
+from queuety_async.errors import ClaimLost, NonRetryable, WaitTimeout
+from queuety_async.runtime.attempt import Attempt
+from queuety_async.runtime.spending import Spending
+from queuety_async.store.deciding import Command
+
+Deps = TypeVar("Deps", default=Any)
+
+_BUFFERED_CHUNKS = 256
+_BUFFERED_BYTES = 2**20
+
+
+class Parked(BaseException):
+    """Unwinds a handler that must wait. Not an `Exception`, so that `except Exception` lets it pass."""
+
+
+class Context(Spending, Generic[Deps]):
+    """One attempt's view of its run. `Context[MyDeps]` types `deps`."""
+
+    def __init__(self, attempt: Attempt, chunks: list[Any]) -> None:
+        self._attempt = attempt
+        self._writer = attempt.engine.writer
+        self._capacity = attempt.engine.settings.capacity
+        self._keys: set[str] = set()
+        self._calls: set[asyncio.Future[None]] = set()
+        self._parking: signals.Request | None = None
+        self._buffer: list[bytes] | None = None
+        self._buffered_bytes = 0
+        self._flushed = asyncio.Event()
+        self.workflow_id: int = attempt.claim.run
+        self.step_name: str = attempt.step_name
+        self.attempt: int = attempt.attempt
+        """From 1. Crashes, shutdowns and waits use none."""
+        self.deps: Deps = attempt.engine.settings.deps
+        self.chunks: list[Any] = chunks
+        """What earlier attempts at this visit emitted."""
+
+    @property
+    def idempotency_key(self) -> str:
+        """Equal across the retries of one visit to a step or branch, and different for every other."""
+        run, task = self._attempt.run, self._attempt.task
+        # The creation time keeps keys apart between databases that share an outside service.
+        return f"{run.id}-{int(run.created_at * 1e6):x}-{task.visit}-{task.role}-{task.index}"
+
+    def key_for(self, label: str) -> str:
+        """An idempotency key for one of several outside calls that this step makes."""
+        return f"{self.idempotency_key}-{hashlib.sha256(to_json(label)).hexdigest()[:16]}"
+
+    @property
+    def scheduled_at(self) -> datetime | None:
+        """The tick that started this run, if a schedule did."""
+        at = self._attempt.run.origin.scheduled_at
+        return None if at is None else datetime.fromtimestamp(at, UTC)
+
+    def _recall(self, key: str) -> bytes | None:
+        if check_key(key, "key", self._capacity) in self._keys:
+            raise NonRetryable(
+                f"This attempt has already used the key {key!r}. Give each call its own, as in f'{key}:{{i}}'."
+            )
+        if self._parking and key not in self._attempt.memos:
+            raise Parked
+        self._keys.add(key)
+        return self._attempt.memos.get(key)
+
+    async def once(self, key: str, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call `fn(*args)` and commit its value; later attempts at this visit get the value without the call.
+
+        The value is decoded from JSON the first time too. A crash before the commit repeats the call.
+        """
+        value = self._recall(key)
+        if value is not None:
+            return decode(value)
+        attempt = self._attempt
+        done = attempt.engine.loop.create_future()
+        self._calls.add(done)
+        try:
+            if inspect.iscoroutinefunction(fn):
+                result = fn(*args)
+            else:
+                result = await attempt.engine.threads.run(functools.partial(fn, *args))
+            value = encode(
+                await result if inspect.isawaitable(result) else result,
+                f"the value of once({key!r})",
+                self._capacity,
+            )
+            await self._writer.insist(self.workflow_id, effects.memoise, attempt.claim, key, value)
+        except Exception:
+            self._keys.discard(key)  # The handler may try the same call again.
+            raise
+        finally:
+            self._calls.discard(done)
+            done.set_result(None)
+        return decode(value)
+
+    async def _settled(self) -> None:
+        """Let the `once` calls in flight commit, so that parking does not waste them."""
+        if self._calls:
+            await asyncio.wait(self._calls)
+
+    async def _wait(self, key: str, signal: str | None, timeout: Duration | None, shown: bytes | None = None) -> Any:
+        seconds = None if timeout is None else check(SECONDS, timeout, "timeout")
+        answer = self._recall(key)
+        if answer == signals.TIMED_OUT:
+            raise WaitTimeout(f"The wait {key!r} ran out of time.")
+        if answer is not None:
+            return decode(answer)[0]
+        self._parking = signals.Request(key, signal, seconds, shown)
+        raise Parked
+
+    async def wait_for_signal(self, key: str, signal: str, *, timeout: Duration | None = None) -> Any:
+        """Return a signal's data, or raise `WaitTimeout`.
+
+        Until then the run is parked with no slot or attempt used. The handler then starts again from the
+        top, so work before this call belongs in `once`.
+        """
+        return await self._wait(key, check_key(signal, "signal name", self._capacity), timeout)
+
+    async def wait_for_decision(
+        self, key: str, request: Any = None, *, timeout: Duration | None = None
+    ) -> dict[str, Any]:
+        """Like `wait_for_signal`, for `approve_workflow` or `reject_workflow`: `{"outcome": ..., "data": ...}`.
+
+        `request` is shown to whoever decides, in the status's `wait_details`.
+        """
+        shown = None if request is None else encode(request, "the request", self._capacity)
+        decision: dict[str, Any] = await self._wait(key, None, timeout, shown)
+        return decision
+
+    async def emit(self, chunk: Any) -> None:
+        """Add a chunk to the run's stream. Chunks commit in order, in the background, before the step does."""
+        await self._emit(chunk)
+
+    async def _emit(self, chunk: Any) -> Any:
+        encoded = encode(chunk, "the chunk", self._capacity)
+        while self._buffer and (len(self._buffer) >= _BUFFERED_CHUNKS or self._buffered_bytes > _BUFFERED_BYTES):
+            self._flushed.clear()
+            await self._flushed.wait()
+        if self._attempt.report:
+            raise ClaimLost(f"This attempt at workflow {self.workflow_id} has ended.")
+        if self._buffer is None:
+            self._buffer, self._buffered_bytes = [], 0
+            self._writer.submit(Command(self._flush, (self._buffer,), self.workflow_id))
+        self._buffer.append(encoded)
+        self._buffered_bytes += len(encoded)
+        return chunk if isinstance(chunk, str) else decode(encoded)
+
+    def _flush(self, tx: Tx, buffer: list[bytes]) -> None:
+        if self._buffer is buffer:
+            self._buffer = None
+            self._flushed.set()
+        effects.emit(tx, self._attempt.claim, buffer)
+
+    async def put_artifact(
+        self, key: str, content: Any, *, kind: str | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Keep JSON, text or bytes beside the run, outside its state. On disk on return; a key is overwritten."""
+        check_key(key, "artifact key", self._capacity)
+        if isinstance(content, bytes | bytearray | memoryview):
+            form, stored = "bytes", bytes(content)
+        else:
+            form, stored = (
+                "text" if isinstance(content, str) else "json",
+                encode(content, f"artifact {key!r}", self._capacity),
+            )
+        details = encode(dict(metadata or {}), "the artifact's metadata", self._capacity)
+        kind = form if kind is None else check(NAME, kind, "artifact kind")
+        claim = self._attempt.claim
+        await self._writer.insist(claim.run, effects.put_artifact, claim, key, kind, form, stored, details)
+
+    async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Show how far the handler has come in the run's status. On disk on return."""
+        value = encode({"done": done, "total": total, "message": message}, "the progress", self._capacity)
+        await self._writer.insist(self.workflow_id, effects.progress, self._attempt.claim, value)

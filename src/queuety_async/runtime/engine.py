@@ -1,0 +1,218 @@
+"""One started runtime: its parts, and the task that owns them from opening the store to closing it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import os
+import random
+import uuid
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
+
+import anyio
+
+from queuety_async.core import control
+from queuety_async.core.journal import Changes
+from queuety_async.core.records import WORKER
+from queuety_async.core.run import Run
+from queuety_async.core.tx import Tx
+from queuety_async.errors import NotRunning, QueuetyError
+from queuety_async.runtime import retention
+from queuety_async.runtime.executor import Executor
+from queuety_async.runtime.lookout import Lookout
+from queuety_async.runtime.scheduler import Scheduler
+from queuety_async.runtime.settings import Settings
+from queuety_async.runtime.telemetry import Telemetry
+from queuety_async.runtime.threads import Threads
+from queuety_async.runtime.waiters import Waiters
+from queuety_async.runtime.watchdog import Watchdog
+from queuety_async.store.cache import Cache
+from queuety_async.store.deciding import Command
+from queuety_async.store.interface import Store
+from queuety_async.store.queries import Loader
+from queuety_async.store.writer import Writer
+
+T = TypeVar("T")
+
+log = logging.getLogger("queuety_async")
+
+_LAST_COMMIT = 2.0
+_CLOSING = 4.0
+
+
+class Engine:
+    def __init__(self, settings: Settings, store: Store, owner: Any) -> None:
+        self.settings = settings
+        self.store = store
+        self.owner = owner
+        """The `Queuety` that started it."""
+        self.loop = asyncio.get_running_loop()
+        self.pid = os.getpid()
+        self.worker = uuid.uuid4().hex[:12]
+        self.random = random.Random()
+        self.reader = Loader(store.read)
+        self.cache = Cache(store)
+        self.writer = Writer(store, self.cache, self)
+        self.writer_task: asyncio.Task[None] | None = None
+        self.telemetry = Telemetry(settings)
+        self.threads = Threads()
+        self.waiters = Waiters()
+        self.executor = Executor(self)
+        self.scheduler = Scheduler(settings, store, self.executor, self.worker, self.writer.kick)
+        self.lookout = Lookout(self)
+        self.closed = False
+        self._ready: asyncio.Future[None] = self.loop.create_future()
+        self._stopping = asyncio.Event()
+        # A task of its own, so that start and stop may come from different tasks, and a fresh context, so
+        # that nothing of the caller's leaks into handlers.
+        self._supervisor = self.loop.create_task(self._supervise(), context=contextvars.Context(), name="queuety")
+
+    async def started(self) -> None:
+        try:
+            await asyncio.shield(self._ready)
+        except asyncio.CancelledError:
+            self._stopping.set()
+            raise
+
+    async def stop(self) -> None:
+        self.scheduler.active = False
+        self._stopping.set()
+        await asyncio.shield(self._supervisor)
+
+    async def _supervise(self) -> None:
+        watchdog = Watchdog(self)
+        failure = None
+        try:
+            await self.store.open(create=self.settings.create, on_news=self.lookout.hint)
+            if self.settings.worker:
+                await self.store.enlist(self.worker)
+                self.lookout.announce()
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._write)
+                group.start_soon(self.lookout.serve)
+                if self.settings.worker and self.settings.retention is not None:
+                    group.start_soon(retention.serve, self)
+                self.lookout.hint()
+                self._ready.set_result(None)
+                await self._stopping.wait()
+                await self._wind_down()
+                group.cancel_scope.cancel()
+        except Exception as error:
+            failure = error
+            if self._ready.done():
+                log.critical(
+                    "The runtime broke down. Its runs resume in another worker or at the next start.",
+                    exc_info=True,
+                )
+        finally:
+            self.closed = True
+            self.scheduler.active = False
+            self.scheduler.set_alarm(0)
+            watchdog.stop()
+            for attempt in self.executor.attempts():
+                attempt.interrupt("stopping")
+            self.waiters.fail_all(
+                lambda: NotRunning("The runtime stopped. The run is stored and goes on at the next start.")
+            )
+            await asyncio.wait([self.loop.create_task(self.store.close())], timeout=_CLOSING)
+            if not self._ready.done():
+                self._ready.set_exception(failure or NotRunning("The runtime was cancelled while starting."))
+
+    async def _write(self) -> None:
+        self.writer_task = asyncio.current_task()
+        await self.writer.serve()
+
+    async def _wind_down(self) -> None:
+        self.scheduler.active = False
+        with contextlib.suppress(TimeoutError, QueuetyError):
+            # A batch already in hand may still claim. Once it is through, no more handlers start.
+            await asyncio.wait_for(self.writer.insist(None, lambda tx: None), _LAST_COMMIT / 2)
+        await self.executor.drain(self.settings.shutdown_grace)
+        with contextlib.suppress(TimeoutError, QueuetyError):
+            await asyncio.wait_for(
+                self.writer.insist(None, control.put_record, WORKER + self.worker, None), _LAST_COMMIT
+            )
+
+    async def until(
+        self,
+        run_id: int,
+        look: Callable[[Run], T | None],
+        timeout: float | None = None,
+        *,
+        for_end: bool = False,
+    ) -> T:
+        """Wait for `look` to return something but `None` for a committed version of the run, from any process.
+
+        With `for_end`, `look` only wants the run finished, so there is nothing to see while it runs here.
+        """
+        future = self.waiters.add(run_id, look)
+        try:
+            if not (for_end and self.executor.is_running(run_id)):
+                self.lookout.observe(run_id)
+            async with self.executor.slot_lent():
+                if timeout is None:
+                    return await future
+                if not (await asyncio.wait([future], timeout=timeout))[0]:
+                    # One last look, so that a short timeout does not hide what has already happened.
+                    seen = self.writer.insist(run_id, control.observe, run_id)
+                    await asyncio.wait([seen], timeout=0.25)
+                    seen.cancel()
+                if not future.done():
+                    raise TimeoutError(f"Workflow {run_id} did not get there within {timeout:g} s. It goes on.")
+                return future.result()
+        finally:
+            future.cancel()
+            self.waiters.remove(run_id, future)
+
+    # What the writer asks of its host.
+
+    def begin(self) -> Tx:
+        now = self.settings.clock()
+        return Tx(
+            now,
+            self.random,
+            self.settings.capacity,
+            self.scheduler.slots(now),
+            self.cache.runs,
+            self.cache.records,
+        )
+
+    def has_chores(self) -> bool:
+        return self.scheduler.has_chores(self.settings.clock())
+
+    async def chores(self, tx: Tx) -> list[Command]:
+        return await self.scheduler.chores(tx)
+
+    def abandon(self) -> None:
+        self.scheduler.abandoned()
+        self.lookout.hint()
+
+    def runs_in_use(self) -> Container[int]:
+        return self.executor.by_run
+
+    def publish(self, tx: Tx, changes: Changes) -> None:
+        executor, waiters, telemetry = self.executor, self.waiters, self.telemetry
+        for run, task in tx.claims:
+            executor.start(run, task)
+        for run_id, run in tx.runs.items():
+            if run_id in tx.deleted:
+                continue
+            executor.reconcile(run, run_id)
+            if run_id in waiters.by_run:
+                waiters.show(run, run_id)
+            if telemetry.enabled:
+                telemetry.committed(run)
+            run.events = []
+        for run_id in tx.absent | tx.deleted:
+            executor.reconcile(None, run_id)
+            if run_id in waiters.by_run:
+                waiters.show(None, run_id)
+        executor.readmit()
+        if changes.inserts or tx.claims:
+            telemetry.refresh()
+        self.scheduler.committed(tx, changes)
+        if self.scheduler.wants_survey:
+            self.lookout.hint()

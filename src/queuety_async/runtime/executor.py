@@ -1,0 +1,168 @@
+"""The handlers running in this process, and the slots they take."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING
+
+from queuety_async.core import attempts, cleanup, tasks
+from queuety_async.core.attempts import Claim, Report
+from queuety_async.core.kinds import KINDS
+from queuety_async.core.run import Run, Task
+from queuety_async.runtime import calls
+from queuety_async.runtime.attempt import CURRENT, Attempt
+from queuety_async.store.deciding import Command
+
+if TYPE_CHECKING:
+    from queuety_async.runtime.engine import Engine
+
+_LAST_WORDS = 1.0
+"""Seconds that handlers cancelled by `stop` get for their `finally` blocks."""
+
+
+class Executor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._concurrency = engine.settings.concurrency
+        self.by_run: dict[int, dict[Claim, Attempt]] = {}
+        self.versions: dict[int, int] = {}
+        """For each of those runs, the version its handlers were last checked against."""
+        self.coroutines: dict[asyncio.Task[None], Attempt] = {}
+        self.busy = 0
+        """Slots taken. One is free again when its attempt's report is committed."""
+        self._solo: Attempt | None = None
+        self._returning: deque[tuple[Attempt, asyncio.Future[None]]] = deque()
+        self._emptied: asyncio.Event | None = None
+
+    @property
+    def free(self) -> int:
+        return self._concurrency - self.busy - len(self._returning)
+
+    @property
+    def running_solo(self) -> bool:
+        return self._solo is not None and self._solo.holds_slot
+
+    def is_running(self, run_id: int) -> bool:
+        """Whether a handler here has a claim on the run that stood when last seen."""
+        return any(not attempt.interrupted for attempt in self.by_run.get(run_id, {}).values())
+
+    def attempts(self) -> Iterator[Attempt]:
+        return (attempt for running in [*self.by_run.values()] for attempt in [*running.values()])
+
+    def start(self, run: Run, task: Task) -> None:
+        claim = Claim(run.id, task.id, task.starts)
+        position = None
+        if task.id not in run.claimed:  # Revoked in the very commit that claimed it.
+            arguments: tuple[bytes, ...] = ()
+        elif task.role == "undo":
+            arguments, position = (), cleanup.state_position(run, task)
+        elif task.role == "hook":
+            arguments = cleanup.arguments(run)
+        else:
+            step = run.definition.steps[task.step]
+            arguments = KINDS[step.kind].arguments(run, step, task)
+        data = run.data
+        memos = dict(data.space(tasks.memo_space(task))) if len(data.spaces) > 1 else {}
+        solo = task.crashes >= tasks.CRASHES_BEFORE_SOLO
+        call = tasks.call_of(run, task)
+        attempt = Attempt(
+            self._engine, claim, run, task, call, task.attempt, run.state, arguments, memos, position, solo
+        )
+        self.by_run.setdefault(run.id, {})[claim] = attempt
+        self.busy += 1
+        if solo:
+            self._solo = attempt
+        self.coroutines[self._engine.loop.create_task(self._run(attempt))] = attempt
+
+    async def _run(self, attempt: Attempt) -> None:
+        CURRENT.set(attempt)
+        coroutine = asyncio.current_task()
+        assert coroutine
+        try:
+            self._report(attempt, await calls.perform(attempt, coroutine))
+        finally:
+            del self.coroutines[coroutine]
+
+    def _report(self, attempt: Attempt, report: Report) -> None:
+        if attempt.report is None:
+            attempt.report = report
+            args = (attempt.claim, report, attempt.holds_slot)
+            self._engine.writer.submit(Command(attempts.report, args, attempt.claim.run, self._retire))
+
+    def _retire(self, command: Command) -> None:
+        claim: Claim = command.args[0]
+        run_id = claim.run
+        running = self.by_run[run_id]
+        attempt = running.pop(claim)
+        if not running:
+            del self.by_run[run_id]
+            self.versions.pop(run_id, None)
+        self.busy -= attempt.holds_slot
+        if attempt is self._solo:
+            self._solo = None
+        if attempt.span:
+            self._engine.telemetry.attempt_committed(attempt, self._engine.cache.runs.get(run_id, attempt.run))
+        if self._emptied and not self.by_run:
+            self._emptied.set()
+
+    def reconcile(self, run: Run | None, run_id: int) -> None:
+        """Cancel the handlers whose claims no longer stand."""
+        if running := self.by_run.get(run_id):
+            self.versions[run_id] = run.version if run else 0
+            for claim, attempt in running.items():
+                task = run and run.claimed.get(claim.task)
+                if not task or task.starts != claim.starts:
+                    attempt.interrupt("revoked")
+
+    def readmit(self) -> None:
+        """Give free slots back to the handlers that lent theirs."""
+        while self._returning and self.busy < self._concurrency:
+            attempt, admitted = self._returning.popleft()
+            self._take_back(attempt)
+            if not admitted.done():
+                admitted.set_result(None)
+
+    def _take_back(self, attempt: Attempt) -> None:
+        if not (attempt.lenders or attempt.holds_slot or attempt.report):
+            attempt.holds_slot = True
+            self.busy += 1
+
+    @contextlib.asynccontextmanager
+    async def slot_lent(self) -> AsyncIterator[None]:
+        """Free the calling handler's slot while it waits for something that may need one."""
+        attempt = CURRENT.get()
+        if attempt is None or attempt.engine is not self._engine or attempt.report:
+            yield
+            return
+        attempt.lenders += 1
+        self.busy -= attempt.holds_slot
+        attempt.holds_slot = False
+        self._engine.writer.kick()
+        try:
+            yield
+        finally:
+            attempt.lenders -= 1
+            if not attempt.lenders and not attempt.interrupted:
+                admitted = self._engine.loop.create_future()
+                self._returning.append((attempt, admitted))
+                if not self._engine.writer.committing:  # Otherwise the batch in hand may be claiming the free slots.
+                    self.readmit()
+                await admitted
+
+    async def _wait_until_empty(self, seconds: float) -> None:
+        self._emptied = asyncio.Event()
+        if self.by_run:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._emptied.wait(), seconds)
+
+    async def drain(self, grace: float) -> None:
+        """Let handlers finish, then cancel them, then hand back those that still will not end."""
+        await self._wait_until_empty(grace)
+        for attempt in self.attempts():
+            attempt.interrupt("stopping")
+        await self._wait_until_empty(_LAST_WORDS)
+        for attempt in self.attempts():
+            self._report(attempt, Report("released"))

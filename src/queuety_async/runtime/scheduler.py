@@ -1,0 +1,256 @@
+"""Which stored work this process takes up next: claims, timers, due records and dead workers' runs.
+
+It keeps the head of each lane, learnt from this process's commits and from surveys. A head may be stale,
+which costs one query that finds nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from queuety_async.core import attempts, control, lanes, tasks, timers
+from queuety_async.core.journal import Changes
+from queuety_async.core.records import POLICY, WORKER
+from queuety_async.core.tx import Slots, Tx
+from queuety_async.definition.handlers import REGISTRY
+from queuety_async.runtime.executor import Executor
+from queuety_async.runtime.settings import Settings
+from queuety_async.store.deciding import Command
+from queuety_async.store.interface import Row, Store
+
+_ROUND = 128
+"""The most runs of one kind taken up in one transaction."""
+_LANES_PER_ROUND = 32
+_SMALLEST_APPETITE = 3
+_NONE_FREE = -(2**30)
+"""So far below zero that the slots which finishing handlers give back do not count either."""
+
+
+class Scheduler:
+    def __init__(
+        self, settings: Settings, store: Store, executor: Executor, worker: str, kick: Callable[[], None]
+    ) -> None:
+        self._settings = settings
+        self._store = store
+        self._executor = executor
+        self._worker = worker
+        self._kick = kick
+        self.active = settings.worker
+        self._heads: dict[str, tuple[int, lanes.Route]] = {}
+        self.next_timer: int | None = None
+        self.records_due: dict[str, float] = {}
+        self._closed: dict[str, float] = {}
+        self._paused: Sequence[str] = ()
+        self._written: dict[str, tuple[Any, ...]] = {}
+        """The records written here since the last survey began, which that survey may have missed."""
+        self._appetite: dict[str, int] = {}
+        """How many rows to ask of a limit's lane: about twice what it admitted last time."""
+        self._asked: dict[str, list[int]] = {}
+        self._draining_since: float | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = 0.0
+        self.dead: set[str] = set()
+        self.wants_survey = False
+
+    def serves(self, queue: str, handler: str) -> bool:
+        queues = self._settings.queues
+        return handler in REGISTRY and (queues is None or queue in queues or queue == lanes.ANY_QUEUE)
+
+    def _open_lanes(self, now: float) -> list[tuple[int, str]]:
+        closed, paused = self._closed, self._paused
+        return [
+            (rank, lane)
+            for lane, (rank, route) in self._heads.items()
+            if closed.get(route.limit, 0) <= now
+            and route.queue not in paused
+            and self.serves(route.queue, route.handler)
+        ]
+
+    def _offer(self, now: float) -> tuple[Slots, list[tuple[int, str]]]:
+        """The slots on offer, and the lanes they could serve."""
+        executor = self._executor
+        if not self.active or executor.running_solo:
+            return Slots(self._worker, _NONE_FREE), []
+        if not self._heads:
+            self._draining_since = None
+            return Slots(self._worker, executor.free, self.serves), []
+        candidates = self._open_lanes(now)
+        if suspects := [head for head in candidates if head[1][0] == lanes.SOLO]:
+            # Let the process empty first, but not for ever: some handlers run for days.
+            self._draining_since = self._draining_since or now
+            alone = not executor.busy or now - self._draining_since > self._settings.lease
+            return Slots(self._worker, 1 if alone else _NONE_FREE, self.serves, solo=True), suspects
+        self._draining_since = None
+        backlog = min(candidates)[0] if candidates else lanes.NO_RANK
+        return Slots(self._worker, executor.free, self.serves, backlog), candidates
+
+    def slots(self, now: float) -> Slots:
+        return self._offer(now)[0]
+
+    def _timer_due(self, now: float) -> bool:
+        return self.next_timer is not None and self.next_timer <= lanes.time_rank(now)
+
+    def has_chores(self, now: float) -> bool:
+        if not self.active:
+            return False
+        if self.dead or self._timer_due(now) or (self.records_due and min(self.records_due.values()) <= now):
+            return True
+        if not self._heads:
+            return False
+        slots, candidates = self._offer(now)
+        return slots.free > 0 and bool(candidates)
+
+    async def chores(self, tx: Tx) -> list[Command]:
+        tx.slots, candidates = self._offer(tx.now)
+        free = min(tx.slots.free, _ROUND)
+        chosen = heapq.nsmallest(min(max(free, 0), _LANES_PER_ROUND), candidates)
+        most = {
+            lane: min(free + 1, self._appetite.get(lane, _SMALLEST_APPETITE)) if lane[0] == lanes.LIMITED else free + 1
+            for _, lane in chosen
+        }
+        wanted = [(lane, lanes.NO_RANK, count) for lane, count in most.items()]
+        wanted += [(lanes.WORKER + worker, lanes.NO_RANK, _ROUND) for worker in self.dead]
+        if timers_due := self._timer_due(tx.now):
+            wanted.append((lanes.TIMER, lanes.time_rank(tx.now), _ROUND))
+        rows = await self._store.due(wanted) if wanted else []
+
+        commands = self._takeovers([row for row in rows if row[0][0] == lanes.WORKER])
+        commands += self._claims(tx, most, [row for row in rows if row[0] in most], free)
+        ticks = [Command(timers.tick, (row[2],), row[2]) for row in rows if row[0] == lanes.TIMER]
+        if timers_due and len(ticks) < _ROUND:
+            self.next_timer = None
+            self.wants_survey = True
+        for name in [name for name, due in self.records_due.items() if due <= tx.now]:
+            del self.records_due[name]
+            ticks.append(Command(timers.tick_record, (name,)))
+            self.wants_survey = True
+        return commands + ticks
+
+    def _takeovers(self, rows: list[Row]) -> list[Command]:
+        commands = [Command(attempts.recover, (run, lane[1:]), run) for lane, _, run in rows]
+        for worker in self.dead - {row[0][1:] for row in rows}:
+            self.dead.remove(worker)
+            commands.append(Command(control.put_record, (WORKER + worker, None)))
+        return commands
+
+    def _claims(self, tx: Tx, most: dict[str, int], rows: list[Row], free: int) -> list[Command]:
+        rows.sort(key=lambda row: (row[1], row[2]))
+        taken = rows[: max(free, 0)]
+        self._asked = {lane: [] for lane in most}
+        for lane, _, run in taken:
+            self._asked[lane].append(run)
+        following = {row[0]: row[1] for row in taken if len(self._asked[row[0]]) == most[row[0]]}
+        following |= {row[0]: row[1] for row in reversed(rows[len(taken) :])}
+        for lane in most:
+            if lane in following and lane in self._heads:
+                self._heads[lane] = (following[lane], self._heads[lane][1])
+            else:
+                self._heads.pop(lane, None)
+        if not tx.slots.solo:
+            tx.slots.backlog = min(self._open_lanes(tx.now), default=(lanes.NO_RANK, ""))[0]
+        # Each run gets one slot before any gets more, so a huge fan-out cannot crowd out small runs.
+        runs = [*dict.fromkeys(row[2] for row in taken)]
+        shares = (1, lanes.NO_RANK) if len(runs) < free else (1,)
+        return [Command(tasks.claim, (run, share), run) for share in shares for run in runs]
+
+    def _note_lane(self, lane: str, rank: int) -> None:
+        if lane == lanes.TIMER:
+            self.next_timer = rank if self.next_timer is None else min(rank, self.next_timer)
+        elif lane[0] != lanes.WORKER:
+            head = self._heads.get(lane)
+            if head is None or rank < head[0]:
+                self._heads[lane] = (rank, head[1] if head else lanes.route(lane))
+
+    def _note_record(self, name: str, due: float | None, closed_until: float | None, value: str) -> None:
+        if name == POLICY:
+            self._paused = from_json(value or "{}").get("paused", ())
+        self.records_due.pop(name, None)
+        self._closed.pop(name, None)
+        if due is not None and (len(self.records_due) < 2 * _ROUND or due < min(self.records_due.values())):
+            self.records_due[name] = due
+        if closed_until is not None:
+            self._closed[name] = closed_until
+
+    def committed(self, tx: Tx, changes: Changes) -> None:
+        if not self.active:
+            return
+        if self._asked:
+            self._review_round(tx, changes)
+        for lane, rank, _ in changes.lanes_added:
+            self._note_lane(lane, rank)
+        written = [(name, due, until, value) for name, _, value, due, until in changes.record_puts]
+        for row in [*written, *[(name, None, None, "") for name in changes.record_deletes]]:
+            self._written[row[0]] = row
+            self._note_record(*row)
+        self.set_alarm(tx.now)
+
+    def _review_round(self, tx: Tx, changes: Changes) -> None:
+        claimed = {run.id for run, _ in tx.claims}
+        moved = {row[0] for row in changes.lanes_removed}
+        for lane, runs in self._asked.items():
+            limit = tx.records.get(lanes.route(lane).limit)
+            if limit and limit.closed_until and limit.closed_until > tx.now:
+                self._closed[limit.name] = limit.closed_until
+            elif runs and lane not in moved:
+                self._heads.pop(lane, None)  # Nothing came of it; asking again at once would only spin.
+                continue
+            for run_id in tx.runs.keys() & runs:
+                if (rank := tx.runs[run_id].stored_lanes.get(lane)) is not None:
+                    self._note_lane(lane, rank)
+            if lane in self._heads and lane[0] == lanes.LIMITED:
+                self._appetite[lane] = _SMALLEST_APPETITE + 2 * len(claimed.intersection(runs))
+            else:
+                self._appetite.pop(lane, None)
+        self._asked = {}
+
+    def abandoned(self) -> None:
+        """The transaction was not committed, so what `chores` crossed off must be found again."""
+        self._asked = {}
+        self.wants_survey = True
+
+    def begin_survey(self) -> None:
+        self.wants_survey = False
+        self._written = {}
+
+    def surveyed(self, heads: Sequence[Row], records: Sequence[Row], now: float) -> None:
+        for lane, rank in heads:
+            if rank is not None:
+                self._note_lane(lane, rank)
+        self._closed, self.records_due, self._paused = {}, {}, ()
+        for row in (*records, *self._written.values()):
+            self._note_record(*row)
+        self.set_alarm(now)
+        self._kick()
+
+    def next_time(self, now: float) -> float | None:
+        """When something next falls due, as far as is known."""
+        times = [
+            *self.records_due.values(),
+            *(until for until in self._closed.values() if now < until < 1e17),
+        ]
+        if self.next_timer is not None:
+            times.append(self.next_timer / 1e6)
+        return min(times, default=None)
+
+    def set_alarm(self, now: float) -> None:
+        at = self.next_time(now) if self.active else None
+        if self._alarm and (at != self._alarm_at or self._alarm_at <= now):
+            self._alarm.cancel()
+            self._alarm = None
+        if at is not None and not self._alarm:
+            self._alarm_at = at
+            self._alarm = asyncio.get_running_loop().call_later(at - now, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        now = self._settings.clock()
+        if self._alarm_at > now:  # The loop's clock and ours do not tick together.
+            self._alarm = asyncio.get_running_loop().call_later(max(0.001, self._alarm_at - now), self._ring)
+        elif not self.has_chores(now):
+            self.set_alarm(now)
+        self._kick()

@@ -1,0 +1,32 @@
+"""A runtime's options, already checked."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from queuety_async.definition.handlers import Handler
+from queuety_async.definition.values import Capacity
+
+
+@dataclass(slots=True)
+class Settings:
+    worker: bool
+    concurrency: int
+    queues: frozenset[str] | None
+    deps: Any
+    lease: float
+    shutdown_grace: float
+    retention: float | None
+    capacity: Capacity
+    create: bool
+    tracer_provider: TracerProvider | None
+    meter_provider: MeterProvider | None
+    clock: Callable[[], float] = time.time
+    overrides: Mapping[str, Handler] = field(default_factory=dict)
+    """Stand-ins for registered handlers, by name."""

@@ -1,0 +1,177 @@
+"""OpenTelemetry spans and metrics. They report only what has been committed, and never any state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from opentelemetry import context, metrics, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from queuety_async.core import budgets, lanes
+from queuety_async.core.events import fields
+from queuety_async.core.run import Run
+from queuety_async.definition.models import Definition
+from queuety_async.runtime.attempt import Attempt
+from queuety_async.runtime.settings import Settings
+
+_PROPAGATOR = TraceContextTextMapPropagator()
+_BUCKETS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+_RANDOM = random.SystemRandom()
+
+
+def _nanoseconds(seconds: float) -> int:
+    return int(seconds * 1e9)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parent(stored: str | None) -> context.Context:
+    traceparent, _, tracestate = (stored or "").partition(" ")
+    return _PROPAGATOR.extract({"traceparent": traceparent, "tracestate": tracestate}, context.Context())
+
+
+def _attributes(run: Run) -> dict[str, Any]:
+    return {
+        "queuety.workflow.id": run.id,
+        "queuety.workflow.name": run.definition.name,
+        "queuety.workflow.status": run.status,
+        "queuety.workflow.definition_hash": run.definition.hash,
+        **{f"queuety.workflow.{name}": value for name, value in budgets.report(run).items()},
+    }
+
+
+def _mark_failed(span: trace.Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(trace.StatusCode.ERROR)
+
+
+class Telemetry:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._tracer = trace.get_tracer("queuety_async", tracer_provider=settings.tracer_provider)
+        meter = metrics.get_meter("queuety_async", meter_provider=settings.meter_provider)
+        self._runs = meter.create_counter("queuety.runs", "{run}", "Runs that ended, by status.")
+        self._steps = meter.create_counter("queuety.steps", "{step}", "Transitions made.")
+        self._cost = meter.create_counter("queuety.cost_units", "{unit}", "Declared and charged cost.")
+        self._waiting = meter.create_up_down_counter("queuety.run.waiting", "{run}", "Waits opened less waits closed.")
+        histogram = functools.partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_BUCKETS)
+        self._duration = histogram("queuety.step.duration", description="Time in a handler, per attempt.")
+        self._delay = histogram("queuety.queue.delay", description="Time from ready to started, per attempt.")
+        self.enabled = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """An SDK may be installed at any time. Until it is, no attribute is even computed."""
+        if not self.enabled:
+            settings = self._settings
+            providers = (
+                settings.tracer_provider or trace.get_tracer_provider(),
+                settings.meter_provider or metrics.get_meter_provider(),
+            )
+            api = ("opentelemetry.trace", "opentelemetry.metrics._internal")
+            self.enabled = any(type(provider).__module__ not in api for provider in providers)
+
+    @contextlib.contextmanager
+    def dispatching(self, definition: Definition) -> Iterator[tuple[str, trace.Span]]:
+        """Yields the trace context to store with the run, and the dispatch span."""
+        attributes = {
+            "queuety.workflow.name": definition.name,
+            "queuety.workflow.definition_hash": definition.hash,
+        }
+        span = self._tracer.start_span(
+            f"dispatch {definition.name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
+        )
+        ids = span.get_span_context()
+        if ids.is_valid:
+            stored = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x} {ids.trace_state.to_header()}"
+        else:  # A worker that has an SDK still needs one trace for the whole run.
+            stored = f"00-{_RANDOM.randbytes(16).hex()}-{'1' * 16}-01"
+        try:
+            yield stored.rstrip(), span
+        except Exception as error:
+            _mark_failed(span, type(error).__name__)
+            raise
+        finally:
+            span.end()
+
+    def attempt_started(self, attempt: Attempt, now: float) -> Callable[[], None]:
+        """Make the attempt's span current. Returns what to call when the handler has ended."""
+        run, task = attempt.run, attempt.task
+        attributes: dict[str, Any] = {
+            "queuety.workflow.id": run.id,
+            "queuety.workflow.name": run.definition.name,
+            "queuety.step.name": attempt.step_name,
+            "queuety.step.attempt": attempt.attempt,
+            "queuety.step.role": task.role,
+        }
+        if task.role == "branch":
+            attributes["queuety.step.branch"] = task.index
+        parent = _parent(run.origin.trace)
+        attempt.span = self._tracer.start_span(
+            f"step {attempt.step_name}", parent, attributes=attributes, start_time=_nanoseconds(now)
+        )
+        token = context.attach(trace.set_span_in_context(attempt.span, parent))
+        labels = {"queuety.workflow.name": run.definition.name, "queuety.step.name": attempt.step_name}
+        self._delay.record(max(0, now - task.rank % lanes.PRIORITY_SPAN / 1e6), labels)
+
+        def ended() -> None:
+            attempt.ended_at = self._settings.clock()
+            self._duration.record(max(0, attempt.ended_at - now), labels)
+            context.detach(token)
+
+        return ended
+
+    def attempt_committed(self, attempt: Attempt, run: Run) -> None:
+        """The span ends only now, so that its totals include the attempt."""
+        span, report = attempt.span, attempt.report
+        assert report
+        paid = attempt.call.cost_units if report.outcome == "ok" and attempt.task.role not in ("undo", "hook") else 0
+        span.set_attributes(_attributes(run) | {"queuety.step.cost_units": paid + attempt.charged})
+        if report.totals:
+            span.set_attribute("queuety.workflow.transitions", report.totals[0])
+            span.set_attribute("queuety.workflow.cost_units", report.totals[1])
+        if report.error:
+            _mark_failed(span, report.error[0])
+        span.end(_nanoseconds(attempt.ended_at or self._settings.clock()))
+
+    def committed(self, run: Run) -> None:
+        """Report the events of a commit."""
+        name = run.definition.name
+        labels = {"queuety.workflow.name": name}
+        for event in run.events:
+            kind = event[0]
+            if kind == "step":
+                self._steps.add(1, labels)
+            elif kind in ("attempt", "charge"):
+                if units := fields(event)["cost_units"]:
+                    self._cost.add(units, labels)
+            elif kind == "waiting":
+                self._waiting.add(1, labels)
+            elif kind == "woke":
+                self._waiting.add(-1, labels)
+                wait = fields(event)
+                step = run.definition.step_name(wait["step"])
+                details = {
+                    "queuety.step.name": step,
+                    "queuety.wait.type": wait["wait_type"],
+                    "queuety.wait.outcome": wait["outcome"],
+                }
+                self._span(run, f"wait {step}", wait["since"], event[1], details)
+            elif kind == "finished":
+                self._runs.add(1, labels | {"queuety.workflow.status": event[3]})
+                error = run.error[0] if event[3] == "failed" and run.error else None
+                self._span(run, f"workflow {name}", run.created_at, event[1], {}, error)
+
+    def _span(
+        self, run: Run, name: str, start: float, end: float, details: dict[str, Any], error: str | None = None
+    ) -> None:
+        attributes = _attributes(run) | details
+        span = self._tracer.start_span(
+            name, _parent(run.origin.trace), attributes=attributes, start_time=_nanoseconds(start)
+        )
+        if error:
+            _mark_failed(span, error)
+        span.end(_nanoseconds(end))

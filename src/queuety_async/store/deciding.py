@@ -1,0 +1,82 @@
+"""Running a batch of commands through the core, loading what they turn out to need."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from queuety_async.core import flow
+from queuety_async.core.records import POLICY
+from queuety_async.core.signals import Overdue
+from queuety_async.core.tx import Missing, Tx
+from queuety_async.errors import QueuetyError
+from queuety_async.store.cache import Cache
+
+_BETWEEN_YIELDS = 400
+"""Commands and follow-ups decided before the event loop gets a turn."""
+
+
+@dataclass(slots=True, eq=False)
+class Command:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    run_id: int | None = None
+    """The run it is about, which is locked in advance when processes contend."""
+    on_done: Callable[[Command], None] | None = None
+    deadline: float | None = None
+    """When to give up during a storage fault, on the monotonic clock. Without one it is held until it commits."""
+    result: Any = None
+    error: Exception | None = None
+
+
+class Spoiled(Exception):
+    """A command raised after changing something. The batch must be decided again without it."""
+
+    def __init__(self, command: Command, error: Exception) -> None:
+        self.command = command
+        self.error = error
+
+
+async def decide(tx: Tx, cache: Cache, commands: Sequence[Command]) -> None:
+    """Give each command its result or its refusal. Neither counts until the transaction commits."""
+    if POLICY not in cache.records:
+        await cache.refresh(tx, (), [POLICY])
+    tx.open()
+    queue = [(command, command.function, command.args, True) for command in commands]
+    follow_ups = tx.follow_ups
+    decided = 0
+    while queue:
+        current, queue = queue, []
+        wanted: list[Missing] = []
+        for command, function, args, is_command in current:
+            while True:
+                before = tx.changes
+                try:
+                    result = flow.execute(tx, function, args)
+                    if is_command:
+                        command.result, command.error = result, None
+                except Exception as error:
+                    if tx.changes != before:
+                        raise Spoiled(command, error) from None
+                    if isinstance(error, Missing):
+                        wanted.append(error.with_traceback(None))
+                        queue.append((command, function, args, is_command))
+                    elif is_command and isinstance(error, QueuetyError | Overdue):
+                        command.error = error
+                    else:
+                        raise Spoiled(command, error) from None
+                decided += 1
+                if not decided % _BETWEEN_YIELDS:
+                    await asyncio.sleep(0)
+                if not follow_ups:
+                    break
+                function, args = follow_ups.popleft()
+                is_command = False
+            while tx.deferred:
+                missing, (function, args) = tx.deferred.pop()
+                wanted.append(missing)
+                queue.append((command, function, args, False))
+        if wanted:
+            await cache.supply(tx, wanted)

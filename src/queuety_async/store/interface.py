@@ -1,0 +1,106 @@
+"""What the engine needs from a database.
+
+Correctness rests on `commit` alone: it is atomic, fully synced, and refused if anything it read has moved.
+Locks and news only keep a process from losing that race again and again, or from finding out late.
+
+Shared SQL numbers its parameters (`$1`) and has three macros, which each store expands:
+
+- `IN_INTS($1)` and `IN_TEXTS($1)`, written after a column, test membership of a list;
+- `PAIRS($1)` is a table with the integer columns `id` and `n`, from a `dict[int, int]`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, Final, TypeAlias
+
+from queuety_async.core.journal import Changes
+
+Row: TypeAlias = Sequence[Any]
+Fetch: TypeAlias = Callable[..., Awaitable[Sequence[Row]]]
+
+PATIENCE: Final = 10.0
+"""Seconds that a caller waits out a storage fault, and that any one database call may take to give up."""
+
+
+class Conflict(Exception):
+    """Another process committed first. Nothing was written."""
+
+
+class Store(ABC):
+    """Any method raises `StoreUnavailable` for a fault that may pass, and works again once it has.
+
+    Only the writer task calls `fetch`, `lock`, `due`, `new_ids`, `commit`, `unlock` and `landed`, one at
+    a time. The other methods may be called at any time, from tasks that may be cancelled.
+    """
+
+    @abstractmethod
+    async def open(self, *, create: bool, on_news: Callable[[], None]) -> None:
+        """Connect, and create or migrate the tables; or raise `IncompatibleDatabase` and change nothing.
+
+        `on_news` is called on the event loop when another process may have committed.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Let go of everything, in bounded time, also after a failed `open`. A worker is then dead."""
+
+    @abstractmethod
+    async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        """Query committed data, without waiting for the writer."""
+
+    @abstractmethod
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        """Query committed data for the writer, inside its locks if it holds any."""
+
+    @abstractmethod
+    async def lock(self, runs: Collection[int], records: Collection[str]) -> None:
+        """Keep other writers from these until `commit` or `unlock`."""
+
+    @abstractmethod
+    async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
+        """For each `(lane, highest rank, most rows)`, its first rows as `(lane, rank, run)`.
+
+        Called after `lock`. The runs are locked too, and those that others have locked may be skipped.
+        """
+
+    @abstractmethod
+    async def new_ids(self, count: int) -> Sequence[int]:
+        """Ids in rising order, above all committed before. Unused ones are dropped with the transaction."""
+
+    @abstractmethod
+    async def commit(self, changes: Changes) -> None:
+        """Write all of it and unlock, or raise `Conflict`, `StoreUnavailable` or `OutcomeUnknown`."""
+
+    @abstractmethod
+    async def unlock(self) -> None:
+        """Abandon the transaction, if there is one. Never raises."""
+
+    @abstractmethod
+    async def landed(self) -> bool:
+        """After `OutcomeUnknown`: whether that commit went through. If not, it now never will."""
+
+    @abstractmethod
+    async def has_news(self) -> bool:
+        """Whether another process may have committed since this was last asked."""
+
+    @abstractmethod
+    async def enlist(self, worker: str) -> None:
+        """Show others that this worker is alive until `close`, even while its event loop is blocked."""
+
+    @abstractmethod
+    async def dead(self, workers: Collection[str]) -> Collection[str]:
+        """Those of the workers whose claims may be taken over."""
+
+    @abstractmethod
+    async def backup(self, path: str) -> None:
+        """Copy the live database to a new file."""
+
+    @abstractmethod
+    def stalled(self) -> None:
+        """Called from another thread while the event loop is blocked: stop holding up other processes."""
+
+    def borrowing(self, connection: Any) -> Store:
+        """This store as seen through a caller's connection, so that `commit` joins their transaction."""
+        raise ValueError("connection= takes an asyncpg connection, so it needs a PostgreSQL database.")

@@ -1,0 +1,107 @@
+"""The tables, and the migrations that lead to them. Each store fills in its own column types."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Final
+
+from queuety_async.errors import IncompatibleDatabase
+
+MIGRATIONS: Final[list[list[str]]] = [
+    [
+        "CREATE TABLE queuety_meta (name {text} PRIMARY KEY, value {int} NOT NULL)",
+        "INSERT INTO queuety_meta VALUES ('format', 0), ('last_id', 0)",
+        """CREATE TABLE queuety_definitions (
+            hash {text} PRIMARY KEY,
+            used_at {float} NOT NULL,
+            body {text} NOT NULL
+        )""",
+        """CREATE TABLE queuety_runs (
+            id {int} PRIMARY KEY,
+            version {int} NOT NULL,
+            base {int} NOT NULL,
+            updated_at {float} NOT NULL,
+            head {text} NOT NULL,
+            status {text} NOT NULL,
+            definition {text} NOT NULL,
+            queue {text} NOT NULL,
+            ended_at {float},
+            name {text} NOT NULL,
+            parent {int},
+            origin {text} NOT NULL,
+            created_at {float} NOT NULL
+        )""",
+        "CREATE INDEX queuety_runs_by_status ON queuety_runs (status, id)",
+        "CREATE INDEX queuety_runs_by_name ON queuety_runs (name, status, id)",
+        "CREATE INDEX queuety_runs_by_end ON queuety_runs (ended_at, id) WHERE ended_at IS NOT NULL",
+        """CREATE TABLE queuety_journal (
+            run {int} NOT NULL,
+            seq {int} NOT NULL,
+            events {text} NOT NULL,
+            PRIMARY KEY (run, seq)
+        )""",
+        """CREATE TABLE queuety_lanes (
+            lane {text} NOT NULL,
+            rank {int} NOT NULL,
+            run {int} NOT NULL,
+            PRIMARY KEY (lane, rank, run)
+        ){index_only}""",
+        """CREATE TABLE queuety_records (
+            name {text} PRIMARY KEY,
+            version {int} NOT NULL,
+            value {text} NOT NULL,
+            due {float},
+            closed_until {float}
+        )""",
+        "CREATE INDEX queuety_records_due ON queuety_records (due) WHERE due IS NOT NULL",
+        "CREATE INDEX queuety_records_closed ON queuety_records (closed_until) WHERE closed_until IS NOT NULL",
+        """CREATE TABLE queuety_workflow_dispatch_keys (
+            dispatch_key {text} PRIMARY KEY,
+            run {int} NOT NULL
+        ){index_only}""",
+        "CREATE INDEX queuety_keys_by_run ON queuety_workflow_dispatch_keys (run)",
+        """CREATE TABLE queuety_artifacts (
+            run {int} NOT NULL,
+            key {text} NOT NULL,
+            kind {text} NOT NULL,
+            format {text} NOT NULL,
+            metadata {text} NOT NULL,
+            created_at {float} NOT NULL,
+            content {bytes} NOT NULL,
+            PRIMARY KEY (run, key)
+        )""",
+    ],
+]
+"""Entry N takes format N to format N + 1."""
+
+FORMAT: Final = len(MIGRATIONS)
+FORMAT_QUERY: Final = "SELECT value FROM queuety_meta WHERE name = 'format'"
+
+OWNED_BY_RUN: Final = ("queuety_journal", "queuety_workflow_dispatch_keys", "queuety_artifacts")
+"""The tables whose rows go with their `run`."""
+
+
+def check(where: str, tables: Collection[str], stored: object, *, create: bool) -> int:
+    """The database's format, 0 if it has none of our tables, or an error if we must leave it alone.
+
+    `tables` are those named `queuety_*`; `stored` is the answer to `FORMAT_QUERY`, if it has one.
+    """
+    if not tables and create:
+        return 0
+    if not tables:
+        raise IncompatibleDatabase(f"{where} holds no queuety-async tables. Check the name, or run `queuety migrate`.")
+    if not isinstance(stored, int) or stored < 1:
+        raise IncompatibleDatabase(
+            f"{where} has tables named queuety_* ({min(tables)}) that queuety-async did not make. Use another database."
+        )
+    if stored > FORMAT:
+        raise IncompatibleDatabase(
+            f"{where} has format {stored}, from a newer release; this one reads up to {FORMAT}. Upgrade queuety-async."
+        )
+    return stored
+
+
+def statements(stored: int, types: Mapping[str, str]) -> list[str]:
+    """What to run, in one transaction, to bring a database in format `stored` up to date."""
+    pending = [statement.format_map(types) for migration in MIGRATIONS[stored:] for statement in migration]
+    return pending and [*pending, f"UPDATE queuety_meta SET value = {FORMAT} WHERE name = 'format'"]

@@ -1,0 +1,206 @@
+"""The store interface on a SQLite file or in memory."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from queuety_async.core.journal import Changes
+from queuety_async.errors import IncompatibleDatabase, NotRunning
+from queuety_async.store.interface import PATIENCE, Row, Store
+from queuety_async.store.sqlite import locks, setup, writing
+from queuety_async.store.sqlite.connection import Connection
+
+T = TypeVar("T")
+
+DUE = "SELECT lane, rank, run FROM queuety_lanes WHERE lane = ? AND rank <= ? ORDER BY rank, run LIMIT ?"
+
+_POLL = 0.01
+_OPEN: dict[SqliteStore, tuple[Path, int]] = {}
+"""The file and process of each open store. A fork inherits this, along with SQLite's belief that it has locks."""
+
+
+def _data_version(cursor: sqlite3.Cursor) -> int:
+    return int(cursor.execute("PRAGMA data_version").fetchall()[0][0])
+
+
+class SqliteStore(Store):
+    _writer: Connection
+    _reader: Connection
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._label = f"SQLite database {location!r}"
+        self._locks: Path | None = None
+        self._turn: locks.Turn | None = None
+        self._resources = contextlib.AsyncExitStack()
+        self._last_id: int | None = None
+        """The highest id as last seen; `commit` finds out if another process has moved on."""
+        self._ids_given = 0
+        self._seen_version = -1
+
+    async def _connect(self, uri: str) -> Connection:
+        try:
+            connection = await Connection.open(uri, self._label)
+        except sqlite3.OperationalError as error:
+            raise IncompatibleDatabase(
+                f"Cannot open {self._label} ({error}). It must be a writable file in a directory that exists."
+            ) from None
+        self._resources.push_async_callback(connection.close)
+        return connection
+
+    async def open(self, *, create: bool, on_news: Callable[[], None]) -> None:
+        label = self._label
+        if self._location == ":memory:":
+            self._writer = self._reader = await self._connect("file::memory:")
+            await self._writer.run(lambda cursor: setup.migrate(cursor, label))
+            return
+        path = Path(self._location).expanduser().resolve()
+        if not create and not path.exists():
+            raise IncompatibleDatabase(f"{label} does not exist. Check the path, or run `queuety migrate`.")
+        if any(other == path and pid != os.getpid() for other, pid in _OPEN.values()):
+            raise NotRunning(
+                f"This process was forked while {label} was open, and using it here could corrupt it. "
+                "Start the runtime after forking, or use the 'spawn' start method."
+            )
+        _OPEN[self] = (path, os.getpid())
+        self._resources.callback(_OPEN.pop, self)
+        self._resources.callback(self._close_turn)
+        self._writer = await self._connect(path.as_uri())
+        ready = await self._writer.run(lambda cursor: setup.is_ready(cursor, label, create=create))
+        directory = self._locks = path.with_name(path.name + "-locks")
+        self._turn = await self._writer.run(lambda _: locks.Turn(directory))
+        await self._writer.run(setup.configure)
+        if not ready:
+            await self._in_turn(lambda cursor: setup.migrate(cursor, label))
+        self._reader = await self._connect(path.as_uri())
+        stop = threading.Event()
+        arguments = (path, stop, asyncio.get_running_loop(), on_news)
+        poller = threading.Thread(target=_poll, args=arguments, name="queuety-news", daemon=True)
+        poller.start()
+        self._resources.callback(poller.join, 1)
+        self._resources.callback(stop.set)
+
+    def _close_turn(self) -> None:
+        if self._turn:
+            self._turn.close()
+            self._turn = None
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    async def _in_turn(self, work: Callable[[sqlite3.Cursor], T]) -> T:
+        turn = self._turn
+
+        def guarded(cursor: sqlite3.Cursor) -> T:
+            assert turn
+            with turn.guard:
+                turn.take()
+                try:
+                    return work(cursor)
+                finally:
+                    turn.give_up()
+
+        return await self._writer.run(guarded if turn else work)
+
+    async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._reader.fetch(sql, *parameters)
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._writer.fetch(sql, *parameters)
+
+    async def lock(self, runs: Collection[int], records: Collection[str]) -> None:
+        def take(cursor: sqlite3.Cursor) -> int:
+            if self._turn:
+                with self._turn.guard:
+                    self._turn.take()
+            return _last_id(cursor)
+
+        self._last_id = await self._writer.run(take)
+
+    async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
+        return await self._writer.run(
+            lambda cursor: [row for lane in wanted for row in cursor.execute(DUE, lane).fetchall()]
+        )
+
+    async def new_ids(self, count: int) -> Sequence[int]:
+        if self._last_id is None:
+            self._last_id = await self._writer.run(_last_id)
+        first = self._last_id + self._ids_given + 1
+        self._ids_given += count
+        return range(first, first + count)
+
+    async def commit(self, changes: Changes) -> None:
+        if changes.read_only:
+            await self._writer.run(lambda cursor: writing.verify(cursor, changes))
+            await self.unlock()
+            return
+        await self._in_turn(lambda cursor: writing.commit(cursor, changes))
+        self._ids_given = 0
+        if changes.inserts:
+            self._last_id = max(row[0] for row in changes.inserts)
+
+    async def unlock(self) -> None:
+        self._ids_given = 0
+        self.stalled()
+
+    async def landed(self) -> bool:
+        return False  # A commit here either reports success or has been rolled back.
+
+    async def has_news(self) -> bool:
+        # On the writer's connection, which does not count its own commits.
+        seen, self._seen_version = self._seen_version, await self._writer.run(_data_version)
+        return seen != self._seen_version
+
+    async def enlist(self, worker: str) -> None:
+        if directory := self._locks:
+            presence = await self._writer.run(lambda _: locks.Presence(directory, worker))
+            self._resources.callback(presence.close)
+
+    async def dead(self, workers: Collection[str]) -> Collection[str]:
+        if not (directory := self._locks):
+            return ()
+        return await self._reader.run(lambda _: [worker for worker in workers if locks.is_dead(directory, worker)])
+
+    async def backup(self, path: str) -> None:
+        def copy(cursor: sqlite3.Cursor) -> None:
+            cursor.execute("VACUUM INTO ?", (path,))
+
+        if self._locks is None:
+            await self._writer.run(copy)
+            return
+        # A connection of its own, so that other reads do not queue behind the copy.
+        source = await Connection.open(_OPEN[self][0].as_uri(), f"Cannot copy {self._label} to {path!r}")
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(source.close)
+            await source.run(copy)
+
+    def stalled(self) -> None:
+        turn = self._turn
+        if turn and turn.guard.acquire(blocking=False):
+            try:
+                turn.give_up()
+            finally:
+                turn.guard.release()
+
+
+def _last_id(cursor: sqlite3.Cursor) -> int:
+    return int(cursor.execute("SELECT value FROM queuety_meta WHERE name = 'last_id'").fetchall()[0][0])
+
+
+def _poll(path: Path, stop: threading.Event, loop: asyncio.AbstractEventLoop, on_news: Callable[[], None]) -> None:
+    """Watch for commits off the event loop, where waking a hundred times a second costs little."""
+    seen = None
+    with contextlib.suppress(sqlite3.Error, RuntimeError):  # Without hints, the periodic survey still finds all.
+        uri = f"{path.as_uri()}?mode=rw"
+        with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=PATIENCE)) as connection:
+            cursor = connection.cursor()
+            while not stop.wait(_POLL):
+                if seen != (seen := _data_version(cursor)):
+                    loop.call_soon_threadsafe(on_news)

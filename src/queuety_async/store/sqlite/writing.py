@@ -1,0 +1,103 @@
+"""One batch as one SQLite transaction.
+
+Each table gets one statement with many rows: `executemany` takes the GIL back for every row, and crawls
+beside a busy event loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import sqlite3
+import time
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from queuety_async.core.journal import Changes, RunRow
+from queuety_async.store import queries, schema
+from queuety_async.store.interface import Conflict
+from queuety_async.store.sqlite.connection import query
+
+_ROWS = 128
+
+
+def _update(width: int) -> str:
+    columns = ", ".join(f"{name} = v.column{n}" for n, name in enumerate(RunRow._fields[1:width], 2))
+    return f"UPDATE queuety_runs SET {columns} FROM ({{}}) v WHERE id = v.column1 AND version = v.column2 - 1"
+
+
+UPDATE_HEADS, UPDATE_RUNS = _update(5), _update(9)
+REMOVE_LANES = "DELETE FROM queuety_lanes WHERE (lane, rank, run) IN (SELECT column1, column2, column3 FROM ({}))"
+_MOVED_RECORDS = """
+    SELECT 1 FROM ({}) v LEFT JOIN queuety_records r ON r.name = v.column1 WHERE coalesce(r.version, 0) <> v.column2"""
+_PUT_DEFINITIONS = "INSERT INTO queuety_definitions {} ON CONFLICT (hash) DO UPDATE SET used_at = excluded.used_at"
+
+
+@functools.lru_cache(maxsize=1024)
+def _statement(template: str, width: int, count: int) -> str:
+    return template.format("VALUES " + ",".join([f"({','.join('?' * width)})"] * count))
+
+
+def _execute(cursor: sqlite3.Cursor, template: str, rows: Sequence[Sequence[Any]]) -> int:
+    """Returns the number of rows changed, or selected."""
+    count = 0
+    for start in range(0, len(rows), _ROWS):
+        page = rows[start : start + _ROWS]
+        cursor.execute(_statement(template, len(page[0]), len(page)), [*chain.from_iterable(page)])
+        count += cursor.rowcount if cursor.rowcount >= 0 else len(cursor.fetchall())
+    return count
+
+
+def verify(cursor: sqlite3.Cursor, changes: Changes) -> None:
+    """Check what the batch read, and the records and runs it will replace or delete."""
+    if _execute(cursor, _MOVED_RECORDS, [*changes.record_checks.items()]):
+        raise Conflict
+    if (changes.checks or changes.deletes) and query(cursor, queries.MOVED_RUNS, changes.checks | changes.deletes):
+        raise Conflict
+
+
+def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
+    for template, rows in ((UPDATE_HEADS, changes.updates), (UPDATE_RUNS, changes.moves)):
+        if rows and _execute(cursor, template, rows) != len(rows):
+            raise Conflict
+    if changes.inserts:
+        ids = [row[0] for row in changes.inserts]
+        cursor.execute("UPDATE queuety_meta SET value = ? WHERE name = 'last_id' AND value < ?", (max(ids), min(ids)))
+        if not cursor.rowcount:
+            raise Conflict
+    definitions = [(key, time.time(), each.canonical) for key, each in changes.definitions.items()]
+    statements: tuple[tuple[str, Sequence[Sequence[Any]]], ...] = (
+        ("INSERT INTO queuety_runs {}", changes.inserts),
+        ("INSERT INTO queuety_journal {}", changes.journal),
+        (REMOVE_LANES, changes.lanes_removed),
+        ("INSERT INTO queuety_lanes {}", changes.lanes_added),
+        ("INSERT INTO queuety_workflow_dispatch_keys {}", changes.keys),
+        ("INSERT OR REPLACE INTO queuety_records {}", changes.record_puts),
+        ("INSERT OR REPLACE INTO queuety_artifacts {}", changes.artifacts),
+        (_PUT_DEFINITIONS, definitions),
+    )
+    for template, values in statements:
+        if values:
+            _execute(cursor, template, values)
+    if changes.record_deletes:
+        query(cursor, "DELETE FROM queuety_records WHERE name IN_TEXTS($1)", changes.record_deletes)
+    if changes.deletes:
+        query(cursor, "DELETE FROM queuety_runs WHERE id IN_INTS($1)", [*changes.deletes])
+        for table in schema.OWNED_BY_RUN:
+            query(cursor, f"DELETE FROM {table} WHERE run IN_INTS($1)", [*changes.deletes])
+    if changes.definitions_unused_since is not None:
+        query(cursor, queries.DROP_DEFINITIONS, changes.definitions_unused_since)
+
+
+def commit(cursor: sqlite3.Cursor, changes: Changes) -> None:
+    cursor.execute("BEGIN IMMEDIATE")
+    try:
+        verify(cursor, changes)
+        _write(cursor, changes)
+        # As SQL: after a full disk has rolled the transaction back, `commit()` would report success.
+        cursor.execute("COMMIT")
+    except sqlite3.IntegrityError:
+        raise Conflict from None
+    finally:
+        if cursor.connection.in_transaction:
+            cursor.connection.rollback()

@@ -1,0 +1,240 @@
+"""Group commit: one task takes every command that is waiting and commits them in one transaction.
+
+A batch is first decided on cached runs, with no lock. If another process got there first, it is decided
+again with everything it touched locked and refreshed. Nothing is published before the commit.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Container
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from queuety_async.core import control, journal
+from queuety_async.core.journal import Changes
+from queuety_async.core.records import POLICY
+from queuety_async.core.tx import Tx
+from queuety_async.definition.values import storable
+from queuety_async.errors import NotRunning, OutcomeUnknown, StoreUnavailable
+from queuety_async.store.cache import Cache
+from queuety_async.store.deciding import Command, Spoiled, decide
+from queuety_async.store.interface import PATIENCE, Conflict, Store
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+log = logging.getLogger("queuety_async")
+
+_LARGEST_BATCH = 256
+_LOCKED_BATCHES = 16
+"""After a conflict, this many batches take locks from the start."""
+_LONGEST_PAUSE = 0.5
+
+
+class Host(Protocol):
+    """The runtime, as the writer sees it."""
+
+    def begin(self) -> Tx: ...
+
+    def has_chores(self) -> bool:
+        """Whether stored work is due for this process: claims, timers or takeovers."""
+
+    async def chores(self, tx: Tx) -> list[Command]:
+        """The commands that do that work. Called with locks held."""
+
+    def abandon(self) -> None:
+        """Those commands were not committed."""
+
+    def publish(self, tx: Tx, changes: Changes) -> None: ...
+
+    def runs_in_use(self) -> Container[int]: ...
+
+
+class Writer:
+    def __init__(self, store: Store, cache: Cache, host: Host) -> None:
+        self._store = store
+        self._cache = cache
+        self._host = host
+        self._waiting: deque[Command] = deque()
+        self._batch: list[Command] = []
+        self._wake: asyncio.Future[None] | None = None
+        self._locked_batches = 0
+        self._closed = False
+        self.committing = False
+        self.fault: StoreUnavailable | None = None
+
+    @property
+    def idle(self) -> bool:
+        return self._wake is not None and not self._wake.done()
+
+    def kick(self) -> None:
+        wake = self._wake
+        if wake is not None and not wake.done():
+            wake.set_result(None)
+
+    def submit(self, command: Command) -> None:
+        if self._closed:
+            _refuse(command, NotRunning("The runtime has stopped."))
+        else:
+            self._waiting.append(command)
+            self.kick()
+
+    def call(
+        self, run_id: int | None, function: Callable[Concatenate[Tx, P], R], *args: P.args, **_: P.kwargs
+    ) -> asyncio.Future[R]:
+        """Commit a command for a caller, who waits out a storage fault only so long. Cancelling does not stop it."""
+        return self._promise(Command(function, args, run_id, None, time.monotonic() + PATIENCE))
+
+    def insist(
+        self, run_id: int | None, function: Callable[Concatenate[Tx, P], R], *args: P.args, **_: P.kwargs
+    ) -> asyncio.Future[R]:
+        """Commit a command however long the database is away."""
+        return self._promise(Command(function, args, run_id))
+
+    def _promise(self, command: Command) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+
+        def resolve(done: Command) -> None:
+            if future.done():
+                return
+            if done.error is None:
+                future.set_result(done.result)
+            else:
+                future.set_exception(done.error)
+
+        command.on_done = resolve
+        self.submit(command)
+        return future
+
+    async def serve(self) -> None:
+        waiting = self._waiting
+        try:
+            while True:
+                while not waiting and not self._host.has_chores():
+                    self._wake = asyncio.get_running_loop().create_future()
+                    await self._wake
+                self._batch = [waiting.popleft() for _ in range(min(len(waiting), _LARGEST_BATCH))]
+                self.committing = True
+                await self._commit()
+                self.committing = False
+                # Handlers that were just started get to finish, so that their results share the next commit.
+                await asyncio.sleep(0)
+        finally:
+            self._closed = True
+            for command in self._batch:
+                _refuse(command, OutcomeUnknown("The runtime stopped during the commit."))
+            for command in waiting:
+                _refuse(command, NotRunning("The runtime stopped before the call was committed."))
+
+    async def _commit(self) -> None:
+        """Give every command in the batch its verdict."""
+        runs: set[int] = set()
+        records = {POLICY}
+        pause = 0.01
+        while True:
+            tx = self._host.begin()
+            chores: list[Command] = []
+            try:
+                has_chores = self._host.has_chores()
+                if self._locked_batches or has_chores:
+                    runs.update(command.run_id for command in self._batch if command.run_id)
+                    await self._store.lock(runs, records)
+                    chores = await self._host.chores(tx) if has_chores else []
+                    await self._cache.refresh(tx, runs.union(c.run_id for c in chores if c.run_id), records)
+                await decide(tx, self._cache, chores + self._batch)
+                changes = journal.collect(tx)
+                self._cache.omit_stored_definitions(changes)
+                await self._write(changes)
+                break
+            except Exception as error:
+                journal.rollback(tx)
+                await self._store.unlock()
+                if chores:
+                    self._host.abandon()
+                if isinstance(error, Conflict):
+                    self._locked_batches = _LOCKED_BATCHES
+                    runs.update(run_id for run_id, run in tx.runs.items() if run.version)
+                    records.update(tx.records)
+                elif isinstance(error, StoreUnavailable):
+                    pause = await self._wait_out(error, pause)
+                elif isinstance(error, Spoiled):
+                    self._reject(error.command, error.error)
+                    if error.command in chores:
+                        return self._requeue(0)
+                elif len(self._batch) > 1:
+                    # The database refused something. Halving the batch finds the one command at fault.
+                    self._requeue(len(self._batch) // 2)
+                elif self._batch:
+                    self._reject(self._batch[0], error)
+                else:
+                    log.exception("Could not take up stored work; trying again.")
+                    return await asyncio.sleep(_LONGEST_PAUSE)
+        self._locked_batches = max(0, self._locked_batches - 1)
+        if self.fault:
+            log.warning("The database is available again.")
+            self.fault = None
+        journal.confirm(tx, changes)
+        batch, self._batch = self._batch, []
+        for command in batch:
+            if command.on_done:
+                command.on_done(command)
+        self._host.publish(tx, changes)
+        self._cache.committed(tx, changes, self._host.runs_in_use())
+
+    async def _write(self, changes: Changes) -> None:
+        try:
+            await self._store.commit(changes)
+        except OutcomeUnknown as unknown:
+            pause = 0.01
+            while True:
+                try:
+                    landed = await self._store.landed()
+                    break
+                except StoreUnavailable:
+                    pause = await self._wait_out(unknown, pause)
+            if not landed:
+                raise StoreUnavailable(str(unknown)) from None
+
+    async def _wait_out(self, fault: StoreUnavailable, pause: float) -> float:
+        """Answer the callers whose patience has run out, and rest. Returns the next pause."""
+        if not self.fault:
+            log.warning("The database is unavailable; results are held until it is back. %s", fault)
+        self.fault = fault
+        now = time.monotonic()
+
+        def keep(command: Command, kind: type[StoreUnavailable]) -> bool:
+            if command.deadline is None or command.deadline > now:
+                return True
+            _refuse(command, kind(str(fault)))
+            return False
+
+        self._batch = [command for command in self._batch if keep(command, type(fault))]
+        kept = [command for command in self._waiting if keep(command, StoreUnavailable)]
+        self._waiting.clear()
+        self._waiting.extend(kept)
+        await asyncio.sleep(pause)
+        return min(2 * pause, _LONGEST_PAUSE)
+
+    def _requeue(self, keep: int) -> None:
+        self._waiting.extendleft(reversed(self._batch[keep:]))
+        del self._batch[keep:]
+
+    def _reject(self, command: Command, error: Exception) -> None:
+        """Fail one command. If no caller is there to hear of it, fail its run rather than leave it hanging."""
+        if command in self._batch:
+            self._batch.remove(command)
+        if command.deadline is None:
+            log.error("Could not advance workflow %s.", command.run_id, exc_info=error)
+            if command.run_id and command.function is not control.break_down:
+                message = storable(f"{type(error).__name__}: {error}")
+                self._waiting.appendleft(Command(control.break_down, (command.run_id, message), command.run_id))
+        _refuse(command, error)
+
+
+def _refuse(command: Command, error: Exception) -> None:
+    command.error = error
+    if command.on_done:
+        command.on_done(command)
