@@ -15,6 +15,7 @@ from queuety_async.api.history import History
 from queuety_async.api.jobs import Jobs
 from queuety_async.api.machines import Machines
 from queuety_async.api.operations import Operations
+from queuety_async.api.statistics import Statistics
 from queuety_async.api.streams import Streams
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
 from queuety_async.definition.builder import WorkflowBuilder
@@ -26,7 +27,7 @@ from queuety_async.store.interface import Store
 from queuety_async.store.urls import create_store
 
 
-class Queuety(Jobs, Machines, History, Operations, Streams):
+class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
     """A durable workflow runtime inside this asyncio program. The constructor does no I/O.
 
     - `database`: a path, `":memory:"`, `sqlite:///path` or `postgresql://...`.
