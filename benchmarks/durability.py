@@ -35,6 +35,8 @@ class SqliteWatch:
 
     def _read(self, connection):
         with contextlib.suppress(sqlite3.ProgrammingError):  # It was read when it was closed.
+            if not sqlite3.Cursor(connection).execute("PRAGMA page_count").fetchall()[0][0] > 1:
+                return  # An empty file that serves as a lock holds nothing to sync.
             [(level,)] = sqlite3.Cursor(connection).execute("PRAGMA synchronous")
             [(journal,)] = sqlite3.Cursor(connection).execute("PRAGMA journal_mode")
             self._settings.add((level, journal))

@@ -7,11 +7,15 @@ pinned: it cannot come back first, so nobody waits for it, and waiters cannot de
 
 from __future__ import annotations
 
+from operator import itemgetter
+
 from queuety_async.core.run import Ledger, Run, Task
 from queuety_async.core.state import reported_bytes
 from queuety_async.core.tx import Failure, Tx
 
 TREE_LIMIT = "max_tree_cost_units"
+
+_first = itemgetter(0)
 
 
 def report(run: Run) -> dict[str, int]:
@@ -52,8 +56,7 @@ def ledgers(tx: Tx, run: Run) -> list[tuple[Ledger, Run, str]]:
 
 
 def post(tx: Tx, run: Run, spent: int = 0, held: int = 0, reserved: int = 0, pinned: int = 0) -> None:
-    shared = run.tree or run.origin.caps
-    for ledger in [entry[0] for entry in ledgers(tx, run)] if shared else (run.cost,):
+    for ledger in map(_first, ledgers(tx, run)) if run.tree or run.origin.caps else (run.cost,):
         ledger.spent += spent
         ledger.held += held
         ledger.reserved += reserved

@@ -121,11 +121,12 @@ def fail(tx: Tx, run: Run, kind: str, message: str) -> None:
 
 def end(tx: Tx, run: Run, outcome: Literal["completed", "failed", "cancelled"], error: list[Any] | None = None) -> None:
     """Every run ends here. It is finished once its compensations and hooks have run."""
-    if not run.outcome:
-        if outcome != "completed" and tasks.has_begun(run):
+    if not run.outcome and outcome != "completed":
+        if tasks.has_begun(run):
             cleanup.note_begun(run)
         halt(tx, run, outcome)
     revive(tx, run)
+    run.turn += 1
     run.outcome = outcome
     run.error = error or run.error
     run.paused = False

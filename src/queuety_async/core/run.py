@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
+from itertools import starmap
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
@@ -191,9 +192,9 @@ class Run:
 
     def lanes(self) -> dict[str, int]:
         """The rank this run should have in each lane."""
-        rows = {lanes.WORKER + task.worker: 0 for task in self.claimed.values()}
-        if self.revoked:
-            rows.update((lanes.WORKER + task.worker, 0) for task in self.revoked.values())
+        rows = {}
+        for task in (self.claimed | self.revoked if self.revoked else self.claimed).values():
+            rows[lanes.WORKER + task.worker] = 0
         times = [] if self.deadline is None else [self.deadline]
         if not self.paused:
             if self.wake_at is not None:
@@ -230,11 +231,11 @@ class Run:
             setattr(self, name, value)
         self.cost = Ledger(*cost)
         self.tree = tree and Ledger(*tree)
-        self.waits = [Wait(*row) for row in waits]
-        self.ready = [Task(*row) for row in ready]
-        self.idle = [Task(*row) for row in idle]
-        self.claimed = {row[0]: Task(*row) for row in claimed}
-        self.revoked = {row[0]: Task(*row) for row in revoked}
+        self.waits = waits and [*starmap(Wait, waits)]
+        self.ready = ready and [*starmap(Task, ready)]
+        self.idle = idle and [*starmap(Task, idle)]
+        self.claimed = {row[0]: Task(*row) for row in claimed} if claimed else {}
+        self.revoked = {row[0]: Task(*row) for row in revoked} if revoked else {}
         self.stored_head = head
         self.stored_lanes = self.lanes()
         self.events = []

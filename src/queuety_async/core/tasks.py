@@ -158,10 +158,8 @@ def revoke_all(tx: Tx, run: Run) -> None:
     for task in run.claimed.values():
         release_funds(tx, run, task)
     run.revoked.update(run.claimed)
-    run.claimed = {}
-    run.ready = []
-    run.idle = []
-    run.calls = {}
+    for held in (run.claimed, run.ready, run.idle, run.calls):
+        held.clear()
 
 
 def has_begun(run: Run) -> bool:

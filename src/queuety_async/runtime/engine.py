@@ -211,8 +211,6 @@ class Engine:
             if run_id in waiters.by_run:
                 waiters.show(None, run_id)
         executor.readmit()
-        if changes.inserts or tx.claims:
-            telemetry.refresh()
         self.scheduler.committed(tx, changes)
         if self.scheduler.wants_survey:
             self.lookout.hint()

@@ -75,11 +75,12 @@ class Executor:
         self.busy += 1
         if solo:
             self._solo = attempt
-        self.coroutines[self._engine.loop.create_task(self._run(attempt))] = attempt
+        # Not `create_task`: under an eager task factory the handler would start while a commit is being published.
+        self.coroutines[asyncio.Task(self._run(attempt), loop=self._engine.loop, name="queuety-step")] = attempt
 
     async def _run(self, attempt: Attempt) -> None:
         CURRENT.set(attempt)
-        coroutine = asyncio.current_task()
+        coroutine = asyncio.current_task(self._engine.loop)
         assert coroutine
         try:
             self._report(attempt, await calls.perform(attempt, coroutine))

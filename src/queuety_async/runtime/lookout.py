@@ -60,6 +60,7 @@ class Lookout:
         self._unseen_news = await engine.store.has_news() or self._unseen_news
         periodic = time.monotonic() >= self._next_round
         rows = 0
+        engine.telemetry.refresh()
         if engine.scheduler.active and (
             self._unseen_news or engine.scheduler.wants_survey or (periodic and self._suspects)
         ):

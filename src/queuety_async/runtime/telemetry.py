@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +20,6 @@ from queuety_async.runtime.settings import Settings
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _BUCKETS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-_RANDOM = random.SystemRandom()
 
 
 def _nanoseconds(seconds: float) -> int:
@@ -84,11 +83,12 @@ class Telemetry:
         span = self._tracer.start_span(
             f"dispatch {definition.name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
         )
+        self.enabled = self.enabled or span.is_recording()
         ids = span.get_span_context()
         if ids.is_valid:
             stored = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x} {ids.trace_state.to_header()}"
         else:  # A worker that has an SDK still needs one trace for the whole run.
-            stored = f"00-{_RANDOM.randbytes(16).hex()}-{'1' * 16}-01"
+            stored = f"00-{os.urandom(16).hex()}-{'1' * 16}-01"
         try:
             yield stored.rstrip(), span
         except Exception as error:

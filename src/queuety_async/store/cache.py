@@ -20,6 +20,7 @@ DEFINITION_TRUST: Final = 600.0
 _MOST_RUNS = 2048
 _MOST_BYTES = 64 * 2**20
 _FEWEST_RUNS = 16
+_ROOMY = 64
 _MOST_RECORDS = 4096
 
 
@@ -69,6 +70,11 @@ class Cache:
             self._loader.remember(definition)
         runs, sizes = self.runs, self._sizes
         for run_id, run in tx.runs.items():
+            if run.finished and not run.parent and len(runs) > _ROOMY and run_id not in in_use:
+                # Under load, dropping these while they are young spares the garbage collector most of its work.
+                runs.pop(run_id, None)
+                self._bytes -= sizes.pop(run_id, 0)
+                continue
             size = run.state_bytes + run.journal_bytes
             self._bytes += size - sizes.get(run_id, 0)
             sizes[run_id] = size
