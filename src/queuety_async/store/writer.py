@@ -31,6 +31,8 @@ log = logging.getLogger("queuety_async")
 _LARGEST_BATCH = 256
 _LOCKED_BATCHES = 16
 """After a conflict, this many batches take locks from the start."""
+_SHARED_KEPT = 32
+_CONFLICTS_IN_A_ROW = 10
 _LONGEST_PAUSE = 0.5
 
 
@@ -62,6 +64,8 @@ class Writer:
         self._batch: list[Command] = []
         self._wake: asyncio.Future[None] | None = None
         self._locked_batches = 0
+        self._shared_runs: list[int] = []
+        self._shared_records: list[str] = []
         self._closed = False
         self.committing = False
         self.fault: StoreUnavailable | None = None
@@ -131,9 +135,9 @@ class Writer:
 
     async def _commit(self) -> None:
         """Give every command in the batch its verdict."""
-        runs: set[int] = set()
-        records = {POLICY}
+        runs, records = set(self._shared_runs), {POLICY, *self._shared_records}
         pause = 0.01
+        conflicts = 0
         while True:
             tx = self._host.begin()
             chores: list[Command] = []
@@ -158,6 +162,9 @@ class Writer:
                     self._locked_batches = _LOCKED_BATCHES
                     runs.update(run_id for run_id, run in tx.runs.items() if run.version)
                     records.update(tx.records)
+                    if (conflicts := conflicts + 1) > _CONFLICTS_IN_A_ROW:
+                        fault = StoreUnavailable("Another transaction keeps holding rows that this one needs.")
+                        pause = await self._wait_out(fault, pause)
                 elif isinstance(error, StoreUnavailable):
                     pause = await self._wait_out(error, pause)
                 elif isinstance(error, Spoiled):
@@ -172,7 +179,8 @@ class Writer:
                 else:
                     log.exception("Could not take up stored work; trying again.")
                     return await asyncio.sleep(_LONGEST_PAUSE)
-        self._locked_batches = max(0, self._locked_batches - 1)
+        if self._locked_batches:
+            self._note_shared(tx, chores)
         if self.fault:
             log.warning("The database is available again.")
             self.fault = None
@@ -183,6 +191,14 @@ class Writer:
                 command.on_done(command)
         self._host.publish(tx, changes)
         self._cache.committed(tx, changes, self._host.runs_in_use())
+
+    def _note_shared(self, tx: Tx, chores: list[Command]) -> None:
+        """Parents, tree roots and limits are reached through other runs, so the next batch will want them too."""
+        self._locked_batches -= 1
+        reached = {run_id for run_id, run in tx.runs.items() if run.version}
+        reached.difference_update(command.run_id for command in (*chores, *self._batch))
+        kept = _SHARED_KEPT if self._locked_batches else 0
+        self._shared_runs, self._shared_records = sorted(reached)[:kept], [*tx.records][:kept]
 
     async def _write(self, changes: Changes) -> None:
         try:
