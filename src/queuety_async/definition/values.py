@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import marshal
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, time
 from enum import Enum
@@ -68,16 +69,40 @@ _dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", "
 decode = from_json
 
 
+def _parse_within(encoded: bytes, depth: int) -> Any:
+    """Decode, or raise `ValueError` for NaN or for nesting deeper than `depth`."""
+    padding = 0 if len(encoded) <= 2 * depth else _PARSER_DEPTH - 1 - depth  # The parser's own limit does the counting.
+    value = from_json(b"%b%b%b" % (b"[" * padding, encoded, b"]" * padding), allow_inf_nan=False)
+    for _ in range(padding):
+        value = value[0]
+    return value
+
+
 def too_deep(encoded: bytes, depth: int) -> bool:
     """Whether the value nests deeper than `depth`."""
-    if encoded.count(b"[") + encoded.count(b"{") <= depth:
-        return False
-    padding = _PARSER_DEPTH - 1 - depth  # Lets the parser's own limit do the counting.
     try:
-        from_json(b"[" * padding + encoded + b"]" * padding)
+        # The parser does not count an empty container as a level.
+        _parse_within(encoded.replace(b"[]", b"[0]").replace(b"{}", b"[0]"), depth)
     except ValueError:
         return True
     return False
+
+
+def _as_json(value: object, depth: int) -> bytes:
+    # pydantic's encoder is several times faster, but is only to be trusted with what reads back equal.
+    try:
+        if type(value) is str:
+            return to_json(value)
+        marshal.dumps(value)  # Refuses all but built-in types, such as an endless iterator.
+        encoded = to_json(value)
+        if _parse_within(encoded, depth - 1) == value:
+            return encoded
+    except ValueError:
+        pass  # The careful encoder converts the value, or names the cause.
+    encoded = _dump(value).encode()
+    if too_deep(encoded, depth):
+        raise RecursionError
+    return encoded
 
 
 def encode(value: object, label: str, capacity: Capacity, key: str | None = None) -> bytes:
@@ -85,12 +110,7 @@ def encode(value: object, label: str, capacity: Capacity, key: str | None = None
     try:
         if type(value) is int:
             return b"%d" % value
-        if type(value) is str:
-            encoded = to_json(value)
-        else:
-            encoded = _dump(value).encode()
-            if too_deep(encoded, capacity.depth):
-                raise RecursionError
+        encoded = _as_json(value, capacity.depth)
         if len(encoded) <= capacity.value_bytes:
             return encoded
         cause = f"it takes {len(encoded):,} bytes and the limit is {capacity.value_bytes:,}"
