@@ -1,6 +1,7 @@
 """The names that `queuety_async` exports."""
 
 from queuety_async.api.info import WorkflowInfo
+from queuety_async.api.timeline import TimelineEvent
 from queuety_async.api.workers import WorkerInfo
 from queuety_async.app import Queuety
 from queuety_async.definition.builder import WorkflowBuilder
@@ -57,6 +58,7 @@ __all__ = [
     "RetryAfter",
     "State",
     "StoreUnavailable",
+    "TimelineEvent",
     "WaitMode",
     "WaitTimeout",
     "WorkerInfo",

@@ -58,7 +58,8 @@ def launch(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None =
         tx.runs[run_id] = run
         tx.log(run, "dispatched", run.step)
         flow.count_in_trees(tx, run, 1)
-        flow.enter(tx, run, run.step)
+        run.visit = 1
+        flow.proceed(tx, run)
     if parent and ids:
         parent.data.put(CHILDREN, str(ids[0]), to_json(ids))
         tx.log(parent, "started", parent.step, ids)

@@ -55,6 +55,8 @@ def _begin(tx: Tx, run: Run, turn: int) -> None:
     if run.paused or moves > _MOVES_PER_TX:
         run.held_back = True
         run.wake_at = tx.now
+    elif run.step == len(run.definition.steps):  # A completed run that was replayed, and is now resumed.
+        end(tx, run, "completed")
     elif AFTER in run.data.spaces:
         dependencies.wait_before_start(tx, run)
     elif (not_before := run.origin.not_before) and not_before > tx.now:

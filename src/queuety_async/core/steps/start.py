@@ -15,6 +15,8 @@ from queuety_async.definition.models import (
 )
 from queuety_async.definition.values import Encoded, decode, public, split
 
+STARTED: Final = "started:"
+"""Prefix of the spaces, one for each start step, of the ranges of ids it started."""
 COLLECTED: Final = "collected"
 """For each state key that holds the results of awaited runs, the id of one of those runs."""
 
@@ -24,7 +26,7 @@ def _inherited(run: Run, step: Start) -> Encoded:
     if step.inherit_state is not True:
         return {key: shared[key] for key in step.inherit_state or () if key in shared}
     # Handing each generation the results of the one before would grow the state exponentially in a loop.
-    ranges = [decode(value) for value in run.data.space(f"started:{step.name}").values()]
+    ranges = [decode(value) for value in run.data.space(STARTED + step.name).values()]
     collected = run.data.space(COLLECTED).items()
     own = {key for key, source in collected if any(low <= int(source) <= high for low, high in ranges)}
     return {
@@ -53,6 +55,6 @@ class StartKind(Kind[Start], kind="start"):
         if step.group_key:
             run.data.put(dependencies.GROUPS, step.group_key, listed)
         if ids:
-            run.data.put(f"started:{step.name}", str(ids[0]), to_json([ids[0], ids[-1]]))
+            run.data.put(STARTED + step.name, str(ids[0]), to_json([ids[0], ids[-1]]))
         dispatch.launch(tx, children, ids, run)
         flow.complete(tx, run, merge)
