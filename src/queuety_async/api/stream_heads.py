@@ -1,0 +1,98 @@
+"""How far the journals that a stream follows have got: asked of the store, then heard from the engine."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, NamedTuple, TypeVar
+
+from queuety_async.core.run import Run
+from queuety_async.definition.models import Definition
+from queuety_async.errors import NotRunning, StoreUnavailable
+from queuety_async.runtime.engine import Engine
+
+T = TypeVar("T")
+
+_PAUSE = 0.25
+
+
+class Head(NamedTuple):
+    """A run at one commit."""
+
+    id: int
+    version: int
+    outcome: str | None
+    """Set once it has finished."""
+    definition: Definition
+    parent: int | None
+    created_at: float
+
+    @classmethod
+    def of(cls, run: Run) -> Head:
+        return cls(
+            run.id, run.version, run.outcome if run.finished else None, run.definition, run.parent, run.created_at
+        )
+
+
+class Heads:
+    """Keeps only the latest head of each watched run, so nothing piles up behind a stalled reader."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._watches: dict[int, asyncio.Future[None]] = {}
+        self._moved: dict[int, Head | None] = {}
+        self._news = asyncio.Event()
+
+    def _check_running(self) -> None:
+        if self._engine.closed:
+            raise NotRunning("The runtime stopped. Resume the stream from its last cursor.")
+
+    async def patiently(self, read: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
+        """Read, waiting out storage faults for as long as the runtime runs."""
+        while True:
+            self._check_running()
+            try:
+                return await read(*args, **options)
+            except StoreUnavailable:
+                await asyncio.sleep(_PAUSE)
+
+    async def read(self, ids: Collection[int]) -> dict[int, Head]:
+        """The heads of those of the runs that exist."""
+        runs = await self.patiently(self._engine.reader.runs, ids, {}, data=False)
+        return {run_id: Head.of(run) for run_id, run in runs.items() if run}
+
+    def watch(self, run_id: int) -> None:
+        if run_id not in self._watches:
+            # `_hear` never ends the wait, so it ends only if the run is purged or the runtime stops.
+            self._watches[run_id] = watch = self._engine.waiters.add(run_id, self._hear)
+            watch.add_done_callback(lambda _: self._lose(run_id, watch))
+            self._engine.lookout.observe(run_id)
+
+    def _hear(self, run: Run) -> None:
+        self._moved[run.id] = Head.of(run)
+        self._news.set()
+
+    def _lose(self, run_id: int, watch: asyncio.Future[None]) -> None:
+        if not watch.cancelled() and watch.exception():
+            self._moved[run_id] = None
+            self._news.set()
+
+    def forget(self, run_id: int) -> None:
+        if watch := self._watches.pop(run_id, None):
+            watch.cancel()
+            self._engine.waiters.remove(run_id, watch)
+
+    async def moved(self) -> dict[int, Head | None]:
+        """Wait for news of watched runs. `None` stands for a run that was purged."""
+        self._check_running()
+        if not self._moved:
+            self._news.clear()
+            async with self._engine.executor.slot_lent():
+                await self._news.wait()
+            self._check_running()
+        moved, self._moved = self._moved, {}
+        return moved
+
+    def close(self) -> None:
+        for run_id in [*self._watches]:
+            self.forget(run_id)

@@ -1,0 +1,193 @@
+"""Following journals. The reader pulls a page at a time, so one that stalls holds no lock and one page."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from typing import Any, Self
+
+from queuety_async.api.chunks import Chunk, announcement
+from queuety_async.api.stream_cursor import START, Cursor, Position, Span
+from queuety_async.api.stream_heads import Head, Heads
+from queuety_async.core import journal
+from queuety_async.core.events import fields
+from queuety_async.definition.values import decode
+from queuety_async.errors import WorkflowNotFound
+from queuety_async.runtime.engine import Engine
+from queuety_async.store.queries import ENTRY_PAGE, pages
+
+_ENTRIES = 32
+"""Entries in one page. Each may hold hundreds of chunks."""
+_RUNS_BETWEEN = "SELECT id, parent FROM queuety_runs WHERE id >= $1 AND id <= $2 ORDER BY id LIMIT 250"
+_PARENTS = "SELECT id, parent FROM queuety_runs WHERE id IN_INTS($1)"
+
+
+def _stamp(head: Head) -> int:
+    return int(head.created_at * 1e6) % 2**24
+
+
+class _Reader:
+    def __init__(self, engine: Engine, root: int, after: str | None, descendants: bool, events: bool) -> None:
+        self._engine = engine
+        self._events = events
+        self._heads = Heads(engine)
+        self._cursor, self._unchecked = (
+            (Cursor(root, descendants), []) if after is None else Cursor.parse(after, root, descendants)
+        )
+        self._root: Head | None = None
+        self._next: dict[int, Position] = {}
+        """Where to read on in each open run. The cursor moves only when it must, which keeps it short."""
+
+    async def open(self) -> Head:
+        if self._root is None:
+            cursor = self._cursor
+            root = (await self._heads.read([cursor.root])).get(cursor.root)
+            if root is None:
+                raise WorkflowNotFound(cursor.root)
+            if cursor.stamp not in (None, _stamp(root)) or cursor.position[0] > root.version:
+                raise ValueError(f"This cursor is from workflow {root.id} of another database. Start without one.")
+            cursor.stamp = _stamp(root)
+            self._next[root.id] = cursor.position
+            family = {root.id}
+            for span in self._unchecked:
+                await self._adopt(span, family)
+            self._root = root
+        return self._root
+
+    async def _adopt(self, span: Span, family: set[int]) -> None:
+        """A cursor may come from a browser, so what it names is followed only if it descends from the root."""
+        fetch, first = self._engine.reader.fetch, span.first
+        while first <= span.last and (rows := await self._heads.patiently(fetch, _RUNS_BETWEEN, first, span.last)):
+            ids = [row[0] for row in rows]
+            family.update(ids)
+            above = {row[1] for row in rows} - family
+            while above:
+                found = None not in above and await self._heads.patiently(fetch, _PARENTS, [*above])
+                if not found or len(found) < len(above):
+                    raise ValueError(f"This cursor names runs that do not descend from workflow {self._cursor.root}.")
+                family.update(above)
+                above = {row[1] for row in found} - family
+            for run_id in ids:
+                self._enter(run_id, span.position)
+            first = ids[-1] + 1
+
+    def _enter(self, run_id: int, position: Position) -> None:
+        self._next[run_id] = position
+        self._cursor.move(run_id, position)
+
+    def _leave(self, run_id: int) -> None:
+        self._next.pop(run_id, None)
+        self._cursor.move(run_id, None)
+        self._heads.forget(run_id)
+
+    async def follow(self) -> AsyncGenerator[Chunk]:
+        root = await self.open()
+        moved: dict[int, Head | None] | None = None
+        with contextlib.closing(self._heads):
+            while True:
+                if moved is None or root.outcome:
+                    # Asked of the store, so that all that descendants committed before the root ended is read.
+                    ids = self._next.keys() - {root.id}
+                    moved = dict.fromkeys(ids) | await self._heads.read(ids)
+                for run_id in [run_id for run_id, head in moved.items() if head is None]:
+                    self._leave(run_id)
+                # A stack, because a chain of runs can be deeper than Python's. The root goes last: it tells of
+                # what its descendants have done.
+                stack = [self._read_all([*(head for _, head in sorted(moved.items()) if head), root])]
+                while stack:
+                    async for item in stack[-1]:
+                        if isinstance(item, Chunk):
+                            yield item
+                        else:
+                            stack.append(self._read_all(item))
+                            break
+                    else:
+                        stack.pop()
+                if root.outcome:
+                    return
+                moved = await self._heads.moved()
+                latest = moved.pop(root.id, root)
+                if latest is None:
+                    raise WorkflowNotFound(root.id)
+                root = latest
+
+    async def _read_all(self, heads: Iterable[Head]) -> AsyncIterator[Chunk | list[Head]]:
+        """Each run's items up to its head. A list is of children, to be read before their parent goes on."""
+        for head in heads:
+            if head.id not in self._next:
+                continue
+            while (first := self._next[head.id][0]) <= head.version:
+                last = min(head.version, first + _ENTRIES - 1)
+                page = await self._heads.patiently(self._engine.reader.fetch, ENTRY_PAGE, head.id, first, last)
+                for seq, entry in page:
+                    async for item in self._read_entry(head, seq, entry):
+                        yield item
+                self._next[head.id] = (last + 1, 0)
+            if head.id != self._cursor.root and head.outcome in ("completed", "cancelled"):
+                self._leave(head.id)
+            else:  # A failed run may yet be retried.
+                self._heads.watch(head.id)
+
+    async def _read_entry(self, head: Head, seq: int, entry: str) -> AsyncIterator[Chunk | list[Head]]:
+        resume_seq, passed = self._next[head.id]
+        passed = passed if seq == resume_seq else 0
+        count = 0
+        for event in journal.events([entry]):
+            if event[0] == "chunks":
+                given = fields(event)
+                place = {name: given[name] for name in ("visit", "branch", "attempt")}
+                place["step"] = head.definition.step_name(given["step"])
+                for text in given["chunks"]:
+                    count += 1
+                    if count > passed:
+                        yield self._chunk(head, (seq, count), kind="chunk", data=decode(text), **place)
+                continue
+            count += 1
+            if count <= passed:
+                continue
+            if event[0] == "started" and self._cursor.descendants:
+                children = await self._children(head, fields(event)["workflow_ids"])
+                self._cursor.move(head.id, (seq, count))
+                yield children
+            elif self._events and (told := announcement(event, head.definition)):
+                yield self._chunk(head, (seq, count), **told)
+
+    async def _children(self, parent: Head, ids: Sequence[int]) -> list[Head]:
+        children = []
+        for page in pages(sorted(ids)):
+            for _, child in sorted((await self._heads.read(page)).items()):
+                # A forked or replayed run's history names children that belong to another run.
+                if child.parent == parent.id and child.id not in self._next:
+                    self._enter(child.id, START)
+                    children.append(child)
+        return children
+
+    def _chunk(self, head: Head, position: Position, **told: Any) -> Chunk:
+        self._cursor.move(head.id, position)
+        return Chunk(cursor=str(self._cursor), workflow_id=head.id, **told)
+
+
+class Stream:
+    """An async iterator of `Chunk`. As an `async with` block, it checks the run and the cursor on entry."""
+
+    def __init__(self, engine: Engine, root: int, after: str | None, descendants: bool, events: bool) -> None:
+        self._reader = _Reader(engine, root, after, descendants, events)
+        self._chunks = self._reader.follow()
+        self.finished = False
+        """Whether the run had finished when the block was entered, so that reading will not wait for it."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        return await anext(self._chunks)
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+
+    async def __aenter__(self) -> Self:
+        self.finished = (await self._reader.open()).outcome is not None
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
