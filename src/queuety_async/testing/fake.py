@@ -1,0 +1,64 @@
+"""A runtime that records what is dispatched and runs no handler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from queuety_async.api.info import moment
+from queuety_async.api.orders import Target, definition_of
+from queuety_async.core.dispatch import Order
+from queuety_async.definition.enums import Priority
+from queuety_async.definition.values import decode_mapping
+from queuety_async.testing.memory import MemoryQueuety
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    """One run that was dispatched."""
+
+    workflow_id: int
+    name: str
+    payload: dict[str, Any]
+    idempotency_key: str | None
+    queue: str
+    priority: Priority
+    at: datetime | None
+    """When it was to start, if it was given `delay` or `at`."""
+
+
+class FakeQueuety(MemoryQueuety):
+    """For testing the code that dispatches. Arguments and keys are checked as usual, and no handler runs."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(worker=False, **options)
+        self._recorded: dict[int, Dispatch] = {}
+
+    async def _place(self, orders: Sequence[Order], *args: Any, **kwargs: Any) -> list[int]:
+        ids = await super()._place(orders, *args, **kwargs)
+        for run_id, order in zip(ids, orders, strict=True):
+            definition, origin = order.definition, order.origin
+            place = (origin.queue or definition.queue, Priority(origin.priority), moment(origin.not_before))
+            record = Dispatch(run_id, definition.name, decode_mapping(order.payload), origin.key, *place)
+            self._recorded.setdefault(run_id, record)
+        return ids
+
+    def dispatched(self, target: Target | None = None, payload: Mapping[str, Any] | None = None) -> list[Dispatch]:
+        """The runs started, oldest first: all, or those of a builder, handler or name whose payload has these items."""
+        name = target if target is None or isinstance(target, str) else definition_of(target).name
+        return [
+            each
+            for each in self._recorded.values()
+            if name in (None, each.name) and (payload or {}).items() <= each.payload.items()
+        ]
+
+    def assert_dispatched(self, target: Target, payload: Mapping[str, Any] | None = None, *, times: int = 1) -> None:
+        """Raise `AssertionError`, listing what was dispatched, unless exactly `times` runs match."""
+        __tracebackhide__ = True
+        if (found := len(self.dispatched(target, payload))) != times:
+            name = target if isinstance(target, str) else definition_of(target).name
+            listing = "".join(f"\n  {each.name} {each.payload!r:.200}" for each in self.dispatched()[:20])
+            wanted = f"{name!r} with {dict(payload)!r}" if payload else repr(name)
+            raise AssertionError(f"Expected {times} of {wanted} and found {found}. Dispatched:{listing or ' nothing'}")

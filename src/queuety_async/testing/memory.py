@@ -1,0 +1,111 @@
+"""The real engine, in memory, on a clock that the test moves."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from queuety_async.api.base import also_on_class
+from queuety_async.app import Queuety
+from queuety_async.definition.arguments import PERIOD, Duration, check
+from queuety_async.definition.builder_options import total_seconds
+from queuety_async.definition.handlers import REGISTRY, Function, Handler, registered
+from queuety_async.definition.signature import Signature
+from queuety_async.runtime.attempt import CURRENT
+from queuety_async.testing.clock import Clock
+
+_ANY_ARGUMENTS = ("state", "item or payload", "index or event")
+
+
+class MemoryQueuety(Queuety):
+    """A runtime for tests. Handlers run as usual, but its clock stands still until `advance` moves it.
+
+    - `now`: where the clock starts, an aware datetime (default: the present, to the second).
+    - `overrides`: stand-ins for handlers; see `override`.
+    - `timeout`: the real seconds after which `result` and `advance` raise rather than hang the test.
+    - `database` and all other options are those of `Queuety`.
+    """
+
+    def __init__(
+        self,
+        database: str | os.PathLike[str] = ":memory:",
+        *,
+        deps: Any = None,
+        now: datetime | None = None,
+        overrides: Mapping[Function | str, Function] | None = None,
+        timeout: Duration = 30,
+        **options: Any,
+    ) -> None:
+        super().__init__(database, deps=deps, **{"shutdown_grace": 0, **options})
+        if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
+            raise ValueError(f"now must be a datetime with a time zone, not {now!r}.")
+        self._timeout = check(PERIOD, timeout, "timeout")
+        self._clock = self._settings.clock = Clock(float(int(time.time())) if now is None else now.timestamp())
+        for original, stand_in in (overrides or {}).items():
+            self.override(original, stand_in)
+
+    @property
+    def now(self) -> datetime:
+        """The time by this runtime's clock, in UTC."""
+        return datetime.fromtimestamp(self._clock.now, UTC)
+
+    def override(self, handler: Function | str, stand_in: Function) -> None:
+        """Have this runtime call `stand_in`, any function or mock, in place of a handler given as itself or by name.
+
+        The handler's cost, retries, limits and middleware still apply.
+        """
+        original = _find(handler)
+        function = _as_function(stand_in)
+        replaced = dataclasses.replace(original, function=function, signature=Signature(function, {}))
+        self._settings.overrides = {**self._settings.overrides, original.call.handler: replaced}
+
+    async def advance(
+        self, seconds: Duration = 0, minutes: float = 0, hours: float = 0, days: float = 0, *, patience: Duration = 2
+    ) -> None:
+        """Move the clock, stopping at each time that something falls due until all the work it causes is done.
+
+        With no duration it only lets the work in hand finish. A handler that has not returned after
+        `patience` real seconds is left running while the clock moves on, so timeouts and deadlines reach it.
+        """
+        if CURRENT.get() is not None:
+            raise RuntimeError("advance() waits for handlers, so call it from the test and not from a handler.")
+        length = total_seconds(seconds, minutes, hours, days)
+        await self._clock.advance(self._engine, length, check(PERIOD, patience, "patience"), self._timeout)
+
+    @also_on_class
+    async def result(self, workflow_id: int, *, timeout: Duration | None = None) -> dict[str, Any]:
+        """Like `Queuety.result`, but a test that forgot to move the clock fails instead of hanging."""
+        if timeout is None and CURRENT.get() is None:
+            timeout = self._timeout
+        try:
+            return await super().result(workflow_id, timeout=timeout)
+        except TimeoutError as error:
+            error.add_note("This runtime's clock stands still. Timers and retries need `await q.advance(...)`.")
+            raise
+
+
+def _find(handler: Function | str) -> Handler:
+    if not isinstance(handler, str):
+        return registered(handler, _ANY_ARGUMENTS)
+    if handler not in REGISTRY:
+        raise ValueError(f"There is no handler named {handler!r} to override. Import the module that defines it first.")
+    return REGISTRY[handler]
+
+
+def _as_function(stand_in: Function) -> Function:
+    """Mocks, partials and other callable objects get the plain function that a handler has to be."""
+    if inspect.isfunction(stand_in) or inspect.ismethod(stand_in):
+        return stand_in
+    if not callable(stand_in):
+        raise TypeError(f"An override is a function, as in `lambda state: {{...}}`, not {stand_in!r}.")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return stand_in(*args, **kwargs)
+
+    call.__signature__ = inspect.signature(stand_in)  # type: ignore[attr-defined]
+    return call
