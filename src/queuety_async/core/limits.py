@@ -90,7 +90,9 @@ def admit(tx: Tx, run: Run, task: Task, shared: list[Limit]) -> bool:
     queued_at = lanes.route(task.lane) if task.lane else None
     for limit in shared:
         record = tx.record(limit.name)
-        until = _closed_until(tx, record, limit)
+        # Closed for one is closed for all, or a stream of light calls would starve a heavy one.
+        closed = record.closed_until and record.closed_until > tx.now
+        until = record.closed_until if closed else _closed_until(tx, record, limit)
         # Room that has just come free belongs to those who queued for it.
         if until or (limit.name in tx.reopened and not queued_at):
             if until:

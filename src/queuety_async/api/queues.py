@@ -1,0 +1,110 @@
+"""`q.queues`: pausing queues, their cost budgets, and how much work they hold."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel, ConfigDict
+
+from queuety_async.api.base import Api
+from queuety_async.core import lanes, queues, tasks
+from queuety_async.core.records import POLICY
+from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
+
+# Each part reads index ranges of unfinished or failed runs, so completed ones cost nothing however many there are.
+_COUNTS = f"""
+    SELECT 'ready', lane, count(*) FROM queuety_lanes WHERE lane < '{lanes.TIMER}' GROUP BY lane
+    UNION ALL
+    SELECT status, queue, count(*) FROM queuety_runs
+    WHERE status IN ('failed', 'paused', 'waiting_for_signal', 'waiting_for_timer', 'waiting_for_workflows')
+    GROUP BY status, queue
+    UNION ALL
+    SELECT 'backing_off', queue, count(*) FROM queuety_runs WHERE id IN (
+        SELECT id FROM queuety_runs WHERE status = 'running'
+        EXCEPT SELECT run FROM queuety_lanes WHERE lane < '{lanes.TIMER}' OR lane > '{lanes.WORKER}'
+    ) GROUP BY queue"""
+_CLAIMED = f"SELECT DISTINCT run FROM queuety_lanes WHERE lane > '{lanes.WORKER}'"
+
+
+class CostBudget(BaseModel):
+    """At most `cost_units` running at once, or with `per`, started in any `per` seconds."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    cost_units: int
+    per: float | None
+
+
+class QueueStats(BaseModel):
+    """The work in one queue, over all processes."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    name: str
+    paused: bool = False
+    ready: int = 0
+    """Calls that wait for a slot, a shared limit or the end of a pause. A fan-out counts as one."""
+    running: int = 0
+    """Calls that a worker holds."""
+    waiting: int = 0
+    """Runs that are delayed, backing off, paused, or waiting for a signal or other runs."""
+    failed: int = 0
+    """Failed runs that are still stored."""
+    budget: CostBudget | None = None
+
+
+class Queues:
+    """Each change is on disk on return and binds every process from then on. A queue needs no declaring."""
+
+    def __init__(self, runtime: Api) -> None:
+        self._runtime = runtime
+
+    async def pause(self, name: str) -> None:
+        """Start no more handlers from this queue. Running ones finish, and dispatches are still accepted."""
+        await self._runtime._engine.writer.call(None, queues.set_paused, check(NAME, name, "queue"), True)
+
+    async def resume(self, name: str) -> None:
+        """Let a paused queue go on."""
+        await self._runtime._engine.writer.call(None, queues.set_paused, check(NAME, name, "queue"), False)
+
+    async def set_budget(self, name: str, cost_units: int | None, per: Duration | None = None) -> None:
+        """Bound the declared cost that runs at once from a queue, or with `per`, that starts in any such period.
+
+        `None` lifts the budget. A call that alone costs more than the budget fails its run.
+        """
+        await self._set_budget("queue:" + check(NAME, name, "queue"), cost_units, per)
+
+    async def set_group_budget(self, name: str, cost_units: int | None, per: Duration | None = None) -> None:
+        """Like `set_budget`, for one concurrency group, named with its template filled in: `"tenant:acme"`."""
+        await self._set_budget("group:" + check(NAME, name, "group"), cost_units, per)
+
+    async def _set_budget(self, scope: str, cost_units: int | None, per: Duration | None) -> None:
+        units = None if cost_units is None else check(COUNT, cost_units, "cost_units")
+        period = None if per is None else check(PERIOD, per, "per")
+        await self._runtime._engine.writer.call(None, queues.set_budget, scope, units, period)
+
+    async def stats(self, name: str | None = None) -> list[QueueStats]:
+        """The queue of this name, or by name every queue that has work, failures, a pause or a budget."""
+        reader = self._runtime._engine.reader
+        found = {} if name is None else {check(NAME, name, "queue"): QueueStats(name=name)}
+
+        def of(queue: str) -> QueueStats:
+            queue = queue or "default"  # A job dispatched by name learns its queue from the worker that finds it.
+            return found.get(queue) or found.setdefault(queue, QueueStats(name=queue))
+
+        for kind, key, count in await reader.fetch(_COUNTS):
+            if kind == "ready":
+                of(lanes.route(key).queue).ready += count
+            elif kind == "failed":
+                of(key).failed += count
+            else:
+                of(key).waiting += count
+        claimed = await reader.runs([row[0] for row in await reader.fetch(_CLAIMED)], {}, data=False)
+        for run in filter(None, claimed.values()):
+            for task in run.claimed.values():
+                of(tasks.queue_of(run, tasks.call_of(run, task))).running += 1
+        policy = (await reader.records([POLICY]))[POLICY].value or {}
+        for queue in policy.get("paused", ()):
+            of(queue).paused = True
+        for scope, (cost_units, per) in policy.get("budgets", {}).items():
+            if scope.startswith("queue:"):
+                of(scope.removeprefix("queue:")).budget = CostBudget(cost_units=cost_units, per=per)
+        return [stats for queue, stats in sorted(found.items()) if name in (None, queue)]
