@@ -1,7 +1,11 @@
 """The names that `queuety_async` exports."""
 
+from queuety_async.api.chunks import Chunk
 from queuety_async.api.info import WorkflowInfo
+from queuety_async.api.stream_reader import Stream
+from queuety_async.api.streams import Artifact, ArtifactInfo
 from queuety_async.api.timeline import TimelineEvent
+from queuety_async.api.webhooks import WebhookInfo
 from queuety_async.api.workers import WorkerInfo
 from queuety_async.app import Queuety
 from queuety_async.definition.builder import WorkflowBuilder
@@ -36,8 +40,11 @@ from queuety_async.runtime.context import Context
 
 __all__ = [
     "END",
+    "Artifact",
+    "ArtifactInfo",
     "BudgetExceeded",
     "Capacity",
+    "Chunk",
     "ClaimLost",
     "Context",
     "ErrorInfo",
@@ -58,9 +65,11 @@ __all__ = [
     "RetryAfter",
     "State",
     "StoreUnavailable",
+    "Stream",
     "TimelineEvent",
     "WaitMode",
     "WaitTimeout",
+    "WebhookInfo",
     "WorkerInfo",
     "WorkflowBuilder",
     "WorkflowCancelled",

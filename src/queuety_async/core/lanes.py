@@ -18,6 +18,8 @@ LIMITED: Final = "g"
 """Prefix of the lanes of tasks that queue at a shared limit."""
 WORKER: Final = "w"
 """Prefix of the lanes of the runs in which a worker holds a claim."""
+GATE: Final = "h"
+"""Runs with a human gate open. The rank is when the oldest one opened."""
 
 ANY_QUEUE: Final = ""
 NO_RANK: Final = 2**62

@@ -16,6 +16,7 @@ from queuety_async.definition.values import Encoded
 
 Role: TypeAlias = Literal["step", "branch", "reducer", "condition", "guard", "undo", "hook"]
 CLEANUP_ROLES = ("undo", "hook")
+HUMAN_GATES = ("approval", "decision", "input")
 WaitType: TypeAlias = Literal["signal", "workflow", "timer"]
 
 _WAITING = {"signal": "waiting_for_signal", "workflow": "waiting_for_workflows", "timer": "waiting_for_timer"}
@@ -195,6 +196,8 @@ class Run:
         rows = {}
         for task in (self.claimed | self.revoked if self.revoked else self.claimed).values():
             rows[lanes.WORKER + task.worker] = 0
+        if self.waits and (gates := [wait.since for wait in self.waits if wait.gate in HUMAN_GATES]):
+            rows[lanes.GATE] = lanes.time_rank(min(gates))
         times = [] if self.deadline is None else [self.deadline]
         if not self.paused:
             if self.wake_at is not None:

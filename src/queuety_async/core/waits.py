@@ -7,7 +7,7 @@ from typing import Any
 
 from queuety_async.core import flow, webhooks
 from queuety_async.core.kinds import current
-from queuety_async.core.run import Run, Wait, WaitType
+from queuety_async.core.run import HUMAN_GATES, Run, Wait, WaitType
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.models import Waiting
 
@@ -29,7 +29,7 @@ def open_wait(
     run.waits.append(wait)
     waiting_for = wait.names or [str(target) for target in targets[:_LISTED]]
     tx.log(run, "waiting", run.step, run.visit, wait_type, waiting_for, wait.gate and token, request)
-    if wait.gate and tx.policy:
+    if wait.gate in HUMAN_GATES and tx.policy:
         webhooks.notify(tx, run, "gate_opened", wait)
     return wait
 

@@ -161,7 +161,7 @@ class Scheduler:
     def _note_lane(self, lane: str, rank: int) -> None:
         if lane == lanes.TIMER:
             self.next_timer = rank if self.next_timer is None else min(rank, self.next_timer)
-        elif lane[0] != lanes.WORKER:
+        elif lane[0] not in (lanes.WORKER, lanes.GATE):
             head = self._heads.get(lane)
             if head is None or rank < head[0]:
                 self._heads[lane] = (rank, head[1] if head else lanes.route(lane))

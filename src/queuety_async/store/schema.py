@@ -34,6 +34,7 @@ MIGRATIONS: Final[list[list[str]]] = [
         "CREATE INDEX queuety_runs_by_status ON queuety_runs (status, id)",
         "CREATE INDEX queuety_runs_by_name ON queuety_runs (name, status, id)",
         "CREATE INDEX queuety_runs_by_end ON queuety_runs (ended_at, id) WHERE ended_at IS NOT NULL",
+        "CREATE INDEX queuety_runs_by_parent ON queuety_runs (parent, id) WHERE parent IS NOT NULL",
         """CREATE TABLE queuety_journal (
             run {int} NOT NULL,
             seq {int} NOT NULL,
