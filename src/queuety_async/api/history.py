@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from queuety_async.api import past, timeline
+from queuety_async.api import exports, past, timeline
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.inspecting import Inspecting
 from queuety_async.api.steering import Steering
@@ -18,6 +19,7 @@ from queuety_async.core.events import fields
 from queuety_async.core.run import Run
 from queuety_async.definition.arguments import COUNT, UNITS, check
 from queuety_async.definition.draft import Payload
+from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Limits
 from queuety_async.definition.values import decode_mapping, encode_mapping, public
 from queuety_async.errors import InvalidTransition
@@ -88,4 +90,22 @@ class History(Dispatching, Inspecting, Steering):
             [int(target) for target in run.data.space(flow.AFTER)],
         )
         outset = restarts.Outset(step, restarts.carried(data))
+        return (await self._place([order], command=partial(restarts.begin_at, outset)))[0]
+
+    async def export_workflow(self, workflow_id: int) -> dict[str, Any]:
+        """The run at one commit as plain JSON data: its definition, version, hash, key, public state and timeline."""
+        run = await self._load(workflow_id)
+        return exports.export(run, await timeline.read(self._engine.reader, run, timeline.position_of(None), None))
+
+    async def replay_workflow(self, data: Mapping[str, Any] | str | bytes) -> int:
+        """Recreate an exported run, paused at its step, and return its id. It is on disk on return.
+
+        `data` is an export or its file's content, and is not trusted: `InvalidPayload` gives the cause if it is
+        damaged, or if it names a handler that none of the live workers has. The new run has the export's state
+        and used budget, a timeline of its own, and no idempotency key.
+        """
+        export = exports.parse(data)
+        if workers := await self.workers():
+            export.require_handlers({*REGISTRY, *(name for worker in workers for name in worker.handlers)})
+        order, outset = export.plan(self._engine.settings.capacity)
         return (await self._place([order], command=partial(restarts.begin_at, outset)))[0]

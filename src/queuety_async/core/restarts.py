@@ -33,7 +33,7 @@ def carried(data: Data) -> dict[str, Encoded]:
     return {
         name: dict(space)
         for name, space in data.spaces.items()
-        if name in (*_CARRIED, start.COLLECTED) or name.startswith("started:")
+        if name in (*_CARRIED, start.COLLECTED) or name.startswith(start.STARTED)
     }
 
 

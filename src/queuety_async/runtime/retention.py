@@ -1,13 +1,92 @@
-"""Deleting ended runs."""
+"""Deleting ended runs, in batches small enough to share commits with other work."""
 
 from __future__ import annotations
 
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
+
+from queuety_async.core import purging
+from queuety_async.core.journal import RunRow
+from queuety_async.core.run import Run
+from queuety_async.errors import StoreUnavailable
+from queuety_async.store.queries import RUN_COLUMNS
 
 if TYPE_CHECKING:
     from queuety_async.runtime.engine import Engine
 
+log = logging.getLogger("queuety_async")
+
+_PAGE = 250
+_BATCH_BYTES = 16 * 2**20
+_BYTES_PER_ENTRY = 400
+_SHORTEST_REST = 0.05
+_LONGEST_REST = 60.0
+_REST_PER_SPARED = 1e-3
+"""Each round looks at the spared runs again, so the rest after it grows with their number."""
+_DEFINITIONS_EVERY = 3600.0
+_DEFINITIONS_SPARED = 86400.0
+"""Far longer than any process trusts a definition to be stored (`cache.DEFINITION_TRUST`)."""
+
+# The last column spares the children of a live run without loading them, or contending for their parent.
+_ENDED = f"""
+    SELECT {RUN_COLUMNS}, EXISTS (SELECT 1 FROM queuety_runs p WHERE p.id = r.parent AND p.ended_at IS NULL)
+    FROM queuety_runs r WHERE r.ended_at <= $1 AND (r.ended_at, r.id) > ($2, $3)
+    ORDER BY r.ended_at, r.id LIMIT {_PAGE}"""
+
+
+def _batches(runs: Iterable[Run]) -> Iterator[list[int]]:
+    """The writer loads what it deletes, so large runs go in smaller batches."""
+    batch: list[int] = []
+    size = 0
+    for run in runs:
+        batch.append(run.id)
+        size += run.state_bytes + run.version * _BYTES_PER_ENTRY
+        if size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+async def sweep(engine: Engine, age: float) -> tuple[int, int]:
+    """Delete the runs that ended at least `age` seconds ago. Returns how many went, and how many were spared."""
+    cutoff = engine.settings.clock() - age
+    place: tuple[float | None, int] = (float("-inf"), 0)
+    deleted = seen = 0
+    while page := [*map(tuple, await engine.store.read(_ENDED, cutoff, *place))]:
+        headers = await engine.reader.build([RunRow(*row[:-1]) for row in page if not row[-1]], {}, data=False)
+        for batch in _batches(headers.values()):
+            deleted += await engine.writer.call(None, purging.purge, batch, cutoff)
+        seen += len(page)
+        last = RunRow(*page[-1][:-1])
+        place = (last.ended_at, last.id)
+    return deleted, seen - deleted
+
+
+async def drop_definitions(engine: Engine) -> None:
+    # The stores date definitions by the real clock, whatever the runtime's says.
+    await engine.writer.call(None, purging.drop_definitions, time.time() - _DEFINITIONS_SPARED)
+
 
 async def serve(engine: Engine) -> None:
     """Runs for the life of a worker that has `retention`."""
-    raise NotImplementedError
+    age = engine.settings.retention
+    assert age is not None
+    definitions_due = time.monotonic() + _LONGEST_REST
+    while True:
+        rest = min(max(age / 10, _SHORTEST_REST), _LONGEST_REST)
+        try:
+            _, spared = await sweep(engine, age)
+            rest += spared * _REST_PER_SPARED
+            if time.monotonic() > definitions_due:
+                await drop_definitions(engine)
+                definitions_due = time.monotonic() + _DEFINITIONS_EVERY
+        except StoreUnavailable:
+            pass  # The writer reports the outage, and the next round deletes what this one could not.
+        except Exception:
+            log.exception("Could not delete ended runs; trying again later.")
+            rest = _LONGEST_REST
+        await asyncio.sleep(rest)

@@ -1,0 +1,158 @@
+"""The file that `export_workflow` writes, and what `replay_workflow` checks before it believes one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Final, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from queuety_async.api.info import describe
+from queuety_async.api.timeline import TimelineEvent
+from queuety_async.core import dependencies, state, webhooks
+from queuety_async.core.dispatch import Order
+from queuety_async.core.restarts import Outset
+from queuety_async.core.run import Origin, Run
+from queuety_async.core.steps import repeat
+from queuety_async.definition.arguments import Count, Name, explain
+from queuety_async.definition.enums import Priority
+from queuety_async.definition.handlers import _check_group
+from queuety_async.definition.models import Call, Definition, Limits, MachineState, Then
+from queuety_async.definition.values import Capacity, decode_mapping, encode_mapping, public, split, storable
+from queuety_async.errors import InvalidPayload
+
+FORMAT: Final = "queuety-async/workflow"
+FORMAT_VERSION: Final = 1
+
+_SPACES = {"pruning": state.PRUNING, "laps": repeat.LAPS, "groups": dependencies.GROUPS}
+_REPORTED = {
+    *("workflow_id", "name", "status", "definition_version", "definition_hash", "idempotency_key"),
+    *("current_step", "current_step_name", "budget", "error", "priority", "parent_workflow_id"),
+    *("created_at", "ended_at"),
+}
+
+_Tally = Annotated[int, Field(strict=True, ge=0, le=2**53)]
+
+
+def export(run: Run, timeline: Sequence[TimelineEvent]) -> dict[str, Any]:
+    info = describe(run)
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        **info.model_dump(mode="json", include=_REPORTED),
+        "queue": run.origin.queue,
+        "max_attempts": run.origin.max_attempts,
+        "definition": json.loads(run.definition.canonical),
+        "state": info.state,
+        **{field: decode_mapping(run.data.space(space)) for field, space in _SPACES.items()},
+        "timeline": [event.model_dump(mode="json") for event in timeline],
+    }
+
+
+def _parts(value: object) -> Iterator[BaseModel]:
+    """Every model in a definition: itself, its steps and calls, and those of the workflows it starts."""
+    if isinstance(value, BaseModel):
+        yield value
+        value = tuple(getattr(value, name) for name in type(value).model_fields)
+    if isinstance(value, tuple):
+        for member in value:
+            yield from _parts(member)
+
+
+def _check_shape(definition: Definition) -> None:
+    """Refuse what no builder makes, because the engine relies on these shapes."""
+    steps, form = definition.steps, definition.form
+    if form == "batch" or any(step.kind == "batch" for step in steps):
+        raise ValueError("a batch cannot be replayed; replay its jobs")
+    if form in ("job", "named_job") and not (len(steps) == 1 and isinstance(steps[0], Then)):
+        raise ValueError(f"job {definition.name!r} must have exactly one step, of kind 'then'")
+    if any(isinstance(step, MachineState) != (form == "machine") for step in steps):
+        raise ValueError(f"{definition.name!r} mixes the states of a machine with the steps of a workflow")
+
+
+class _Budget(Limits):
+    model_config = ConfigDict(extra="ignore")
+
+    transitions: _Tally = 0
+    cost_units: _Tally = 0
+    started_workflows: _Tally = 0
+    tree_cost_units: _Tally | None = None
+
+
+class Export(BaseModel):
+    """The parts of the file that a replay uses."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    definition: Definition
+    definition_hash: str
+    current_step: _Tally
+    state: dict[str, Any]
+    budget: _Budget
+    priority: Priority
+    queue: Name | None = None
+    max_attempts: Count | None = None
+    pruning: dict[str, _Tally] = {}
+    laps: dict[Name, _Tally] = {}
+    groups: dict[Name, list[Count]] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.definition.hash != self.definition_hash:
+            raise ValueError(f"the definition was changed: its hash is {self.definition.hash}, not definition_hash")
+        if self.current_step > len(self.definition.steps):
+            raise ValueError(f"current_step is {self.current_step}, and there are {len(self.definition.steps)} steps")
+        for part in _parts(self.definition):
+            if isinstance(part, Definition):
+                _check_shape(part)
+            elif isinstance(part, Call):
+                _check_group(part.concurrency_group, part.concurrency_limit)
+                if part.handler == webhooks.HANDLER:
+                    raise ValueError("a webhook delivery cannot be replayed: it would sign whatever the file says")
+        return self
+
+    def require_handlers(self, known: Collection[str]) -> None:
+        named = {part.handler for part in _parts(self.definition) if isinstance(part, Call)}
+        if unknown := sorted(named.difference(known)):
+            raise _refusal(
+                f"no live worker has the handlers {', '.join(map(repr, unknown[:10]))}; start one that imports them"
+            )
+
+    def plan(self, capacity: Capacity) -> tuple[Order, Outset]:
+        # A state grown over many steps may be larger than any one payload.
+        whole = capacity.model_copy(update={"value_bytes": capacity.state_bytes})
+        payload = encode_mapping(self.state, "the export's state", whole)
+        # Someone may have deleted a key from the file's state, and pruning must not look for it.
+        prunable = {"_", *public(payload)}
+        self.pruning = {key: ordinal for key, ordinal in self.pruning.items() if key in prunable}
+        limits = {name: getattr(self.budget, name) for name in Limits.model_fields}
+        origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts)
+        spaces = {space: split(getattr(self, field)) for field, space in _SPACES.items()}
+        used = self.budget.model_dump(exclude_none=True)
+        return Order(self.definition, payload, origin, limits), Outset(self.current_step, spaces, True, used)
+
+
+def _refusal(cause: str) -> InvalidPayload:
+    return InvalidPayload(f"Cannot replay this export: {storable(cause, 1000)}.")
+
+
+def parse(data: Mapping[str, Any] | str | bytes) -> Export:
+    """Check an export, or the text or bytes of its file. Raises `InvalidPayload` with the cause."""
+    try:
+        document = json.loads(data) if isinstance(data, str | bytes) else data
+    except (ValueError, RecursionError) as error:
+        raise _refusal(f"it is not JSON ({error})") from None
+    if not isinstance(document, Mapping) or document.get("format") != FORMAT:
+        raise _refusal(f'it has no "format": "{FORMAT}", so export_workflow did not write it')
+    if (version := document.get("format_version")) != FORMAT_VERSION:
+        raise _refusal(f"its format_version is {version!r:.40} and this release reads {FORMAT_VERSION}")
+    try:
+        export = Export.model_validate(document)
+        # As every process will read it from the database.
+        Definition.model_validate_json(export.definition.canonical)
+    except ValidationError as error:
+        raise _refusal(explain(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise _refusal(str(error)) from None
+    return export

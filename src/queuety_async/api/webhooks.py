@@ -1,0 +1,109 @@
+"""`q.webhooks`: subscriptions to run events."""
+
+from __future__ import annotations
+
+import base64
+import builtins
+import secrets
+from collections.abc import Iterable
+from typing import Annotated, Final, Literal, TypeAlias, get_args
+
+from pydantic import AfterValidator, AnyHttpUrl, BaseModel, ConfigDict, Field
+
+from queuety_async.api.base import Api
+from queuety_async.core import webhooks
+from queuety_async.definition.arguments import NAME, Backoff, Count, Delays, Duration, Name, Period, build, check
+from queuety_async.runtime import delivery
+
+WebhookEvent: TypeAlias = Literal["completed", "failed", "cancelled", "gate_opened"]
+
+_BACKOFF: Final = (5, 300, 1800, 7200, 18000, 36000, 50400, 72000, 86400)
+"""The schedule that Standard Webhooks suggests: ten attempts over three days."""
+_SHORTEST_KEY = 24
+
+
+def _http_url(text: str) -> str:
+    url = AnyHttpUrl(text)
+    if url.username or url.password:
+        raise ValueError("leave out the user name and password; the signature authenticates each message")
+    return str(url)
+
+
+class WebhookInfo(BaseModel):
+    """A subscription, without its secret."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    name: Name
+    url: Annotated[str, AfterValidator(_http_url)]
+    events: list[WebhookEvent] = Field(min_length=1)
+    workflows: Annotated[list[Name], Field(min_length=1)] | None
+    """The names of the workflows it hears of; `None` is all."""
+    queue: Name | None
+    """Where its deliveries run; `None` is the queue of the run they are about."""
+    max_attempts: Count
+    backoff: Delays
+    timeout: Period
+
+
+def _checked_secret(secret: str) -> str:
+    try:
+        if len(delivery.signing_key(secret)) >= _SHORTEST_KEY:
+            return secret
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise ValueError(
+        f"A webhook secret is {delivery.SECRET_PREFIX!r} and at least {_SHORTEST_KEY} bytes in base64. "
+        "Leave it out to have one made."
+    )
+
+
+class Webhooks:
+    """Subscriptions are stored in the database, and apply to the runs of every process."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+
+    async def add(
+        self,
+        name: str,
+        url: str,
+        *,
+        secret: str | None = None,
+        events: Iterable[WebhookEvent] = get_args(WebhookEvent),
+        workflows: Iterable[str] | None = None,
+        queue: str | None = None,
+        max_attempts: int = len(_BACKOFF) + 1,
+        backoff: Backoff = _BACKOFF,
+        timeout: Duration = 15,
+    ) -> str:
+        """Add or replace a subscription and return its signing secret. It is on disk on return.
+
+        Without `secret`, a new name gets a random one and a known name keeps its own. Each message commits
+        with its event and is posted at least once, with the same `webhook-id` every time.
+        """
+        delivery.load_httpx()
+        info = build(
+            WebhookInfo,
+            "webhook",
+            name=name,
+            url=url,
+            events=events,
+            workflows=workflows,
+            queue=queue,
+            max_attempts=max_attempts,
+            backoff=backoff,
+            timeout=timeout,
+        )
+        made = delivery.SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
+        stored = info.model_dump(mode="json") | {"secret": made if secret is None else _checked_secret(secret)}
+        return await self._api._engine.writer.call(None, webhooks.subscribe, info.name, stored, secret is None)
+
+    async def remove(self, name: str) -> bool:
+        """Remove a subscription, and return whether it existed. Its undelivered messages are not sent."""
+        return await self._api._engine.writer.call(None, webhooks.unsubscribe, check(NAME, name, "name"))
+
+    async def list(self) -> builtins.list[WebhookInfo]:
+        """The subscriptions by name."""
+        stored = await delivery.subscriptions(self._api._engine)
+        return [WebhookInfo.model_validate(stored[name]) for name in sorted(stored)]

@@ -1,0 +1,41 @@
+"""Deciding which ended runs may be deleted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from queuety_async.core import dependencies
+from queuety_async.core.run import Run
+from queuety_async.core.tx import Tx
+
+
+def _expired(run: Run, cutoff: float) -> bool:
+    return run.ended_at is not None and run.ended_at <= cutoff
+
+
+def _holders(run: Run) -> list[int]:
+    """The runs that started it or have waited for it."""
+    return [*map(int, run.data.space(dependencies.WATCHERS)), *([run.parent] if run.parent else ())]
+
+
+def _may_go_on(holder: Run | None, cutoff: float) -> bool:
+    """A failed run counts for as long as it is kept, because a retry would need the same results."""
+    if holder is None or _expired(holder, cutoff):
+        return False
+    return not holder.finished or (holder.outcome == "failed" and not holder.compensated)
+
+
+def purge(tx: Tx, run_ids: Sequence[int], cutoff: float) -> int:
+    """Command: delete those of the runs that had finished by `cutoff` and that nothing needs. Returns how many."""
+    tx.need(run_ids)
+    found = [run for run in map(tx.find, run_ids) if run]
+    expired = [run for run in found if _expired(run, cutoff) and not run.tree_live and not run.revoked]
+    tx.need(holder for run in expired for holder in _holders(run))
+    unneeded = [run.id for run in expired if not any(_may_go_on(tx.find(each), cutoff) for each in _holders(run))]
+    tx.deleted.update(unneeded)
+    return len(unneeded)
+
+
+def drop_definitions(tx: Tx, unused_since: float) -> None:
+    """Command: delete the definitions that no run has and that were last stored before this time."""
+    tx.definitions_unused_since = unused_since
