@@ -39,8 +39,6 @@ class Lookout:
         self._started_at = time.time()
         self._workers: set[str] = set()
         self._unseen_news = True
-        self._suspects = False
-        """Whether the last check found dead workers, whose takeover the next survey confirms."""
 
     def hint(self) -> None:
         self._hinted.set()
@@ -61,9 +59,7 @@ class Lookout:
         periodic = time.monotonic() >= self._next_round
         rows = 0
         engine.telemetry.refresh()
-        if engine.scheduler.active and (
-            self._unseen_news or engine.scheduler.wants_survey or (periodic and self._suspects)
-        ):
+        if engine.scheduler.active and (self._unseen_news or engine.scheduler.wants_survey or periodic):
             rows += await self.survey()
         if self._unseen_news:
             rows += await self._check_runs()
@@ -110,7 +106,6 @@ class Lookout:
         if self._announced != len(REGISTRY):
             self.announce()
         dead = await engine.store.dead([*self._workers]) if self._workers else ()
-        self._suspects = bool(dead)
         if dead:
             log.info("Taking over from dead workers: %s.", ", ".join(dead))
             self._workers.difference_update(dead)

@@ -196,8 +196,8 @@ class Scheduler:
             limit = tx.records.get(lanes.route(lane).limit)
             if limit and limit.closed_until and limit.closed_until > tx.now:
                 self._closed[limit.name] = limit.closed_until
-            elif runs and lane not in moved:
-                self._heads.pop(lane, None)  # Nothing came of it; asking again at once would only spin.
+            elif runs and lane not in moved and not (limit and limit.name in tx.reopened):
+                self._heads.pop(lane, None)  # Nothing came of it, so leave it to the next survey and do not spin.
                 continue
             for run_id in tx.runs.keys() & runs:
                 if (rank := tx.runs[run_id].stored_lanes.get(lane)) is not None:
