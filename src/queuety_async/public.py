@@ -2,6 +2,9 @@
 
 from queuety_async.api.chunks import Chunk
 from queuety_async.api.info import WorkflowInfo
+from queuety_async.api.jobs import BatchInfo
+from queuety_async.api.queues import CostBudget, QueueStats
+from queuety_async.api.schedules import ScheduleInfo
 from queuety_async.api.stream_reader import Stream
 from queuety_async.api.streams import Artifact, ArtifactInfo
 from queuety_async.api.timeline import TimelineEvent
@@ -42,11 +45,13 @@ __all__ = [
     "END",
     "Artifact",
     "ArtifactInfo",
+    "BatchInfo",
     "BudgetExceeded",
     "Capacity",
     "Chunk",
     "ClaimLost",
     "Context",
+    "CostBudget",
     "ErrorInfo",
     "EventRejected",
     "ForEachMode",
@@ -60,9 +65,11 @@ __all__ = [
     "NotWaiting",
     "OutcomeUnknown",
     "Priority",
+    "QueueStats",
     "Queuety",
     "QueuetyError",
     "RetryAfter",
+    "ScheduleInfo",
     "State",
     "StoreUnavailable",
     "Stream",

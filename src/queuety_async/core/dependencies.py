@@ -10,8 +10,10 @@ from pydantic_core import from_json, to_json
 
 from queuety_async.core import cleanup, control, cycles, flow, waits
 from queuety_async.core.data import SCRATCH
+from queuety_async.core.kinds import KINDS
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Failure, Tx
+from queuety_async.definition.models import WaitForRuns
 
 WATCHERS: Final = "watchers"
 """The token of each waiter's wait, by the waiter's id."""
@@ -127,7 +129,8 @@ def _review(tx: Tx, run: Run, wait: Wait) -> None:
 def wait_before_start(tx: Tx, run: Run) -> None:
     ids = [int(key) for key in run.data.space(flow.AFTER)]
     tx.need(ids)
-    watch(tx, run, ids, "all", before_start=True)
+    # A buffered tick of a schedule only keeps out of the way of earlier ticks; it does not depend on them.
+    watch(tx, run, ids, "all" if run.origin.scheduled_at is None else "settled", before_start=True)
 
 
 def cancel_remaining(tx: Tx, run: Run) -> None:
@@ -143,5 +146,6 @@ def abandon(tx: Tx, run: Run) -> None:
         undoing = run.outcome == "cancelled" or run.definition.compensate_on_failure
         tx.then(control.cancel_quietly, run.nested, False, undoing)
     steps = run.definition.steps[run.step : run.step + 1]
-    if steps and (steps[0].kind == "batch" or getattr(steps[0], "cancel_remaining", False)):
+    if steps and isinstance(steps[0], WaitForRuns) and steps[0].cancel_remaining:
         cancel_remaining(tx, run)
+    KINDS[run.definition.steps[0].kind].abandon(tx, run)

@@ -51,6 +51,9 @@ class Kind(Generic[S]):
         """The wait's time is up."""
         raise NotImplementedError
 
+    def abandon(self, tx: Tx, run: Run) -> None:
+        """The run, whose first step is of this kind, is ending without completing. Its hooks are listed next."""
+
 
 def current(run: Run) -> tuple[Kind[Any], Any]:
     step = run.definition.steps[run.step]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import string
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -110,14 +109,6 @@ def _register(new: Handler) -> None:
         setattr(new.function, _MARK, new)
 
 
-def _check_group(group: str | None, limit: int | None) -> None:
-    fields = [field for _, field, _, _ in string.Formatter().parse(group or "") if field is not None]
-    if not all(field.isidentifier() for field in fields):
-        raise ValueError(f"concurrency_group {group!r} may only name state keys, as in 'tenant:{{tenant}}'.")
-    if limit is not None:
-        check(COUNT, limit, "concurrency_limit")
-
-
 @overload
 def handler(function: F, /) -> F: ...
 @overload
@@ -160,7 +151,6 @@ def handler(
         raise TypeError("aliases is a list of names, not one string.")
     if cost_units is not None:
         check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
-    _check_group(options.get("concurrency_group"), options.get("concurrency_limit"))
     # Postponed annotations may name models that are local to the function applying the decorator.
     caller = sys._getframe(1)
     scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import string
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -55,6 +56,14 @@ class Call(Model):
     concurrency_group: Name | None = None
     concurrency_limit: Count | None = None
     rate_limit: tuple[Count, Period] | None = None
+
+    @field_validator("concurrency_group")
+    @classmethod
+    def _names_only_keys(cls, group: str | None) -> str | None:
+        fields = [field for _, field, _, _ in string.Formatter().parse(group or "") if field is not None]
+        if not all(field.isidentifier() for field in fields):
+            raise ValueError("it may only name state keys, as in 'tenant:{tenant}'")
+        return group
 
 
 class Step(Model):
