@@ -1,0 +1,72 @@
+"""A worker's sign of life, sent from a thread of its own so that a blocked event loop does not silence it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from typing import Final
+
+from queuety_async.errors import StoreUnavailable
+from queuety_async.store.interface import PATIENCE, Conflict
+from queuety_async.store.postgres import dialect
+from queuety_async.store.postgres.address import Address
+from queuety_async.store.postgres.connection import Connection
+
+# Nobody could send a heartbeat while the server was down, so silence counts from its start.
+ALIVE: Final = """
+    SELECT worker FROM queuety_heartbeats
+    WHERE worker IN_TEXTS($1) AND greatest(seen_at, pg_postmaster_start_time()) + lease > clock_timestamp()"""
+LISTED: Final = "SELECT worker FROM queuety_heartbeats WHERE worker IN_TEXTS($1)"
+LEAVE: Final = "DELETE FROM queuety_heartbeats WHERE worker = $1"
+_BEAT = """
+    INSERT INTO queuety_heartbeats VALUES ($1, clock_timestamp(), make_interval(secs => $2))
+    ON CONFLICT (worker) DO UPDATE SET seen_at = excluded.seen_at"""
+_BEATS_PER_LEASE = 5
+_LONGEST_LEASE = 1e9
+
+
+class Heartbeat:
+    def __init__(self, address: Address, schema: str, worker: str, lease: float) -> None:
+        self.worker = worker
+        self._address = address
+        self._lease = lease
+        self._beat = dialect.translate(_BEAT, schema, (worker, min(lease, _LONGEST_LEASE)))
+        self._owner = asyncio.get_running_loop()
+        self._stopping = threading.Event()
+        self._ended = asyncio.Event()
+        self._thread = threading.Thread(target=self._run, name="queuety-heartbeat", daemon=True)
+        self._doubt_until = 0.0
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether this worker was cut off within the last lease. If so, the others may have been too."""
+        return time.monotonic() < self._doubt_until
+
+    async def start(self, connection: Connection) -> None:
+        await connection.query(*self._beat)
+        self._thread.start()
+
+    async def stop(self) -> None:
+        """Returns once no more heartbeats are sent. If this is cancelled, the thread still ends."""
+        self._stopping.set()
+        if self._thread.is_alive():
+            await self._ended.wait()
+            self._thread.join()
+
+    def _run(self) -> None:
+        interval = pause = min(self._lease / _BEATS_PER_LEASE, PATIENCE)
+        connection = Connection(self._address)
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            while not self._stopping.wait(pause) and not self._owner.is_closed():
+                try:
+                    runner.run(connection.query(*self._beat, timeout=max(1.0, interval)))
+                except (StoreUnavailable, Conflict):
+                    self._doubt_until, pause = math.inf, min(interval, 0.25)
+                else:
+                    self._doubt_until, pause = min(self._doubt_until, time.monotonic() + self._lease), interval
+            connection.close()
+        with contextlib.suppress(RuntimeError):  # The loop was closed without a `stop`.
+            self._owner.call_soon_threadsafe(self._ended.set)

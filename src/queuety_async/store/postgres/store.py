@@ -1,0 +1,255 @@
+"""The store interface on a PostgreSQL schema."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import time
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Final
+
+import asyncpg
+
+from queuety_async.core.journal import Changes
+from queuety_async.errors import IncompatibleDatabase, OutcomeUnknown, StoreUnavailable
+from queuety_async.store.cache import DEFINITION_TRUST
+from queuety_async.store.interface import PATIENCE, Conflict, Row, Store
+from queuety_async.store.postgres import address, dialect, heartbeat, setup, writing
+from queuety_async.store.postgres.connection import DRIVER_ERRORS, Connection, Lost, Pool, Refused, Silent, sort_error
+from queuety_async.store.postgres.news import News
+
+DUE: Final = """
+    SELECT found.* FROM unnest($1::text[], $2::text::int8[], $3::text::int8[]) wanted(lane, rank, most), LATERAL (
+        SELECT l.lane, l.rank, l.run FROM (
+            SELECT * FROM queuety_lanes WHERE lane = wanted.lane AND rank <= wanted.rank ORDER BY rank, run OFFSET 0
+        ) l, LATERAL (SELECT FROM queuety_runs WHERE id = l.run FOR UPDATE SKIP LOCKED) r
+        LIMIT wanted.most
+    ) found"""
+_NEW_IDS = "SELECT nextval('queuety_ids') FROM generate_series(1, $1::int)"
+_FORGET_WRITER = "DELETE FROM queuety_writers WHERE id = $1 AND fenced = 0"
+_FORGET_THE_LONG_GONE = """
+    WITH writers AS (DELETE FROM queuety_writers WHERE id IN (
+        SELECT id FROM queuety_writers WHERE used_at < now() - interval '7 days' FOR UPDATE SKIP LOCKED))
+    DELETE FROM queuety_heartbeats WHERE worker IN (
+        SELECT worker FROM queuety_heartbeats WHERE seen_at + lease < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
+"""
+
+_READERS = 3
+_HOLDING_LOCKS = 1.0
+"""Seconds of silence after which the server ends a transaction, so that a frozen process holds nobody up."""
+_LEAVING = 2.0
+_DEFINITIONS_KEPT = 2048
+
+
+class PostgresStore(Store):
+    _schema: str
+    _news: News
+
+    def __init__(self, url: str, lease: float) -> None:
+        self._address = address.parse(url)
+        self._lease = lease
+        self._id = uuid.uuid4().hex
+        self._batch = 0
+        self._unresolved = False
+        self._writer = Connection(self._address)
+        self._readers = Pool(self._address, _READERS)
+        self._heartbeat: heartbeat.Heartbeat | None = None
+        self._opened = False
+        self._definitions: dict[str, float] = {}
+        """Until when each definition stored for a caller's transaction is taken to be still there."""
+
+    async def open(self, *, create: bool, on_news: Callable[[], None]) -> None:
+        try:
+            self._schema = await setup.prepare(self._writer, self._address, create=create)
+        except Refused as refusal:
+            raise IncompatibleDatabase(f"{refusal} Check the URL and the role's rights.") from None
+        except Conflict:
+            raise StoreUnavailable(f"Another transaction is changing {self._address.label}. Try again.") from None
+        self._news = News(self._address, self._schema, self._id, on_news)
+        self._opened = True
+
+    async def close(self) -> None:
+        opened, self._opened = self._opened, False
+        try:
+            if opened:
+                with contextlib.suppress(TimeoutError, StoreUnavailable, Conflict):
+                    async with asyncio.timeout(_LEAVING):
+                        await self._leave()
+        finally:
+            self._writer.close()
+            self._readers.close()
+            if opened:
+                await self._news.close()
+
+    async def _leave(self) -> None:
+        if self._heartbeat:
+            await self._heartbeat.stop()
+        await self.unlock()
+        if self._heartbeat:
+            await self.fetch(heartbeat.LEAVE, self._heartbeat.worker)
+        # A row that has fenced a batch stays: that batch may still be on its way.
+        if self._batch and not self._unresolved:
+            await self.fetch(_FORGET_WRITER, self._id)
+        await self._news.flush()
+
+    async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._readers.query(*dialect.translate(sql, self._schema, parameters))
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        # If the server has ended the transaction, this goes on without its locks. `commit` checks everything.
+        return await self._writer.query(*dialect.translate(sql, self._schema, parameters))
+
+    async def lock(self, runs: Collection[int], records: Collection[str]) -> None:
+        await self._writer.script(
+            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            f"SET LOCAL idle_in_transaction_session_timeout = {_HOLDING_LOCKS * 1000:.0f};"
+            + writing.locking(self._schema, runs, records)
+        )
+
+    async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
+        lanes, ranks, counts = zip(*wanted, strict=True)
+        return await self.fetch(DUE, lanes, dialect.numbers(ranks), dialect.numbers(counts))
+
+    async def new_ids(self, count: int) -> Sequence[int]:
+        return [row[0] for row in await self.fetch(_NEW_IDS, count)]
+
+    async def commit(self, changes: Changes) -> None:
+        if changes.read_only:
+            accepted = (await self._writer.query(*writing.verifying(self._schema, changes)))[0][0]
+            await self.unlock()
+        else:
+            self._batch += 1
+            accepted = await self._write(writing.committing(self._schema, changes, self._id, self._batch))
+        if not accepted:
+            raise Conflict
+
+    async def _write(self, statement: writing.Statement) -> bool:
+        writer = self._writer
+        accepted = None
+        if writer.in_transaction:
+            try:
+                accepted = (await writer.fetch(*statement))[0][0]
+            except Lost as lost:
+                # With no COMMIT sent, nothing can have landed. Usually the locks were just held too long.
+                if isinstance(lost, Silent):
+                    raise
+        self._unresolved = True
+        try:
+            if accepted is None:
+                accepted = (await writer.fetch(*statement))[0][0]
+            else:
+                await writer.script("COMMIT", statement.timeout)
+        except Lost as lost:
+            raise OutcomeUnknown(str(lost)) from None
+        except Exception:
+            self._unresolved = False
+            raise
+        self._unresolved = False
+        if accepted:
+            self._news.announce()
+        return bool(accepted)
+
+    async def unlock(self) -> None:
+        if self._writer.in_transaction:
+            with contextlib.suppress(StoreUnavailable):
+                await self._writer.script("ROLLBACK", _HOLDING_LOCKS)
+
+    async def landed(self) -> bool:
+        fencing = dialect.translate(writing.FENCE, self._schema, (self._id, self._batch))
+        try:
+            rows = await self._writer.query(*fencing, timeout=PATIENCE / 2)
+        except Conflict:
+            raise StoreUnavailable(f"{self._address.label} is still working on the commit.") from None
+        self._unresolved = False
+        self._news.announce()
+        return bool(rows[0][0])
+
+    async def has_news(self) -> bool:
+        return self._news.take()
+
+    async def enlist(self, worker: str) -> None:
+        await self.fetch(_FORGET_THE_LONG_GONE)
+        self._heartbeat = heartbeat.Heartbeat(self._address, self._schema, worker, self._lease)
+        await self._heartbeat.start(self._writer)
+
+    async def dead(self, workers: Collection[str]) -> Collection[str]:
+        in_doubt = self._heartbeat and self._heartbeat.in_doubt
+        alive = {row[0] for row in await self.read(heartbeat.LISTED if in_doubt else heartbeat.ALIVE, [*workers])}
+        return [worker for worker in workers if worker not in alive]
+
+    async def backup(self, path: str) -> None:
+        raise ValueError(
+            "backup() copies a SQLite file. Back up PostgreSQL with pg_dump "
+            f"(--schema={self._schema}) or with the server's own backups."
+        )
+
+    def stalled(self) -> None:
+        """The server sees to it: see `_HOLDING_LOCKS`."""
+
+    def borrowing(self, connection: Any) -> Store:
+        if not isinstance(connection, asyncpg.Connection | asyncpg.pool.PoolConnectionProxy):
+            raise TypeError(
+                f"connection= takes an asyncpg connection, not {type(connection).__name__}. "
+                "From a pool, use `async with pool.acquire() as connection`."
+            )
+        return _Borrowed(self, connection)
+
+
+class _Borrowed(PostgresStore):
+    """Reads and commits through a caller's connection, and leaves its settings and its transaction as they were."""
+
+    def __init__(self, store: PostgresStore, connection: Any) -> None:
+        self.__dict__ = copy.copy(store.__dict__)
+        self._connection = connection
+
+    async def _run(self, sql: str, parameters: Sequence[Any], timeout: float = PATIENCE) -> Sequence[Row]:
+        try:
+            rows: Sequence[Row] = await self._connection.fetch(sql, *parameters, timeout=timeout)
+        except DRIVER_ERRORS as error:
+            raise sort_error(error, "The connection given to dispatch") from None
+        return rows
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._run(*dialect.translate(sql, self._schema, parameters))
+
+    async def _store_definitions(self, changes: Changes) -> None:
+        """Apart, or the caller's transaction would hold up every other dispatch of the same workflow."""
+        now, trusted = time.monotonic(), self._definitions
+        if lacking := {key: each for key, each in changes.definitions.items() if trusted.get(key, now) <= now}:
+            await self._readers.query(*writing.committing(self._schema, Changes(definitions=lacking))[:2])
+            if len(trusted) > _DEFINITIONS_KEPT:
+                trusted.clear()
+            trusted.update(dict.fromkeys(lacking, now + DEFINITION_TRUST))
+        changes.definitions = {}
+
+    async def commit(self, changes: Changes) -> None:
+        if changes.read_only:
+            if not (await self._run(*writing.verifying(self._schema, changes)))[0][0]:
+                raise Conflict
+            return
+        await self._store_definitions(changes)
+        sql, parameters, timeout = writing.committing(self._schema, changes)
+        if self._connection.is_in_transaction():
+            accepted, transaction = await self._in_savepoint(f"{sql}, txid_current()", parameters, timeout)
+        else:
+            try:
+                accepted, transaction = (await self._run(f"{sql}, txid_current()", parameters, timeout))[0]
+            except Lost as lost:
+                raise OutcomeUnknown(str(lost)) from None
+        if not accepted:
+            raise Conflict
+        self._news.announce_after(transaction)
+
+    async def _in_savepoint(self, sql: str, parameters: Sequence[Any], timeout: float) -> Row:
+        accepted = False
+        await self._run("SAVEPOINT queuety", ())
+        try:
+            row = (await self._run(sql, parameters, timeout))[0]
+            accepted = row[0]
+            return row
+        finally:
+            if not accepted:
+                await self._run("ROLLBACK TO queuety", ())
+            await self._run("RELEASE queuety", ())
