@@ -127,7 +127,7 @@ class Scheduler:
             self.wants_survey = True
         for name in [name for name, due in self.records_due.items() if due <= tx.now]:
             del self.records_due[name]
-            ticks.append(Command(timers.tick_record, (name,)))
+            ticks.append(Command(timers.tick_record, (name,), record=name))
             self.wants_survey = True
         return commands + ticks
 
@@ -154,9 +154,11 @@ class Scheduler:
         if not tx.slots.solo:
             tx.slots.backlog = min(self._open_lanes(tx.now), default=(lanes.NO_RANK, ""))[0]
         # Each run gets one slot before any gets more, so a huge fan-out cannot crowd out small runs.
-        runs = [*dict.fromkeys(row[2] for row in taken)]
+        runs = {run: lanes.route(lane).limit if lane[0] != lanes.READY else None for lane, _, run in taken}
         shares = (1, lanes.NO_RANK) if len(runs) < free else (1,)
-        return [Command(tasks.claim, (run, share), run) for share in shares for run in runs]
+        return [
+            Command(tasks.claim, (run, share), run, record=limit) for share in shares for run, limit in runs.items()
+        ]
 
     def _note_lane(self, lane: str, rank: int) -> None:
         if lane == lanes.TIMER:

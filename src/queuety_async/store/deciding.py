@@ -27,6 +27,8 @@ class Command:
     on_done: Callable[[Command], None] | None = None
     deadline: float | None = None
     """When to give up during a storage fault, on the monotonic clock. Without one it is held until it commits."""
+    record: str | None = None
+    """A record that it is known to need fresh."""
     result: Any = None
     error: Exception | None = None
 
@@ -74,9 +76,9 @@ async def decide(tx: Tx, cache: Cache, commands: Sequence[Command]) -> None:
                     break
                 function, args = follow_ups.popleft()
                 is_command = False
-            while tx.deferred:
-                missing, (function, args) = tx.deferred.pop()
-                wanted.append(missing)
-                queue.append((command, function, args, False))
+            if tx.deferred:
+                wanted += [missing for missing, _ in tx.deferred]
+                queue += [(command, *follow_up, False) for _, follow_up in tx.deferred]
+                tx.deferred = []
         if wanted:
             await cache.supply(tx, wanted)

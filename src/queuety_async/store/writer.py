@@ -147,7 +147,11 @@ class Writer:
                     runs.update(command.run_id for command in self._batch if command.run_id)
                     await self._store.lock(runs, records)
                     chores = await self._host.chores(tx) if has_chores else []
-                    await self._cache.refresh(tx, runs.union(c.run_id for c in chores if c.run_id), records)
+                    more_runs, more_records = (
+                        {c.run_id for c in chores if c.run_id},
+                        {c.record for c in chores if c.record},
+                    )
+                    await self._cache.refresh(tx, runs | more_runs, records | more_records)
                 await decide(tx, self._cache, chores + self._batch)
                 changes = journal.collect(tx)
                 self._cache.omit_stored_definitions(changes)
