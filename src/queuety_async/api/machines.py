@@ -1,11 +1,152 @@
-"""State machines."""
+"""State machines: sending events to them and looking at them."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+from pydantic import BaseModel, ConfigDict
+
+from queuety_async.api.base import also_on_class, factory
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.inspecting import Inspecting
+from queuety_async.api.orders import checked_key
 from queuety_async.api.steering import Steering
+from queuety_async.core.kinds import current
+from queuety_async.core.steps import machine as machines
+from queuety_async.definition.arguments import NAME, SECONDS, Duration, check, run_id
+from queuety_async.definition.draft import Payload
+from queuety_async.definition.enums import WorkflowStatus
+from queuety_async.definition.machine import MachineBuilder
+from queuety_async.definition.values import encode_mapping, join
+from queuety_async.errors import BudgetExceeded, ErrorInfo, EventRejected, InvalidPayload, WorkflowNotFound
+from queuety_async.runtime.attempt import CURRENT
+
+_REFUSALS = {error.__name__: error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
+_VERDICT_MARGIN = 60.0
+"""Seconds that a verdict is kept after its sender's timeout, for a slow database or a different clock."""
+
+
+class MachineInfo(BaseModel):
+    """A state machine at one commit. It is a run, so `workflow_status` and `workflow_timeline` tell more."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    machine_id: int
+    name: str
+    status: WorkflowStatus
+    """`waiting_for_signal` when idle, and `running` while an action or a guard is at work."""
+    current_state: str | None
+    """Once the machine has ended, the state it ended in. `None` after an edge to `END`."""
+    state: dict[str, Any]
+    """The public state."""
+    available_events: list[str]
+    """The events that lead out of the current state, guards permitting."""
+    definition_version: str | None
+    definition_hash: str
+    idempotency_key: str | None
+    budget: dict[str, int]
+    error: ErrorInfo | None
+    created_at: datetime
+    updated_at: datetime
+    ended_at: datetime | None
+    stalled_reason: str | None
 
 
 class Machines(Dispatching, Inspecting, Steering):
-    pass
+    machine = factory(MachineBuilder)
+    """`Queuety.machine(name)` begins the definition of a state machine. It needs no runtime."""
+
+    @also_on_class
+    async def machine_event(
+        self,
+        machine_id: int,
+        event: str,
+        payload: Payload = None,
+        *,
+        idempotency_key: str | None = None,
+        timeout: Duration = 30,
+    ) -> MachineInfo:
+        """Send an event and merge its payload's public keys into state. The transition is on disk on return.
+
+        It waits for a running action and for the verdict of guards, but not for the next state's action.
+        `EventRejected`, `BudgetExceeded` and `TimeoutError` all mean that the event changed nothing. If the
+        caller is cancelled or dies while a guard runs, the event is still decided. Repeating the
+        `idempotency_key` of an accepted event does nothing.
+        """
+        engine, checked = self._engine, run_id(machine_id)
+        settings, seconds = engine.settings, check(SECONDS, timeout, "timeout")
+        if (attempt := CURRENT.get()) and attempt.engine is engine and attempt.run.id == checked and not attempt.report:
+            raise EventRejected("A machine's own handler cannot wait for it. Return {'_event': name} from the action.")
+        sent = machines.Event(
+            check(NAME, event, "event"),
+            join(encode_mapping(payload, f"the payload of event {event!r}", settings.capacity)).decode(),
+            checked_key(idempotency_key, settings),
+            uuid.uuid4().hex,
+            settings.clock() + seconds + _VERDICT_MARGIN,
+        )
+        deadline = engine.loop.time() + seconds
+        try:
+            async with engine.executor.slot_lent(), self._turn(checked, deadline):
+                refusal = await self._decide(checked, sent, deadline)
+        except TimeoutError:
+            raise TimeoutError(f"Machine {checked} stayed busy for {seconds:g} s. The event was not sent.") from None
+        if refusal:
+            raise _REFUSALS[refusal[0]](refusal[1])
+        if info := await self.machine_status(checked):
+            return info
+        raise WorkflowNotFound(checked)
+
+    @cached_property
+    def _senders(self) -> WeakValueDictionary[int, asyncio.Lock]:
+        return WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, machine_id: int, deadline: float) -> AsyncIterator[None]:
+        """This runtime's senders line up, which keeps their order and spares them all racing for each idle moment."""
+        line = self._senders.setdefault(machine_id, asyncio.Lock())
+        async with asyncio.timeout_at(deadline):
+            await line.acquire()
+        try:
+            yield
+        finally:
+            line.release()
+
+    async def _decide(self, machine_id: int, event: machines.Event, deadline: float) -> list[str]:
+        """The type and message of the event's refusal, or nothing if it was accepted."""
+        engine, ticket = self._engine, str(event.ticket)
+        while (accepted := await self._command(machine_id, machines.send, event)) is None:
+            if (left := deadline - engine.loop.time()) <= 0:
+                raise TimeoutError
+            await engine.until(machine_id, lambda run: not machines.is_busy(run) or None, left)
+        if accepted:
+            return []
+        try:
+            left = max(0, deadline - engine.loop.time())
+            return await engine.until(machine_id, lambda run: machines.verdict(run, ticket), left)
+        except TimeoutError:
+            return await self._command(machine_id, machines.withdraw, ticket)
+
+    @also_on_class
+    async def machine_status(self, machine_id: int) -> MachineInfo | None:
+        """The machine as last committed by any process, or `None` if no machine has this id."""
+        try:
+            run = await self._load(machine_id)
+        except WorkflowNotFound:
+            return None
+        if run.definition.form != "machine":
+            return None
+        (info,) = await self._describe([run])
+        over = run.outcome or info.current_step_name is None
+        return MachineInfo(
+            **dict(info),
+            machine_id=run.id,
+            current_state=info.current_step_name,
+            available_events=[] if over else machines.accepted_events(current(run)[1]),
+        )
