@@ -77,6 +77,14 @@ def _backoff(tx: Tx, call: Call, failures: int) -> float:
             return seconds
 
 
+def _try_again(tx: Tx, run: Run, task: Task, delay: float) -> None:
+    if delay > 0:
+        task.due = tx.now + delay
+        run.idle.append(task)
+    else:
+        tasks.make_ready(tx, run, task)
+
+
 def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     call = tasks.call_of(run, task)
     outcome: str = result.outcome
@@ -107,15 +115,16 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
         tx.then(tasks.offer, run)
     if outcome == "ok":
         run.calls.pop(task.id, None)
-        if len(run.data.spaces) > 1:
-            run.data.drop(tasks.memo_space(task))
         if task.role in CLEANUP_ROLES:
+            run.data.drop(tasks.memo_space(task))
             cleanup.done(tx, run, task, None)
             return
         kind, step = current(run)
         cleanup.note_begun(run)
         kind.result(tx, run, step, task, result.output)
-        # After the result, because an output that is refused is not paid for.
+        # After the result: an output that is refused is not paid for, and a retry gets its `once` values.
+        if len(run.data.spaces) > 1:
+            run.data.drop(tasks.memo_space(task))
         budgets.post(tx, run, cost)
         event[-1] = cost
         result.totals = (run.transitions, run.cost.spent)
@@ -126,17 +135,13 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     elif error is None:
         task.crashes += outcome == "crashed"
         rank = task.rank
-        tasks.make_ready(tx, run, task)
-        task.rank = rank
+        _try_again(tx, run, task, result.delay or 0)
+        task.rank = rank  # It keeps its place in line.
     elif retry and task.attempt < (run.origin.max_attempts or call.max_attempts or run.definition.max_attempts):
         delay = _backoff(tx, call, task.attempt) if result.delay is None else result.delay
         task.attempt += 1
         task.crashes = 0
-        if delay > 0:
-            task.due = tx.now + delay
-            run.idle.append(task)
-        else:
-            tasks.make_ready(tx, run, task)
+        _try_again(tx, run, task, delay)
     elif task.role in CLEANUP_ROLES:
         cleanup.done(tx, run, task, error)
     else:

@@ -17,7 +17,7 @@ from queuety_async.core.attempts import Report
 from queuety_async.definition.arguments import CENTURY, explain
 from queuety_async.definition.handlers import REGISTRY, Handler
 from queuety_async.definition.values import encode, encode_mapping, storable
-from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, WaitTimeout
+from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
 from queuety_async.runtime import recall
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.context import Context
@@ -128,6 +128,8 @@ def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Repo
         if decisive is error and len(error.exceptions) > 1 and not error.subgroup(_FINAL):
             break
         error = decisive.exceptions[0]
+    if isinstance(error, StoreUnavailable):  # Not the handler's doing, so it uses no attempt.
+        return Report("released", started_at, delay=1.0)
     kind = "ValidationError" if isinstance(error, _Unfit) else type(error).__name__
     try:
         message = storable(str(error))

@@ -141,17 +141,16 @@ class Writer:
         while True:
             tx = self._host.begin()
             chores: list[Command] = []
+            has_chores = self._host.has_chores()
+            locked = has_chores or self._locked_batches > 0
             try:
-                has_chores = self._host.has_chores()
-                if self._locked_batches or has_chores:
+                if locked:
                     runs.update(command.run_id for command in self._batch if command.run_id)
                     await self._store.lock(runs, records)
                     chores = await self._host.chores(tx) if has_chores else []
-                    more_runs, more_records = (
-                        {c.run_id for c in chores if c.run_id},
-                        {c.record for c in chores if c.record},
-                    )
-                    await self._cache.refresh(tx, runs | more_runs, records | more_records)
+                    runs.update(command.run_id for command in chores if command.run_id)
+                    records.update(command.record for command in chores if command.record)
+                    await self._cache.refresh(tx, runs, records)
                 await decide(tx, self._cache, chores + self._batch)
                 changes = journal.collect(tx)
                 self._cache.omit_stored_definitions(changes)
@@ -160,29 +159,22 @@ class Writer:
             except Exception as error:
                 journal.rollback(tx)
                 await self._store.unlock()
-                if chores:
+                if has_chores:
                     self._host.abandon()
-                if isinstance(error, Conflict):
+                touched = {run_id for run_id, run in tx.runs.items() if run.version}
+                # What the core raises on a mix of stale and fresh rows says nothing about the command.
+                fresh = locked and touched <= runs and tx.records.keys() <= records
+                if isinstance(error, Conflict) or (isinstance(error, Spoiled) and not fresh):
                     self._locked_batches = _LOCKED_BATCHES
-                    runs.update(run_id for run_id, run in tx.runs.items() if run.version)
+                    runs.update(touched)
                     records.update(tx.records)
                     if (conflicts := conflicts + 1) > _CONFLICTS_IN_A_ROW:
                         fault = StoreUnavailable("Another transaction keeps holding rows that this one needs.")
                         pause = await self._wait_out(fault, pause)
                 elif isinstance(error, StoreUnavailable):
                     pause = await self._wait_out(error, pause)
-                elif isinstance(error, Spoiled):
-                    self._reject(error.command, error.error)
-                    if error.command in chores:
-                        return self._requeue(0)
-                elif len(self._batch) > 1:
-                    # The database refused something. Halving the batch finds the one command at fault.
-                    self._requeue(len(self._batch) // 2)
-                elif self._batch:
-                    self._reject(self._batch[0], error)
-                else:
-                    log.exception("Could not take up stored work; trying again.")
-                    return await asyncio.sleep(_LONGEST_PAUSE)
+                elif not await self._isolate(error, chores):
+                    return
         if self._locked_batches:
             self._note_shared(tx, chores)
         if self.fault:
@@ -195,6 +187,26 @@ class Writer:
                 command.on_done(command)
         self._host.publish(tx, changes)
         self._cache.committed(tx, changes, self._host.runs_in_use())
+
+    async def _isolate(self, error: Exception, chores: list[Command]) -> bool:
+        """Come closer to failing only the command at fault. Returns whether to go on with the batch."""
+        if isinstance(error, Spoiled):
+            self._reject(error.command, error.error)
+            if error.command not in chores:
+                return True
+            self._requeue(0)  # So that the failure of the chore's run is committed before it is tried again.
+            if not error.command.run_id:
+                await asyncio.sleep(_LONGEST_PAUSE)
+            return False
+        if len(self._batch) > 1:  # The database refused something.
+            self._requeue(len(self._batch) // 2)
+        elif self._batch:
+            self._reject(self._batch[0], error)
+        else:
+            log.error("Could not take up stored work; trying again.", exc_info=error)
+            await asyncio.sleep(_LONGEST_PAUSE)
+            return False
+        return True
 
     def _note_shared(self, tx: Tx, chores: list[Command]) -> None:
         """Parents, tree roots and limits are reached through other runs, so the next batch will want them too."""

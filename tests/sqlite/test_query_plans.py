@@ -1,0 +1,60 @@
+"""The statements that the engine really sends must reach rows through an index, however many are stored."""
+
+import asyncio
+import re
+import sqlite3
+
+from queuety_async import Queuety, handler
+
+GROWING = ("runs", "journal", "lanes", "records", "workflow_dispatch_keys", "artifacts", "definitions")
+
+
+def scans(connection, statement):
+    """The tables of ours that a statement reads from end to end."""
+    aliases = {alias: table for table, alias in re.findall(r"queuety_(\w+) ([a-z])\b", statement)}
+    plan = [row[3] for row in connection.execute("EXPLAIN QUERY PLAN " + statement.replace("-Inf", "0"))]
+    # Walking a partial index in order, up to a limit, is not a scan of the table.
+    scanned = [line.split()[1] for line in plan if line.startswith("SCAN") and "queuety_records_due" not in line]
+    return [name for name in scanned if aliases.get(name, name.removeprefix("queuety_")) in GROWING]
+
+
+async def test_hot_statements_use_their_indexes(tmp_path, monkeypatch):
+    statements = set()
+    connect = sqlite3.connect
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(statements.add)
+        return connection
+
+    @handler(concurrency_limit=2)
+    async def limited(state, ctx):
+        await ctx.put_artifact("note", "text")
+        await ctx.emit("chunk")
+
+    child = Queuety.workflow("child").delay(0.001).then(limited)
+    parent = Queuety.workflow("parent").wait_for_signal("go").start_agents("items", child).wait_for_agent_group()
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    database = tmp_path / "plans.db"
+    async with Queuety(database, worker=False) as client, Queuety(database, concurrency=3):
+        ids = [await client.dispatch(parent, {"items": [1, 2, 3]}, idempotency_key=f"key {n}") for n in range(3)]
+        await asyncio.gather(*(client.signal(run, "go") for run in ids))
+        await asyncio.gather(*map(client.result, ids))
+        await client.workflow_status(ids[0])
+        await client.workflow_timeline(ids[0])
+        await client.workflow_artifacts(ids[0])
+        for filters in ({}, {"status": "failed"}, {"name": "child"}, {"status": "failed", "name": "child"}):
+            await client.list_workflows(**filters)
+        assert await client.purge(0) == 12
+    monkeypatch.undo()
+
+    ours = [each for each in statements if re.match(r"\s*(SELECT|UPDATE|DELETE|WITH)\b.*queuety_", each, re.DOTALL)]
+    # Dropping unused definitions reads every run's hash, which is why it is done only now and then.
+    ours = [each for each in ours if "sqlite_master" not in each and "DELETE FROM queuety_definitions" not in each]
+    assert all(any(f"queuety_{table}" in each for each in ours) for table in GROWING)
+    connection = connect(database)
+    try:
+        assert scans(connection, "SELECT * FROM queuety_runs r WHERE head = ''") == ["r"]
+        assert {each[:150]: found for each in ours if (found := scans(connection, each))} == {}
+    finally:
+        connection.close()
