@@ -27,6 +27,18 @@ from queuety_async.store.interface import Store
 from queuety_async.store.urls import create_store
 
 
+def _checked_worker(worker: bool) -> bool:
+    if not isinstance(worker, bool):
+        raise TypeError(f"worker is True or False, not {worker!r}.")
+    return worker
+
+
+def _checked_queues(queues: Iterable[str] | None) -> frozenset[str] | None:
+    if isinstance(queues, str):
+        raise TypeError(f"queues is a list of names, as in queues=[{queues!r}].")
+    return None if queues is None else frozenset(check(NAME, queue, "queue") for queue in queues)
+
+
 class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
     """A durable workflow runtime inside this asyncio program. The constructor does no I/O.
 
@@ -59,13 +71,13 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
         capacity: Capacity | None = None,
         create: bool = True,
     ) -> None:
-        if isinstance(queues, str):
-            raise TypeError(f"queues is a list of names, as in queues=[{queues!r}].")
+        if not isinstance(capacity, Capacity | None):
+            raise TypeError("capacity is a Capacity, as in capacity=Capacity(value_bytes=...).")
         self._database = database
         self._settings = Settings(
-            worker=worker,
+            worker=_checked_worker(worker),
             concurrency=check(COUNT, concurrency, "concurrency"),
-            queues=None if queues is None else frozenset(check(NAME, queue, "queue") for queue in queues),
+            queues=_checked_queues(queues),
             deps=deps,
             lease=check(PERIOD, lease, "lease"),
             shutdown_grace=check(SECONDS, shutdown_grace, "shutdown_grace"),
@@ -76,6 +88,28 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
             meter_provider=meter_provider,
         )
         self._make_store()  # A bad URL or a missing extra is known now.
+
+    def configure(
+        self,
+        *,
+        database: str | os.PathLike[str] | None = None,
+        worker: bool | None = None,
+        concurrency: int | None = None,
+        queues: Iterable[str] | None = None,
+    ) -> None:
+        """Change options of a runtime that is not started, as `queuety work` does. `None` leaves one as it is."""
+        if self._started and not self._started.closed:
+            raise NotRunning("This Queuety is already started. Configure it first.")
+        settings = self._settings
+        if database is not None:
+            create_store(database, settings.lease)
+            self._database = database
+        if worker is not None:
+            settings.worker = _checked_worker(worker)
+        if concurrency is not None:
+            settings.concurrency = check(COUNT, concurrency, "concurrency")
+        if queues is not None:
+            settings.queues = _checked_queues(queues)
 
     def _make_store(self) -> Store:
         return create_store(self._database, self._settings.lease)

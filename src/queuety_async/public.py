@@ -1,9 +1,14 @@
 """The names that `queuety_async` exports."""
 
+from queuety_async.api.activity import Activity, HandlerActivity, Tally
 from queuety_async.api.chunks import Chunk
+from queuety_async.api.family import Family
 from queuety_async.api.info import WorkflowInfo
 from queuety_async.api.jobs import BatchInfo
+from queuety_async.api.machines import MachineInfo
+from queuety_async.api.outline import GateInfo, StepOutline, WorkflowOutline
 from queuety_async.api.queues import CostBudget, QueueStats
+from queuety_async.api.recent import RecentEvents
 from queuety_async.api.schedules import ScheduleInfo
 from queuety_async.api.stream_reader import Stream
 from queuety_async.api.streams import Artifact, ArtifactInfo
@@ -14,6 +19,7 @@ from queuety_async.app import Queuety
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode, WorkflowStatus
 from queuety_async.definition.handlers import handler
+from queuety_async.definition.machine import MachineBuilder
 from queuety_async.definition.state import State
 from queuety_async.definition.values import Capacity
 from queuety_async.errors import (
@@ -43,6 +49,7 @@ from queuety_async.runtime.context import Context
 
 __all__ = [
     "END",
+    "Activity",
     "Artifact",
     "ArtifactInfo",
     "BatchInfo",
@@ -54,11 +61,16 @@ __all__ = [
     "CostBudget",
     "ErrorInfo",
     "EventRejected",
+    "Family",
     "ForEachMode",
+    "GateInfo",
+    "HandlerActivity",
     "HandlerConflict",
     "IncompatibleDatabase",
     "InvalidPayload",
     "InvalidTransition",
+    "MachineBuilder",
+    "MachineInfo",
     "MissingExtra",
     "NonRetryable",
     "NotRunning",
@@ -68,11 +80,14 @@ __all__ = [
     "QueueStats",
     "Queuety",
     "QueuetyError",
+    "RecentEvents",
     "RetryAfter",
     "ScheduleInfo",
     "State",
+    "StepOutline",
     "StoreUnavailable",
     "Stream",
+    "Tally",
     "TimelineEvent",
     "WaitMode",
     "WaitTimeout",
@@ -84,6 +99,7 @@ __all__ = [
     "WorkflowFinished",
     "WorkflowInfo",
     "WorkflowNotFound",
+    "WorkflowOutline",
     "WorkflowStatus",
     "handler",
 ]

@@ -14,6 +14,7 @@ from queuety_async.definition.arguments import COUNT, NAME, Duration, check, run
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.values import Encoded, decode_mapping, public
 from queuety_async.errors import WorkflowCancelled, WorkflowFailed, WorkflowNotFound
+from queuety_async.runtime.attempt import CURRENT
 from queuety_async.store.queries import RUN_COLUMNS, pages
 
 
@@ -50,6 +51,9 @@ class Inspecting(Api):
         the run alone. Inside a handler, that handler's slot is free meanwhile.
         """
         seconds = optional_seconds(timeout, "timeout")
+        caller = CURRENT.get()
+        if caller and caller.engine is self._engine and caller.claim.run == workflow_id and not caller.report:
+            raise ValueError(f"A handler of workflow {workflow_id} cannot wait for its own run: that would never end.")
         return decode_mapping(await self._engine.until(run_id(workflow_id), _final_state, seconds, for_end=True))
 
     @also_on_class

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 from pydantic_core import to_json
 
@@ -52,7 +52,20 @@ def definition_of(target: Target) -> Definition:
     return handler.job
 
 
-def checked_limits(limits: Mapping[str, int | None]) -> dict[str, int | None]:
+class LimitOptions(TypedDict, total=False):
+    """A run's budgets. `None` lifts one."""
+
+    max_transitions: int | None
+    max_for_each_items: int | None
+    max_state_bytes: int | None
+    max_cost_units: int | None
+    max_started_workflows: int | None
+    max_tree_cost_units: int | None
+
+
+def checked_limits(limits: Mapping[str, Any]) -> dict[str, int | None]:
+    if not isinstance(limits, Mapping):
+        raise TypeError("limits is a mapping, as in limits={'max_cost_units': 40}.")
     if unknown := limits.keys() - Limits.model_fields.keys():
         raise TypeError(f"Unknown limit {min(unknown)!r}. The limits are {', '.join(Limits.model_fields)}.")
     build(Limits, "limit", **limits)
@@ -80,7 +93,8 @@ def make_order(
 
 def _apply(settings: Settings, order: Order, options: DispatchOptions) -> None:
     if unknown := options.keys() - DispatchOptions.__annotations__.keys():
-        raise TypeError(f"Unknown dispatch option {min(unknown)!r}.")
+        known = ", ".join(f"{name}=" for name in DispatchOptions.__annotations__)
+        raise TypeError(f"Unknown dispatch option {min(unknown)!r}. The options are {known}.")
     origin = order.origin
     if limits := options.get("limits"):
         order.limits = checked_limits(limits)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from queuety_async.api.base import Api, also_on_class
-from queuety_async.api.orders import checked_key, checked_limits
+from queuety_async.api.orders import LimitOptions, checked_key, checked_limits
 from queuety_async.core import control, signals, timers
 from queuety_async.definition.arguments import run_id
 from queuety_async.definition.values import check_key, encode, encode_mapping, join
@@ -18,11 +18,11 @@ class Steering(Api):
     async def _command(self, workflow_id: int, command: Callable[..., R], *args: Any) -> R:
         """Commit a command about one run. A timeout that is overdue there is committed first."""
         checked, writer = run_id(workflow_id), self._engine.writer
-        while True:
-            try:
-                return await writer.call(checked, command, checked, *args)
-            except signals.Overdue:
-                await writer.call(checked, timers.tick, checked)
+        try:
+            return await writer.call(checked, command, checked, *args)
+        except signals.Overdue:
+            await writer.call(checked, timers.tick, checked, True)
+        return await writer.call(checked, timers.in_time, command, checked, *args)
 
     @also_on_class
     async def signal(
@@ -90,11 +90,11 @@ class Steering(Api):
         await self._command(workflow_id, control.resume)
 
     @also_on_class
-    async def retry_workflow(self, /, workflow_id: int, **limits: int | None) -> None:
+    async def retry_workflow(self, /, workflow_id: int, **limits: Unpack[LimitOptions]) -> None:
         """Continue a failed run from the failed step, with fresh attempts and these limits, redoing nothing."""
         await self._command(workflow_id, control.retry, checked_limits(limits))
 
     @also_on_class
-    async def set_limits(self, /, workflow_id: int, **limits: int | None) -> None:
+    async def set_limits(self, /, workflow_id: int, **limits: Unpack[LimitOptions]) -> None:
         """Change a run's budgets from its next check on. `None` lifts a limit."""
         await self._command(workflow_id, control.set_limits, checked_limits(limits))

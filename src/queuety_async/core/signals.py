@@ -13,7 +13,7 @@ from queuety_async.core.state import Merge
 from queuety_async.core.steps import wait_signals
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.models import ForEach
-from queuety_async.definition.values import Encoded, decode, join
+from queuety_async.definition.values import Encoded, decode, join, raised_by
 from queuety_async.errors import InvalidPayload, NotWaiting, WorkflowFinished
 
 KEYS: Final = "signal_keys"
@@ -53,7 +53,7 @@ def _keep(tx: Tx, run: Run, name: str, data: bytes) -> None:
     if count >= tx.capacity.signals or size + len(data) > tx.capacity.state_bytes:
         raise InvalidPayload(
             f"Workflow {run.id} already has {count:,} unconsumed signals of {size:,} bytes; "
-            f"the limits are {tx.capacity.signals:,} and {tx.capacity.state_bytes:,}."
+            f"the limits are {tx.capacity.signals:,} {raised_by('signals')} and {tx.capacity.state_bytes:,}."
         )
     run.inbox = [count + 1, size + len(data)]
     run.signal_count += 1

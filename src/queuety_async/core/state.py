@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from queuety_async.core.data import STATE
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.values import Encoded, decode
+from queuety_async.definition.values import Encoded, decode, raised_by
 
 PRUNING: Final = "pruning"
 """For each public key that a step wrote, the ordinal of that step. Under `_` is the latest ordinal."""
@@ -50,7 +50,8 @@ def weigh(tx: Tx, run: Run, output: Encoded, counted: bool = False) -> Merge:
         raise Failure(run, "BudgetExceeded", message)
     if whole > tx.capacity.state_bytes:
         message = (
-            f"The state would take {whole:,} bytes and the limit is {tx.capacity.state_bytes:,}. "
+            f"The state would take {whole:,} bytes and the limit is {tx.capacity.state_bytes:,} "
+            f"{raised_by('state_bytes')}. "
             "Keep large values in artifacts, or prune the state."
         )
         raise Failure(run, "InvalidPayload", message)
@@ -84,11 +85,14 @@ def replace(tx: Tx, run: Run, state: Mapping[str, bytes]) -> None:
     apply(run, weigh(tx, run, dict(state)))
 
 
+def pruning_hint(run: Run) -> str:
+    return " It may have been pruned." if run.definition.prune_after else ""
+
+
 def read(run: Run, key: str, purpose: str) -> Any:
     """The value of a key that a step cannot do without."""
     if key not in run.state:
-        hint = " It may have been pruned." if run.definition.prune_after else ""
-        raise Failure(run, "InvalidState", f"The state has no key {key!r} for {purpose}.{hint}")
+        raise Failure(run, "InvalidState", f"The state has no key {key!r} for {purpose}.{pruning_hint(run)}")
     return decode(run.state[key])
 
 
@@ -97,7 +101,9 @@ def read_items(tx: Tx, run: Run, key: str) -> list[Any]:
     if not isinstance(items, list):
         raise Failure(run, "InvalidState", f"State key {key!r} must be a list, not {type(items).__name__}.")
     if len(items) > tx.capacity.items:
-        message = f"State key {key!r} has {len(items):,} items and the limit is {tx.capacity.items:,}."
+        message = (
+            f"State key {key!r} has {len(items):,} items and the limit is {tx.capacity.items:,} {raised_by('items')}."
+        )
         raise Failure(run, "InvalidState", message)
     return items
 

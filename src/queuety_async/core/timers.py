@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from queuety_async.core import flow, limits, schedules, signals, tasks, waits
 from queuety_async.core.kinds import current
@@ -10,14 +11,25 @@ from queuety_async.core.records import Record
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Failure, Tx
 
+R = TypeVar("R")
+
 
 def overdue(tx: Tx, run: Run) -> bool:
-    """Whether a deadline or a timeout has passed that no worker has acted on yet."""
-    times = [run.deadline, *(wait.until for wait in run.waits if not run.paused)]
-    return any(time is not None and time <= tx.now for time in times)
+    """Whether a deadline or a signal's timeout has passed that no worker has acted on yet."""
+    times = [run.deadline, *(wait.until for wait in run.waits if wait.type == "signal")]
+    return not tx.in_time and any(time is not None and time <= tx.now for time in times)
 
 
-def tick(tx: Tx, run_id: int) -> None:
+def in_time(tx: Tx, command: Callable[..., R], *args: Any) -> R:
+    """Run a command that has already waited for one tick: whatever is overdue now fell due after it was sent."""
+    tx.in_time = True
+    try:
+        return command(tx, *args)
+    finally:
+        tx.in_time = False
+
+
+def tick(tx: Tx, run_id: int, even_paused: bool = False) -> None:
     """Command: do whatever is due in this run."""
     run = tx.find(run_id)
     if run is None:
@@ -25,7 +37,7 @@ def tick(tx: Tx, run_id: int) -> None:
     now = tx.now
     if run.deadline is not None and run.deadline <= now:
         raise Failure(run, "DeadlineExceeded", f"The run did not complete within {run.definition.deadline:g} s.")
-    if run.paused:
+    if run.paused and not even_paused:
         return
     for wait in [wait for wait in run.waits if wait.until is not None and wait.until <= now]:
         if wait.task is not None:
@@ -35,7 +47,10 @@ def tick(tx: Tx, run_id: int) -> None:
             flow.proceed(tx, run)
         else:
             kind, step = current(run)
-            kind.expire(tx, run, step, wait)
+            if run.paused and wait.type == "signal":
+                kind.poke(tx, run, step, wait)  # A signal that was kept in time still wins.
+            if wait in run.waits:
+                kind.expire(tx, run, step, wait)
             return
     woken = [task for task in run.idle if task.due is not None and task.due <= now]
     if woken:

@@ -87,9 +87,16 @@ class Tx:
     changes: int = 0
     """Rises with each event and follow-up, to show whether a command that raised had changed anything."""
     policy: dict[str, Any] = field(default_factory=dict)
+    in_time: bool = False
+    """See `timers.in_time`."""
 
     def open(self) -> None:
         self.policy = self.record(POLICY).value or {}
+
+    def set_policy(self, key: str, value: object) -> None:
+        # Empty entries are dropped, because having no policy at all is the fast path of every claim.
+        self.policy = {name: entry for name, entry in {**self.policy, key: value}.items() if entry}
+        self.record(POLICY).value = self.policy or None
 
     def find(self, run_id: int) -> Run | None:
         """The run, with the ancestors whose caps cover it loaded too."""

@@ -86,6 +86,8 @@ class OptionMethods(Draft):
 
         With `if_started`, it also runs for a visit that began and never finished.
         """
+        if self._steps and self._steps[-1][0].undo:
+            raise ValueError(f"Step {self._steps[-1][0].name!r} already has a compensation. Do both in one handler.")
         undo = registered(handler)
         return self._amend_last("compensate_with", [undo], undo=undo.call, undo_if_started=if_started)
 

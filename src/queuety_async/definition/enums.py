@@ -7,7 +7,13 @@ END: Final = "__end__"
 """As `next=` or `"_next_step"`, completes the run."""
 
 
-class WorkflowStatus(StrEnum):
+class _Choice(StrEnum):
+    @classmethod
+    def _missing_(cls, value: object) -> None:
+        raise ValueError(f"{value!r} is not a {cls.__name__}. Use one of: {', '.join(cls)}.")
+
+
+class WorkflowStatus(_Choice):
     """Where a run stands."""
 
     RUNNING = "running"
@@ -20,7 +26,7 @@ class WorkflowStatus(StrEnum):
     CANCELLED = "cancelled"
 
 
-class WaitMode(StrEnum):
+class WaitMode(_Choice):
     """How many of the awaited runs or signals end a wait."""
 
     ALL = "all"
@@ -29,7 +35,7 @@ class WaitMode(StrEnum):
     SETTLED = "settled"
 
 
-class ForEachMode(StrEnum):
+class ForEachMode(_Choice):
     """How many branches end a fan-out."""
 
     ALL = "all"
@@ -38,7 +44,7 @@ class ForEachMode(StrEnum):
     SETTLED = "settled"
 
 
-class Priority(StrEnum):
+class Priority(_Choice):
     """Which waiting work gets the next free slot."""
 
     LOW = "low"

@@ -60,10 +60,12 @@ class Handler:
 
     def check_current(self) -> None:
         """Refuse a closure that a later one displaced: the run would silently get the other's variables."""
-        if REGISTRY.get(self.call.handler) is not self and "<locals>" in self.source[1]:
+        if REGISTRY[self.call.handler].function != self.function and (
+            "<locals>" in self.source[1] or inspect.ismethod(self.function)
+        ):
             raise HandlerConflict(
-                f"Handler {self.call.handler!r} is a local function that a later definition replaced. "
-                "Give each closure its own name: @handler(name=...)."
+                f"Handler {self.call.handler!r} is a closure or bound method that a later one replaced. "
+                "Give each its own name: @handler(name=...)."
             )
 
 
@@ -149,6 +151,10 @@ def handler(
     """
     if isinstance(aliases, str):
         raise TypeError("aliases is a list of names, not one string.")
+    if name is not None:
+        check(NAME, name, "handler name")
+    if not all(map(callable, middleware)):
+        raise TypeError("middleware is a list of `async def middleware(ctx, call_next)` functions.")
     if cost_units is not None:
         check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
     # Postponed annotations may name models that are local to the function applying the decorator.

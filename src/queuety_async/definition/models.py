@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     Json,
     JsonValue,
+    StrictBool,
     TypeAdapter,
     field_validator,
     model_validator,
@@ -147,7 +148,7 @@ class Start(Step):
     workflow: Definition
     result_key: Name
     payload_key: Name
-    inherit_state: bool | tuple[Name, ...] = True
+    inherit_state: StrictBool | tuple[Name, ...] = True
     group_key: Name | None = None
 
 
@@ -185,6 +186,8 @@ class WaitForRuns(Waiting):
         _check_quorum(self.mode, self.quorum)
         if (self.workflows is None) == (self.group_key is None):
             raise ValueError("name the workflows to wait for: an id, a list of ids or a state key")
+        if self.single and isinstance(self.workflows, tuple) and len(self.workflows) != 1:
+            raise ValueError("it takes one id; use wait_for_workflows for a list")
         return self
 
 

@@ -39,6 +39,9 @@ def _keys_read(annotation: Any) -> list[str] | None:
 class Signature:
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         parameters = inspect.signature(function).parameters
+        for name, parameter in parameters.items():
+            if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and name != "ctx":
+                raise TypeError(f"Nothing fills the handler's parameter {name!r}. Give it a default, or use ctx.deps.")
         positional = [parameter for parameter in parameters.values() if parameter.kind in _POSITIONAL]
         names = [parameter.name for parameter in positional]
         self._parameters = [parameter for parameter in positional if parameter.name != "ctx"]

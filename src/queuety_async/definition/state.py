@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from queuety_async.definition.values import decode
 
@@ -23,8 +23,10 @@ class State(Mapping[str, Any]):
             decoded[key] = decode(self._encoded[key])
         return decoded[key]
 
-    def __setitem__(self, key: str, value: object) -> None:
-        raise TypeError(f"State is read-only. Return {{{key!r}: ...}} from the handler to change it.")
+    if not TYPE_CHECKING:  # So that type checkers reject the assignment too.
+
+        def __setitem__(self, key: str, value: object) -> None:
+            raise TypeError(f"State is read-only. Return {{{key!r}: ...}} from the handler to change it.")
 
     def __contains__(self, key: object) -> bool:
         return key in self._encoded

@@ -40,6 +40,11 @@ class Capacity(BaseModel):
     """Characters in a state key, idempotency key, signal name or artifact key."""
 
 
+def raised_by(option: str) -> str:
+    """The fix, for the message of a size limit."""
+    return f"(raise it with Queuety(capacity=Capacity({option}=...)))"
+
+
 def _plain(value: object) -> object:
     if hasattr(value, "get_secret_value"):
         raise TypeError(f"{type(value).__name__} is a secret; pass secrets to handlers through deps")
@@ -88,6 +93,11 @@ def too_deep(encoded: bytes, depth: int) -> bool:
     return False
 
 
+def _distinct(pairs: list[tuple[str, object]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("two of its keys are the same as JSON strings, as 1 and '1' are")
+
+
 def _as_json(value: object, depth: int) -> bytes:
     # pydantic's encoder is several times faster, but is only to be trusted with what reads back equal.
     try:
@@ -102,6 +112,7 @@ def _as_json(value: object, depth: int) -> bytes:
     encoded = _dump(value).encode()
     if too_deep(encoded, depth):
         raise RecursionError
+    json.loads(encoded, object_pairs_hook=_distinct)
     return encoded
 
 
@@ -113,9 +124,9 @@ def encode(value: object, label: str, capacity: Capacity, key: str | None = None
         encoded = _as_json(value, capacity.depth)
         if len(encoded) <= capacity.value_bytes:
             return encoded
-        cause = f"it takes {len(encoded):,} bytes and the limit is {capacity.value_bytes:,}"
+        cause = f"it takes {len(encoded):,} bytes and the limit is {capacity.value_bytes:,} {raised_by('value_bytes')}"
     except RecursionError:
-        cause = f"it nests more than {capacity.depth} deep"
+        cause = f"it nests more than {capacity.depth} deep {raised_by('depth')}"
     except UnicodeError:
         cause = "it holds a lone surrogate"
     except (TypeError, ValueError) as error:
@@ -140,7 +151,7 @@ def encode_mapping(value: object, label: str, capacity: Capacity) -> Encoded:
         if not isinstance(key, str) or len(key) > capacity.key_length:
             raise InvalidPayload(
                 f"Cannot store key {key!r:.60} of {label}: "
-                f"keys are strings of at most {capacity.key_length} characters."
+                f"keys are strings of at most {capacity.key_length} characters {raised_by('key_length')}."
             )
         if not key.isascii():
             encode(key, label, capacity, key)
@@ -148,7 +159,8 @@ def encode_mapping(value: object, label: str, capacity: Capacity) -> Encoded:
         size += len(piece) + len(key)
         if size > capacity.value_bytes:
             raise InvalidPayload(
-                f"Cannot store {label}: with key {key!r} it passes the limit of {capacity.value_bytes:,} bytes."
+                f"Cannot store {label}: with key {key!r} it passes the limit of {capacity.value_bytes:,} bytes "
+                f"{raised_by('value_bytes')}."
             )
     return encoded
 
@@ -157,7 +169,9 @@ def check_key(key: object, label: str, capacity: Capacity) -> str:
     """Check a key or name given at run time."""
     text = check(TEXT, key, label)
     if len(text) > capacity.key_length:
-        raise ValueError(f"The {label} has {len(text)} characters; the limit is {capacity.key_length}.")
+        raise ValueError(
+            f"The {label} has {len(text)} characters; the limit is {capacity.key_length} {raised_by('key_length')}."
+        )
     return text
 
 

@@ -90,7 +90,9 @@ class Engine:
             if self.settings.worker:
                 await self.store.enlist(self.worker)
                 self.lookout.announce()
+            await self.telemetry.count_waiting(self.reader)
             async with anyio.create_task_group() as group:
+                group.start_soon(self.telemetry.keep_counting, self.reader)
                 group.start_soon(self._write)
                 group.start_soon(self.lookout.serve)
                 if self.settings.worker and self.settings.retention is not None:

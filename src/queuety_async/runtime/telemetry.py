@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -13,12 +14,19 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from queuety_async.core import budgets, lanes
 from queuety_async.core.events import fields
-from queuety_async.core.run import Run
+from queuety_async.core.run import CLEANUP_ROLES, Run
 from queuety_async.definition.models import Definition
+from queuety_async.errors import StoreUnavailable
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.settings import Settings
+from queuety_async.store.queries import Loader
 
 _PROPAGATOR = TraceContextTextMapPropagator()
+_RECOUNT = 15.0
+_WAITING = (
+    "SELECT count(*) FROM queuety_runs "
+    "WHERE status IN ('waiting_for_signal', 'waiting_for_workflows', 'waiting_for_timer')"
+)
 _BUCKETS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
 
@@ -55,7 +63,9 @@ class Telemetry:
         self._runs = meter.create_counter("queuety.runs", "{run}", "Runs that ended, by status.")
         self._steps = meter.create_counter("queuety.steps", "{step}", "Transitions made.")
         self._cost = meter.create_counter("queuety.cost_units", "{unit}", "Declared and charged cost.")
-        self._waiting = meter.create_up_down_counter("queuety.run.waiting", "{run}", "Waits opened less waits closed.")
+        self._waiting: int | None = None
+        """As last counted in the database, and since then moved by this process's own commits."""
+        self._gauge = meter.create_gauge("queuety.run.waiting", "{run}", "Runs waiting, in the whole database.")
         histogram = functools.partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_BUCKETS)
         self._duration = histogram("queuety.step.duration", description="Time in a handler, per attempt.")
         self._delay = histogram("queuety.queue.delay", description="Time from ready to started, per attempt.")
@@ -72,6 +82,28 @@ class Telemetry:
             )
             api = ("opentelemetry.trace", "opentelemetry.metrics._internal")
             self.enabled = any(type(provider).__module__ not in api for provider in providers)
+
+    @property
+    def metered(self) -> bool:
+        provider = self._settings.meter_provider or metrics.get_meter_provider()
+        return type(provider).__module__ != "opentelemetry.metrics._internal"
+
+    async def count_waiting(self, reader: Loader) -> None:
+        """A wait may open in one process and close in another, so only the database knows how many there are."""
+        if self.metered:
+            with contextlib.suppress(StoreUnavailable):
+                self._waiting = (await reader.fetch(_WAITING))[0][0]
+                self._move_waiting(0)
+
+    async def keep_counting(self, reader: Loader) -> None:
+        while True:
+            await asyncio.sleep(_RECOUNT)
+            await self.count_waiting(reader)
+
+    def _move_waiting(self, change: int) -> None:
+        if self._waiting is not None:
+            self._waiting = max(0, self._waiting + change)
+            self._gauge.set(self._waiting)
 
     @contextlib.contextmanager
     def dispatching(self, definition: Definition) -> Iterator[tuple[str, trace.Span]]:
@@ -128,13 +160,15 @@ class Telemetry:
         """The span ends only now, so that its totals include the attempt."""
         span, report = attempt.span, attempt.report
         assert report
-        paid = attempt.call.cost_units if report.outcome == "ok" and attempt.task.role not in ("undo", "hook") else 0
+        paid = attempt.call.cost_units if report.totals else 0
         span.set_attributes(_attributes(run) | {"queuety.step.cost_units": paid + attempt.charged})
         if report.totals:
             span.set_attribute("queuety.workflow.transitions", report.totals[0])
             span.set_attribute("queuety.workflow.cost_units", report.totals[1])
         if report.error:
             _mark_failed(span, report.error[0])
+        elif report.outcome == "ok" and not report.totals and run.error and attempt.task.role not in CLEANUP_ROLES:
+            _mark_failed(span, run.error[0])  # Its output was refused.
         span.end(_nanoseconds(attempt.ended_at or self._settings.clock()))
 
     def committed(self, run: Run) -> None:
@@ -149,9 +183,9 @@ class Telemetry:
                 if units := fields(event)["cost_units"]:
                     self._cost.add(units, labels)
             elif kind == "waiting":
-                self._waiting.add(1, labels)
+                self._move_waiting(1)
             elif kind == "woke":
-                self._waiting.add(-1, labels)
+                self._move_waiting(-1)
                 wait = fields(event)
                 step = run.definition.step_name(wait["step"])
                 details = {

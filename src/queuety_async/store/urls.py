@@ -12,7 +12,7 @@ from queuety_async.store.sqlite import SqliteStore
 
 def create_store(database: str | os.PathLike[str], lease: float) -> Store:
     """Does no I/O."""
-    location = os.fspath(database)
+    location = os.fspath(database) if isinstance(database, str | os.PathLike) else ""
     url = re.match(r"([a-z][a-z0-9+]+)://", location) if isinstance(database, str) else None
     scheme = url[1].partition("+")[0] if url else None
     if scheme in ("postgresql", "postgres"):

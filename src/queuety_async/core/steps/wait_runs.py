@@ -26,7 +26,8 @@ def _ids(run: Run, step: WaitForRuns) -> list[int]:
         run.state.get(step.workflows) if step.workflows else run.data.get(dependencies.GROUPS, step.group_key or "")
     )
     if encoded is None:
-        raise Failure(run, "DependencyFailed", f"There is no {source} to say which workflows to wait for.")
+        hint = state.pruning_hint(run) if step.workflows else ""
+        raise Failure(run, "DependencyFailed", f"There is no {source} to say which workflows to wait for.{hint}")
     value = decode(encoded)
     ids = []
     for each in value if isinstance(value, list) else [value]:

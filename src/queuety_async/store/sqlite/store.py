@@ -64,6 +64,8 @@ class SqliteStore(Store):
         path = Path(self._location).expanduser().resolve()
         if not create and not path.exists():
             raise IncompatibleDatabase(f"{label} does not exist. Check the path, or run `queuety migrate`.")
+        if path.is_file() and path.stat().st_size == 1:  # SQLite takes it for empty and would overwrite it.
+            raise IncompatibleDatabase(f"{label} is not a usable SQLite database. Give another path.")
         if any(other == path and pid != os.getpid() for other, pid in _OPEN.values()):
             raise NotRunning(
                 f"This process was forked while {label} was open, and using it here could corrupt it. "
