@@ -31,15 +31,20 @@ def _final_state(run: Run) -> Encoded | None:
 def listing_query(statuses: int, named: bool) -> str:
     """The newest runs below an id. Parameters: that id, the limit, the name if any, then each status."""
     first_status = 4 if named else 3
-    by_name = "AND name = $3" if named else ""
-    filters = [f"AND status = ${first_status + n}" for n in range(statuses)] or [""]
+    # `IN` with its column in the order, where an equality would do, keeps PostgreSQL off the primary key.
+    choice = (
+        "AND name IN ($3, $3) AND status = {0} ORDER BY name DESC, id DESC"
+        if named
+        else "AND status IN ({0}, {0}) ORDER BY status DESC, id DESC"
+    )
+    filters = [choice.format(f"${first_status + n}") for n in range(statuses)] or ["ORDER BY id DESC"]
     # One index range for each status, so that the cost does not depend on how many runs are stored.
     ranges = " UNION ALL ".join(
-        f"SELECT id FROM (SELECT id FROM queuety_runs WHERE id < $1 {by_name} {status} ORDER BY id DESC LIMIT $2) p{n}"
-        for n, status in enumerate(filters)
+        f"SELECT id FROM (SELECT id FROM queuety_runs WHERE id < $1 {chosen} LIMIT $2) p{n}"
+        for n, chosen in enumerate(filters)
     )
-    joined = f"({ranges}) ids CROSS JOIN queuety_runs r WHERE r.id = ids.id"
-    return f"SELECT {RUN_COLUMNS} FROM {joined} ORDER BY r.id DESC LIMIT $2"
+    joined = f"(SELECT id FROM ({ranges}) every ORDER BY id DESC LIMIT $2) ids CROSS JOIN queuety_runs r"
+    return f"SELECT {RUN_COLUMNS} FROM {joined} WHERE r.id = ids.id ORDER BY r.id DESC"
 
 
 class Inspecting(Api):

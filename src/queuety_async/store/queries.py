@@ -35,11 +35,13 @@ KEY_OWNERS: Final = "SELECT dispatch_key, run FROM queuety_workflow_dispatch_key
 # Hops from lane to lane along the index, so the cost does not depend on how long the lanes are.
 LANE_HEADS: Final = """
     WITH RECURSIVE found(lane) AS (
-        SELECT min(lane) FROM queuety_lanes
+        SELECT (SELECT lane FROM queuety_lanes ORDER BY lane LIMIT 1)
         UNION ALL
-        SELECT (SELECT min(lane) FROM queuety_lanes WHERE lane > found.lane) FROM found WHERE found.lane IS NOT NULL
+        SELECT (SELECT lane FROM queuety_lanes WHERE lane > found.lane ORDER BY lane LIMIT 1)
+        FROM found WHERE found.lane IS NOT NULL
     )
-    SELECT lane, (SELECT min(rank) FROM queuety_lanes l WHERE l.lane = found.lane) FROM found WHERE lane IS NOT NULL"""
+    SELECT lane, (SELECT rank FROM queuety_lanes l WHERE l.lane = found.lane ORDER BY rank LIMIT 1)
+    FROM found WHERE lane IS NOT NULL"""
 NOTABLE_RECORDS: Final = f"""
     SELECT name, due, closed_until, value FROM queuety_records WHERE name = '{POLICY}'
     UNION ALL SELECT name, due, closed_until, '' FROM queuety_records WHERE name > '{WORKER}' AND name < '{WORKER}~'
