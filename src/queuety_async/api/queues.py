@@ -9,9 +9,15 @@ from queuety_async.core import lanes, queues, tasks
 from queuety_async.core.records import POLICY
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
 
+
+def _under(prefix: str) -> str:
+    return f"(lane > '{prefix}' AND lane < '{chr(ord(prefix) + 1)}')"
+
+
+_WANTING_A_SLOT = " OR ".join(map(_under, (lanes.READY, lanes.LIMITED, lanes.SOLO)))
 # Each part reads index ranges of unfinished or failed runs, so completed ones cost nothing however many there are.
 _COUNTS = f"""
-    SELECT 'ready', lane, count(*) FROM queuety_lanes WHERE lane < '{lanes.TIMER}' GROUP BY lane
+    SELECT 'ready', lane, count(*) FROM queuety_lanes WHERE {_WANTING_A_SLOT} GROUP BY lane
     UNION ALL
     SELECT status, queue, count(*) FROM queuety_runs
     WHERE status IN ('failed', 'paused', 'waiting_for_signal', 'waiting_for_timer', 'waiting_for_workflows')
@@ -19,9 +25,9 @@ _COUNTS = f"""
     UNION ALL
     SELECT 'backing_off', queue, count(*) FROM queuety_runs WHERE id IN (
         SELECT id FROM queuety_runs WHERE status = 'running'
-        EXCEPT SELECT run FROM queuety_lanes WHERE lane < '{lanes.TIMER}' OR lane > '{lanes.WORKER}'
+        EXCEPT SELECT run FROM queuety_lanes WHERE {_WANTING_A_SLOT} OR {_under(lanes.WORKER)}
     ) GROUP BY queue"""
-_CLAIMED = f"SELECT DISTINCT run FROM queuety_lanes WHERE lane > '{lanes.WORKER}'"
+_CLAIMED = f"SELECT DISTINCT run FROM queuety_lanes WHERE {_under(lanes.WORKER)}"
 
 
 class CostBudget(BaseModel):
@@ -68,7 +74,8 @@ class Queues:
     async def set_budget(self, name: str, cost_units: int | None, per: Duration | None = None) -> None:
         """Bound the declared cost that runs at once from a queue, or with `per`, that starts in any such period.
 
-        `None` lifts the budget. A call that alone costs more than the budget fails its run.
+        `None` lifts the budget. A call that alone costs more than the budget fails its run. Calls that were
+        already running when a budget was first set do not count against it.
         """
         await self._set_budget("queue:" + check(NAME, name, "queue"), cost_units, per)
 

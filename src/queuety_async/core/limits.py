@@ -93,8 +93,8 @@ def admit(tx: Tx, run: Run, task: Task, shared: list[Limit]) -> bool:
         # Closed for one is closed for all, or a stream of light calls would starve a heavy one.
         closed = record.closed_until and record.closed_until > tx.now
         until = record.closed_until if closed else _closed_until(tx, record, limit)
-        # Room that has just come free belongs to those who queued for it.
-        if until or (limit.name in tx.reopened and not queued_at):
+        # Room that has just come free goes to the head of the lane in the next commit, not to whoever freed it.
+        if until or limit.name in tx.reopened:
             if until:
                 record.closed_until = until
             if queued_at:
