@@ -1,0 +1,1 @@
+"""Proof under faults: generated workflows, a seeded simulation, and real processes that are killed."""

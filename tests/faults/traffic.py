@@ -1,0 +1,156 @@
+"""What users do to a runtime, through the public API. Each call's verdict is noted for the audit."""
+
+import contextlib
+import json
+
+from faults import handlers, workflows
+from faults.audit import digest
+from queuety_async import (
+    BudgetExceeded,
+    InvalidTransition,
+    NotRunning,
+    OutcomeUnknown,
+    StoreUnavailable,
+    WorkflowCancelled,
+    WorkflowFailed,
+)
+
+REFUSALS = (BudgetExceeded, InvalidTransition, NotRunning, StoreUnavailable)
+UNFINISHED = "SELECT id, status FROM queuety_runs WHERE ended_at IS NULL ORDER BY id"
+ANYTHING_OPEN = """
+    SELECT 1 FROM queuety_runs WHERE ended_at IS NULL UNION SELECT 1 FROM queuety_lanes
+    UNION SELECT 1 FROM queuety_records WHERE name LIKE 'schedule:%'"""
+QUEUES = ("default", "other")
+_SWITCHES = "SELECT name, value FROM queuety_records WHERE name = 'policy' OR name LIKE 'schedule:%' ORDER BY name"
+
+
+class Traffic:
+    def __init__(self, random, runs=(), orders=0):
+        self.random = random
+        self.runs = [*runs]
+        self._orders = orders
+
+    async def act(self, q, witness, action=None):
+        """Make a call, by default a random one, and put up with a refusal."""
+        actions = [self.dispatch] * 4 + [self.job] * 2 + [self.jobs, self.schedule]
+        if self.runs:
+            actions += [self.signal, self.cancel, self.pause, self.retry, self.retry, self.raise_limits, self.queue]
+        with contextlib.suppress(*REFUSALS):
+            await (action or self.random.choice(actions))(q, witness)
+
+    def _pick(self):
+        # Now and then a neighbouring id, which is often a child.
+        return self.random.choice(self.runs[-8:]) - self.random.choice((0, 0, 0, 1)) or 1
+
+    @contextlib.contextmanager
+    def _noting_refusal(self, witness, token):
+        """Only `OutcomeUnknown` leaves it open whether the call took effect."""
+        try:
+            yield
+        except REFUSALS as error:
+            if not isinstance(error, OutcomeUnknown):
+                witness.note("refused", token)
+            raise
+
+    async def _place(self, q, witness, target, **options):
+        random = self.random
+        self._orders += 1
+        token, key = f"order-{witness.nonce()}", random.choice((None, f"key-{self._orders // 2}"))
+        peers = random.sample(self.runs[-8:], min(len(self.runs), 2))
+        payload = workflows.payload(random) | {"order": token, "peers": peers}
+        with self._noting_refusal(witness, token):
+            run_id = await q.dispatch(target, payload, idempotency_key=key, **options)
+        witness.note("dispatched", run_id, token, key, "unique" in options)
+        self.runs.append(run_id)
+
+    async def dispatch(self, q, witness):
+        await self._place(q, witness, workflows.workflow(self.random))
+
+    async def job(self, q, witness):
+        random = self.random
+        options = [{}, {"delay": 0.2}, {"unique": "one"}, {"priority": "urgent"}, {"after": self.runs[-2:]}]
+        target = random.choice((*handlers.WORKERS, "faults.plain"))
+        await self._place(q, witness, target, **random.choice(options))
+
+    async def signal(self, q, witness, run_id=None, name=None):
+        token, run_id = f"signal-{witness.nonce()}", run_id or self._pick()
+        with self._noting_refusal(witness, token), contextlib.suppress(LookupError):
+            await q.signal(run_id, name or self.random.choice((*workflows.SIGNALS, "tool")), {"sent": token})
+            witness.note("signalled", run_id, token)
+
+    async def cancel(self, q, witness):
+        run_id, cascade = self._pick(), self.random.random() < 0.5
+        with contextlib.suppress(LookupError):
+            await q.cancel_workflow(run_id, cascade=cascade)
+            witness.note("cancelled", run_id, cascade)
+
+    async def pause(self, q, witness):
+        with contextlib.suppress(LookupError):
+            await q.pause_workflow(self._pick())
+
+    async def retry(self, q, witness):
+        await q.retry_workflow(self.random.choice(self.runs[-8:]), **self._higher_limits())
+
+    async def raise_limits(self, q, witness):
+        await q.set_limits(self.random.choice(self.runs[-8:]), **self._higher_limits())
+
+    async def queue(self, q, witness):
+        random = self.random
+        if random.random() < 0.4:
+            await q.queues.pause(random.choice(QUEUES))
+        else:
+            # Not on the default queue, where a handler holding the budget may wait for a job that needs it.
+            await q.queues.set_budget("other", random.choice((None, 4)), per=random.choice((None, 0.1)))
+
+    async def jobs(self, q, witness):
+        random = self.random
+        tokens = [f"order-{witness.nonce()}" for _ in range(random.randint(1, 3))]
+        jobs = [(random.choice(handlers.WORKERS), workflows.payload(random) | {"order": token}) for token in tokens]
+        callbacks = {role: handlers.plain for role in ("then", "catch", "finally_") if random.random() < 0.5}
+        witness.note("grouped", tokens, False)
+        if random.random() < 0.3:
+            self.runs.append(await q.chain(jobs))
+        else:
+            self.runs.append(await q.create_batch(jobs, allow_failures=random.random() < 0.5, **callbacks))
+        witness.note("grouped", tokens, True)
+
+    async def schedule(self, q, witness):
+        choose, name = self.random.choice, f"schedule-{witness.nonce()}"
+        policies = {"overlap": choose(("allow", "skip", "buffer")), "catch_up": choose(("latest", "all"))}
+        await q.schedules.add(name, handlers.flaky, {"schedule": name}, every=0.25, **policies)
+
+    def _higher_limits(self):
+        return {name: None for name in workflows.LIMITS if self.random.random() < 0.5}
+
+    async def follow(self, q, witness, run_id):
+        """Wait for a run's end, as a request handler would."""
+        with contextlib.suppress(WorkflowFailed, WorkflowCancelled, NotRunning):
+            witness.note("result", run_id, digest(await q.result(run_id)))
+
+    async def attend(self, q, witness):
+        """Give each run what only a person can. Others are not touched, so a lost wake-up stays lost."""
+        for name, value in await q._engine.store.read(_SWITCHES):
+            if name != "policy":
+                await q.schedules.remove(name.removeprefix("schedule:"))
+            for queue in json.loads(value).get("paused", ()):
+                await q.queues.resume(queue)
+        for run_id, status in await q._engine.store.read(UNFINISHED):
+            with contextlib.suppress(InvalidTransition):
+                try:
+                    if status == "paused":
+                        await q.resume_workflow(run_id)
+                    elif status == "waiting_for_signal":
+                        await self._answer(q, witness, await q.workflow_status(run_id))
+                except BudgetExceeded:
+                    await q.set_limits(run_id, max_transitions=None, max_state_bytes=None, max_for_each_items=None)
+
+    async def _answer(self, q, witness, info):
+        details = info.wait_details or {}
+        if details.get("gate") == "input":
+            await q.submit_workflow_input(info.workflow_id, {"text": "hello"}, token=info.wait_token)
+        elif details.get("gate"):
+            answer = q.approve_workflow if self.random.random() < 0.8 else q.reject_workflow
+            await answer(info.workflow_id, token=info.wait_token)
+        elif info.wait_type == "signal" and not details["until"]:
+            for name in details["remaining"]:
+                await self.signal(q, witness, info.workflow_id, name)
