@@ -37,7 +37,7 @@ class MemoryQueuety(Queuety):
         *,
         deps: Any = None,
         now: datetime | None = None,
-        overrides: Mapping[Function | str, Function] | None = None,
+        overrides: Mapping[Any, Function] | None = None,
         timeout: Duration = 30,
         **options: Any,
     ) -> None:
