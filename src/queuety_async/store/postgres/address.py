@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 _HOST = r"(\[[^\]]+\]|[^:,\[\]]*)(:\d{1,5})?"
+_CREDENTIALS = ("user", "password", "sslpassword")
 _LONGEST_NAME = 63
 
 
@@ -22,8 +23,10 @@ def _parse(url: str) -> Address:
     options = parse_qsl(parts.query, keep_blank_values=True, strict_parsing=True)
     hosts = parts.netloc.split("@", 1)[-1]
     # With a reserved character in the password, the rest of it would be taken for a host or a name, and shown.
-    stray = "@" in hosts + parts.path + "".join(name for name, _ in options) or "#" in url
-    if stray or not re.fullmatch(f"{_HOST}(,{_HOST})*", hosts):
+    shown = [hosts, parts.path, *(name for name, _ in options)]
+    if "@" not in parts.netloc:
+        shown += [value for name, value in options if name not in _CREDENTIALS]
+    if "#" in url or "@" in "".join(shown) or not re.fullmatch(f"{_HOST}(,{_HOST})*", hosts):
         raise ValueError
     query = urlencode([option for option in options if option[0] != "schema"])
     dsn = f"postgresql://{parts.netloc}{parts.path}?{query}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
@@ -23,6 +24,7 @@ PLANNER: Final = (
     "enable_bitmapscan = off",
     "enable_hashjoin = off",
     "enable_mergejoin = off",
+    "enable_sort = off",
     "jit = off",
 )
 """A plan is made once and kept, so it must be one that is still right when an empty table has grown."""
@@ -136,7 +138,8 @@ class Connection:
                 if len(self._statements) >= _STATEMENTS_KEPT:
                     del self._statements[next(iter(self._statements))]
                 # The driver parses a statement with an empty name again at each use, on whichever server.
-                statement = self._statements[sql] = await driver.prepare(sql, name=None if self.direct else "")
+                name = f"queuety_{uuid.uuid4().hex}" if self.direct else ""
+                statement = self._statements[sql] = await driver.prepare(sql, name=name)
             return await statement.fetch(*parameters)
 
         rows: Sequence[Row] = await self.use(work, timeout)
@@ -151,6 +154,22 @@ class Connection:
             if isinstance(lost, Silent) or not was_connected:
                 raise
         return await self.fetch(sql, parameters, timeout)
+
+    async def read(self, sql: str, parameters: Sequence[Any]) -> Sequence[Row]:
+        """`query`, outside any transaction."""
+        if not self.connected:
+            await self._connect()
+        if self.direct or "LIMIT $" not in sql:
+            return await self.query(sql, parameters)
+        # Listings have several indexes to choose from, so behind a pooler they are worth two more round trips.
+        await self.script("BEGIN;" + "".join(f"SET LOCAL {setting};" for setting in PLANNER))
+        try:
+            rows = await self.fetch(sql, parameters)
+        except Conflict:
+            self.drop()
+            raise
+        await self.script("COMMIT")
+        return rows
 
     async def script(self, sql: str, timeout: float = PATIENCE) -> None:
         """Several statements in one round trip."""
@@ -177,12 +196,12 @@ class Pool:
         self._idle = [*self._all]
         self._free = asyncio.Semaphore(size)
 
-    async def query(self, sql: str, parameters: Sequence[Any] = ()) -> Sequence[Row]:
+    async def read(self, sql: str, parameters: Sequence[Any]) -> Sequence[Row]:
         try:
             async with asyncio.timeout(PATIENCE), self._free:
                 connection = self._idle.pop()
                 try:
-                    return await connection.query(sql, parameters)
+                    return await connection.read(sql, parameters)
                 finally:
                     self._idle.append(connection)
         except (TimeoutError, Conflict):

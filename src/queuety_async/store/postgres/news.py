@@ -8,10 +8,12 @@ the commits of the whole server take turns.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import hashlib
 import time
 from collections.abc import Callable
+from typing import Any
+
+import asyncpg
 
 from queuety_async.errors import StoreUnavailable
 from queuety_async.store.interface import Conflict
@@ -21,10 +23,15 @@ from queuety_async.store.postgres.connection import Connection
 
 _SEND = "SELECT nextval('queuety_news'), pg_notify($1, $2)"
 _COUNTER = "SELECT last_value - (NOT is_called)::int FROM queuety_news"
-_STILL_OPEN = "SELECT id FROM unnest($1::text::int8[]) id WHERE txid_status(id) = 'in progress'"
+_STILL_OPEN = """
+    SELECT id FROM unnest($1::text::int8[]) id WHERE NOT txid_visible_in_snapshot(id, txid_current_snapshot())"""
 
-_BETWEEN_HINTS = 0.01
+_SHORTEST_GAP = 0.004
+_LONGEST_GAP = 0.032
+"""Seconds between hints. The gap widens while this process keeps committing and no other does."""
 _POLL = 0.06
+_WATCH = 0.02
+"""Seconds between looks at the open transactions of callers."""
 _WHILE_LISTENING = 2.0
 """Seconds between reads of the counter that only show whether the listening connection still works."""
 _AFTER_FAULT = 0.25
@@ -42,6 +49,7 @@ class News:
         self._wake = asyncio.Event()
         self._counter = -1
         self._unsent = False
+        self._gap = _SHORTEST_GAP
         self._due_at = 0.0
         self._transactions: set[int] = set()
         self._stopping = False
@@ -61,8 +69,9 @@ class News:
 
     def announce_after(self, transaction: int) -> None:
         """Tell every process, this one too, once a caller's own transaction has ended."""
+        if not self._transactions:
+            self._wake.set()
         self._transactions.add(transaction)
-        self._wake.set()
 
     async def flush(self) -> None:
         """Send the last hint and end."""
@@ -76,7 +85,8 @@ class News:
         self._connection.close()
         await asyncio.wait([self._task])
 
-    def _heard(self, *_: object) -> None:
+    def _heard(self) -> None:
+        self._gap = _SHORTEST_GAP
         self._due_at = 0.0
         self._on_news()
 
@@ -89,24 +99,31 @@ class News:
         while True:
             self._wake.clear()
             last = self._stopping
-            rest = _AFTER_FAULT
-            with contextlib.suppress(StoreUnavailable, Conflict, ValueError):
+            try:
                 await self._exchange()
-                rest = _BETWEEN_HINTS if self._transactions else 0
+            except (StoreUnavailable, Conflict):
+                if self._stopping:
+                    return
+                await asyncio.sleep(_AFTER_FAULT)
+                continue
             if last:
                 return
-            if rest and not self._stopping:
-                await asyncio.sleep(rest)
-            elif not self._stopping:
-                timer = loop.call_later(_WHILE_LISTENING if self._connection.direct else _POLL, self._wake.set)
+            rest = _WATCH if self._transactions else _WHILE_LISTENING if self._connection.direct else _POLL
+            timer = loop.call_later(rest, self._wake.set)
+            try:
                 await self._wake.wait()
+            finally:
                 timer.cancel()
 
     async def _listen(self) -> None:
         connection = self._connection
-        await connection.use(lambda driver: asyncio.sleep(0, driver.add_termination_listener(self._disconnected)))
-        if connection.direct:
-            await connection.use(lambda driver: driver.add_listener(self._channel, self._notified))
+
+        async def subscribe(driver: asyncpg.Connection[Any]) -> None:
+            driver.add_termination_listener(self._disconnected)
+            if connection.direct:
+                await driver.add_listener(self._channel, self._notified)
+
+        await connection.use(subscribe)
         self._heard()
 
     def _disconnected(self, connection: object) -> None:
@@ -129,4 +146,5 @@ class News:
             self._heard()
         self._counter = counter
         if sending and not self._stopping:
-            await asyncio.sleep(_BETWEEN_HINTS)
+            await asyncio.sleep(self._gap)
+            self._gap = min(2 * self._gap, _LONGEST_GAP) if self._unsent else _SHORTEST_GAP

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
 import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
@@ -95,7 +94,7 @@ class PostgresStore(Store):
         await self._news.flush()
 
     async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
-        return await self._readers.query(*dialect.translate(sql, self._schema, parameters))
+        return await self._readers.read(*dialect.translate(sql, self._schema, parameters))
 
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
         # If the server has ended the transaction, this goes on without its locks. `commit` checks everything.
@@ -201,7 +200,7 @@ class _Borrowed(PostgresStore):
     """Reads and commits through a caller's connection, and leaves its settings and its transaction as they were."""
 
     def __init__(self, store: PostgresStore, connection: Any) -> None:
-        self.__dict__ = copy.copy(store.__dict__)
+        vars(self).update(vars(store))
         self._connection = connection
 
     async def _run(self, sql: str, parameters: Sequence[Any], timeout: float = PATIENCE) -> Sequence[Row]:
@@ -218,7 +217,7 @@ class _Borrowed(PostgresStore):
         """Apart, or the caller's transaction would hold up every other dispatch of the same workflow."""
         now, trusted = time.monotonic(), self._definitions
         if lacking := {key: each for key, each in changes.definitions.items() if trusted.get(key, now) <= now}:
-            await self._readers.query(*writing.committing(self._schema, Changes(definitions=lacking))[:2])
+            await self._readers.read(*writing.committing(self._schema, Changes(definitions=lacking))[:2])
             if len(trusted) > _DEFINITIONS_KEPT:
                 trusted.clear()
             trusted.update(dict.fromkeys(lacking, now + DEFINITION_TRUST))

@@ -46,17 +46,19 @@ class _Part(NamedTuple):
         return f"IF {self.name}_1 IS NOT NULL THEN {self.sql.format(rows=f'unnest({arrays}) v({names})')}; END IF;"
 
 
-def _update(name: str, width: int) -> _Part:
-    columns = ", ".join(f"{column} = c{n}" for n, column in enumerate(RunRow._fields[1:width], 2))
-    return _Part(name, _RUN_TYPES[:width], f"UPDATE queuety_runs SET {columns} FROM {{rows}} WHERE id = c1")
-
-
 def _insert(name: str, types: str, table: str, otherwise: str = "") -> _Part:
     return _Part(name, types, f"INSERT INTO {table} SELECT * FROM {{rows}} ORDER BY c1 {otherwise}")
 
 
 def _replacing(key: str, *columns: str) -> str:
     return f"ON CONFLICT ({key}) DO UPDATE SET " + ", ".join(f"{column} = excluded.{column}" for column in columns)
+
+
+def _update(name: str, width: int) -> _Part:
+    """Written as an insert that always conflicts: planned on a small table, a join would read all of it."""
+    unused = ", ".join("''" if kind == "t" else "0" for kind in _RUN_TYPES[width:])
+    replacing = _replacing("id", *RunRow._fields[1:width])
+    return _Part(name, _RUN_TYPES[:width], f"INSERT INTO queuety_runs SELECT *, {unused} FROM {{rows}} {replacing}")
 
 
 # A record that does not exist is locked by inserting it and deleting it again: whoever would create it waits.
@@ -77,6 +79,8 @@ _CHECKS = (
             WHERE r.version = c2
         ) THEN RETURN false; END IF""",
     ),
+    # A crash of the server takes back the ids that it gave out and that no commit had used.
+    _Part("last_id", "i", "IF last_id_1[1] > (SELECT last_value FROM queuety_ids) THEN RETURN false; END IF"),
     _Part(
         "check_records",
         "ti",
@@ -91,7 +95,12 @@ _WRITES = (
     _update("moves", 9),
     _insert("inserts", _RUN_TYPES, "queuety_runs"),
     _Part("journal", "iit", "INSERT INTO queuety_journal SELECT * FROM {rows}"),
-    _Part("lanes_removed", "tii", "DELETE FROM queuety_lanes USING {rows} WHERE (lane, rank, run) = (c1, c2, c3)"),
+    _Part(
+        "lanes_removed",
+        "tii",
+        """DELETE FROM queuety_lanes WHERE ctid = ANY(ARRAY(
+            SELECT (SELECT ctid FROM queuety_lanes WHERE (lane, rank, run) = (c1, c2, c3)) FROM {rows}))""",
+    ),
     _Part("lanes_added", "tii", "INSERT INTO queuety_lanes SELECT * FROM {rows}"),
     _insert("record_puts", "titff", "queuety_records", _replacing("name", "version", "value", "due", "closed_until")),
     _Part("record_deletes", "t", "DELETE FROM queuety_records WHERE name = ANY(record_deletes_1)"),
@@ -187,6 +196,7 @@ def _rows(changes: Changes) -> dict[str, Sequence[Sequence[Any]]]:
     return {
         "lock_records": [(name,) for name in changes.record_checks if name != POLICY or writes_policy],
         "check_runs": sorted([*expected, *changes.checks.items(), *changes.deletes.items()]),
+        "last_id": [(max(row[0] for row in changes.inserts),)] if changes.inserts else [],
         "check_records": [*changes.record_checks.items()],
         "keys": changes.keys,
         "definitions": [(key, time.time(), each.canonical) for key, each in changes.definitions.items()],
