@@ -1,0 +1,122 @@
+"""A run as its header alone tells it, so that reading it costs the same however large the run has grown."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from queuety_async.api.info import WorkflowInfo, moment
+from queuety_async.core import signals, tasks
+from queuety_async.core.run import HUMAN_GATES, Run, Wait
+from queuety_async.definition.mermaid import edges
+from queuety_async.definition.values import decode
+
+
+class Reading(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class StepOutline(Reading):
+    """One step of a definition."""
+
+    name: str
+    kind: str
+    """`then`, `parallel`, `for_each`, `repeat`, `delay`, `start`, `nested`, `wait_runs`, `wait_signals`, `gate`,
+    `batch` or `state`."""
+    jumps: list[tuple[int, str]]
+    """The index of each step it may lead to, with the reason if it is not simply the next. The end is the last + 1."""
+
+
+class GateInfo(Reading):
+    """A human gate that is open."""
+
+    workflow_id: int
+    name: str
+    step: str | None
+    gate: str
+    """`approval`, `decision` or `input`."""
+    token: str
+    """Pins an answer to this visit of the gate."""
+    request: Any
+    """What the handler passed to `ctx.wait_for_decision`."""
+    since: datetime
+    until: datetime | None
+
+
+class Pending(Reading):
+    """An attempt or a wait of the current step that has not ended."""
+
+    kind: str
+    """`running`, `queued` or `backoff` for an attempt; `signal`, `gate`, `workflow` or `timer` for a wait."""
+    names: list[str]
+    """The handler, or the signals or gate waited for."""
+    branch: int | None = None
+    attempt: int | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    ended: int = 0
+    total: int = 0
+    """Of a wait for workflows: how many have ended, and how many there are."""
+
+
+class WorkflowOutline(Reading):
+    """A run without its state: where it stands in its definition, and what it is doing now."""
+
+    info: WorkflowInfo
+    """As from `list_workflows(brief=True)`."""
+    steps: list[StepOutline]
+    pending: list[Pending]
+    gates: int
+    """How many gates are open; `open_gates` describes them."""
+    compensated: bool
+
+
+def gate_of(run: Run, wait: Wait) -> GateInfo:
+    return GateInfo(
+        workflow_id=run.id,
+        name=run.definition.name,
+        step=run.definition.step_name(run.step),
+        gate=str(wait.gate),
+        token=wait.token,
+        request=decode(run.data.get(signals.REQUESTS, wait.token) or b"null"),
+        since=datetime.fromtimestamp(wait.since, UTC),
+        until=moment(wait.until),
+    )
+
+
+def _pending(run: Run) -> list[Pending]:
+    backing_off = [task for task in run.idle if task.due is not None]
+    groups = {"running": [*run.claimed.values()], "queued": run.ready, "backoff": backing_off}
+    attempts = [
+        Pending(
+            kind=kind,
+            # Which compensation or hook a task runs is kept with the run's data, not in its header.
+            names=[task.role if run.outcome else tasks.call_of(run, task).handler],
+            branch=tasks.branch_of(task),
+            attempt=task.attempt,
+            until=moment(task.due),
+        )
+        for kind, group in groups.items()
+        for task in group
+    ]
+    return attempts + [
+        Pending(
+            kind="gate" if wait.gate in HUMAN_GATES else wait.type,
+            names=wait.names or [],
+            since=moment(wait.since),
+            until=moment(wait.until),
+            ended=wait.succeeded + wait.failed,
+            total=wait.total,
+        )
+        for wait in run.waits
+    ]
+
+
+def outline(run: Run, info: WorkflowInfo) -> WorkflowOutline:
+    steps = [StepOutline(name=step.name, kind=step.kind, jumps=[]) for step in run.definition.steps]
+    for source, target, label in edges(run.definition):
+        steps[source].jumps.append((target, label))
+    gates = sum(wait.gate in HUMAN_GATES for wait in run.waits)
+    return WorkflowOutline(info=info, steps=steps, pending=_pending(run), gates=gates, compensated=run.compensated)

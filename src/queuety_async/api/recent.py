@@ -1,0 +1,126 @@
+"""The newest part of a run's journal, read backwards within a fixed allowance of work."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Final
+
+from pydantic_core import from_json, to_json
+
+from queuety_async.api import past, timeline
+from queuety_async.api.outline import Reading
+from queuety_async.api.timeline import TimelineEvent, _Translator
+from queuety_async.core.data import STATE
+from queuety_async.core.run import Run
+from queuety_async.core.steps.for_each import OUTPUTS
+from queuety_async.store.interface import Row
+from queuety_async.store.queries import ENTRY_PAGE, Loader
+
+EXCERPT: Final = 2000
+"""Characters of JSON kept of each value."""
+
+_PAGE_BYTES = 250_000
+
+
+class RecentEvents(Reading):
+    """The end of a run's timeline, or of the part before a cursor."""
+
+    events: list[TimelineEvent]
+    """Oldest first."""
+    shortened: set[str]
+    """The cursors of the events in which a long value was cut short."""
+    before: str | None
+    """Pass it as `before` to read further back; `None` once the dispatch is reached."""
+
+
+@dataclass(slots=True)
+class Allowance:
+    """How much more of the journal one call may read, and how many entries to ask for next."""
+
+    entries: int = 4000
+    size: int = 1_500_000
+    page: int = 4
+
+    @property
+    def left(self) -> bool:
+        return self.entries > 0 and self.size > 0
+
+    def spend(self, rows: Sequence[Row]) -> None:
+        """Count rows that end with an entry. Pages grow while entries are small: one may be of megabytes."""
+        size = sum(len(row[-1]) for row in rows)
+        self.entries -= len(rows)
+        self.size -= size
+        self.page = max(1, min(self.page * 4, 1000, _PAGE_BYTES * len(rows) // (size + 1)))
+
+
+async def backwards(
+    reader: Loader, run_id: int, last: int, allowance: Allowance
+) -> AsyncGenerator[tuple[int, list[Any]]]:
+    """A run's entries from `last` down, each with its events, while the allowance lasts."""
+    while last > 0 and allowance.left:
+        first = last - allowance.page + 1
+        rows = await reader.fetch(ENTRY_PAGE, run_id, first, last)
+        allowance.spend(rows)
+        for seq, entry in reversed(rows):
+            yield seq, from_json(entry)
+        last = first - 1 if rows else 0
+
+
+def beginning(text: str | bytes, length: int) -> Any:
+    """As much of a JSON value as its first characters hold."""
+    return from_json(text[:length], allow_partial="trailing-strings")
+
+
+def _excerpt(text: str) -> str:
+    return text if len(text) <= EXCERPT else to_json(beginning(text, EXCERPT)).decode()
+
+
+def _shortened(op: list[Any]) -> list[Any]:
+    """A change that can be shown in bounded time, and without the value it changes."""
+    if len(op) < 3:
+        return op
+    space, key, text = op[:3]
+    if len(op) == 3:
+        return [space, key, _excerpt(text)]
+    opening = '"' if text[-1] == '"' else {"]": "[", "}": "{"}.get(text[-1]) if text[0] == "," else None
+    if opening is None:
+        return [space, key, to_json("…" + text[:EXCERPT]).decode()]  # It goes on from the middle of a member.
+    comma = "," * (opening != '"')
+    return [space, key, comma + _excerpt(opening + text.removeprefix(comma))[1:], 1]
+
+
+def _is_news(event: past.Event) -> bool:
+    if event[0] == "data":
+        return any(op[0] == STATE and len(op) > 1 and op[1][:1] != "_" for op in event[2])
+    return event[0] not in ("snapshot", "chunks")
+
+
+async def read(reader: Loader, run: Run, before: str | None, limit: int, chunks: bool) -> RecentEvents:
+    end = (run.version + 1, 0) if before is None else timeline.position_of(before)
+    found: list[tuple[past.Position, past.Event]] = []
+    reached, count = end, 0
+    async with aclosing(backwards(reader, run.id, min(end[0], run.version), Allowance())) as entries:
+        async for seq, events in entries:
+            for index in reversed(range(min(len(events), end[1]) if seq == end[0] else len(events))):
+                event = events[index]
+                if count < limit:
+                    reached = (seq, index)
+                    if event[0] == "chunks" if chunks else _is_news(event):
+                        found.append((reached, event))
+                        count += len(event[7]) if chunks else 1
+            if count >= limit:
+                break
+            reached = (seq, 0)
+    recent = RecentEvents(events=[], shortened=set(), before="{}-{}".format(*reached) if reached > (1, 0) else None)
+    translator = _Translator(run.definition)
+    for position, (kind, at, ops, *fields) in reversed(found):
+        ops = [op for op in ops if op[0] in (STATE, OUTPUTS)]
+        short = [*map(_shortened, ops)]
+        event = [kind, at, short, *fields]
+        translator.follow(event)
+        recent.events.append(translator.translate(position, event))
+        if short != ops:
+            recent.shortened.add(recent.events[-1].cursor)
+    return recent

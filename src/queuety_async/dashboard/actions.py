@@ -1,0 +1,93 @@
+"""The forms that change something. Each is one public call."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import parse_qsl
+
+from pydantic import TypeAdapter
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+
+from queuety_async.app import Queuety
+from queuety_async.dashboard import rendering
+
+_LARGEST_FORM = 2**20
+_NUMBERS = TypeAdapter(dict[str, int])
+
+
+async def _form(request: Request) -> dict[str, str]:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > _LARGEST_FORM:
+            raise HTTPException(413, "A form takes at most 1 MiB. Send larger data through the API.")
+    # Browsers send each line break as CRLF, whatever was typed.
+    return {name: value.replace("\r\n", "\n") for name, value in parse_qsl(body.decode(), errors="strict")}
+
+
+def _data(form: dict[str, str]) -> Any:
+    typed = form.get("data", "")
+    if not typed.strip():
+        return None
+    if form.get("format") == "text":
+        return typed
+    try:
+        return from_json(typed, allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(f"That is not JSON: {error}. Text needs double quotes.") from None
+
+
+def _required(form: dict[str, str], name: str) -> str:
+    if name not in form:
+        raise ValueError(f"The form needs a {name}.")
+    return form[name]
+
+
+def _limits(form: dict[str, str]) -> dict[str, int]:
+    return _NUMBERS.validate_python(form)
+
+
+def _done(request: Request, path: str) -> Response:
+    address = rendering.link(request, path)
+    return PlainTextResponse(address) if rendering.wants_text(request) else RedirectResponse(address, 303)
+
+
+async def on_run(q: Queuety, request: Request) -> Response:
+    run_id, form = request.path_params["id"], await _form(request)
+    answers = {"approve": q.approve_workflow, "reject": q.reject_workflow, "input": q.submit_workflow_input}
+    match action := request.path_params["action"]:
+        case "approve" | "reject" | "input":
+            # Never without the token, or an old tab could approve a draft that it has not shown.
+            await answers[action](run_id, _data(form), token=_required(form, "gate"))
+        case "signal":
+            await q.signal(run_id, _required(form, "name"), _data(form))
+        case "retry":
+            await q.retry_workflow(run_id, **_limits(form))
+        case "limits":
+            await q.set_limits(run_id, **_limits(form))
+        case "cancel":
+            await q.cancel_workflow(run_id, cascade="cascade" in form)
+        case "pause":
+            await q.pause_workflow(run_id)
+        case "resume":
+            await q.resume_workflow(run_id)
+        case "fork":
+            state = _data(form)
+            if not isinstance(state, dict | None):
+                raise ValueError('The state to merge is a JSON object, as in {"key": "value"}.')
+            step = _NUMBERS.validate_python({"step": form["step"]})["step"] if "step" in form else None
+            run_id = await q.fork_workflow(run_id, at_step=step, state=state)
+        case _:
+            raise HTTPException(404, "There is no such action.")
+    return _done(request, "/inbox" if request.query_params.get("from") == "inbox" else f"/runs/{run_id}")
+
+
+async def on_queue(q: Queuety, request: Request) -> Response:
+    action = {"pause": q.queues.pause, "resume": q.queues.resume}.get(request.path_params["action"])
+    if action is None:
+        raise HTTPException(404, "There is no such action.")
+    await action(request.query_params.get("name", ""))
+    return _done(request, "/queues")

@@ -1,0 +1,141 @@
+"""Lays out attempts and waits as bars on one time axis."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+from queuety_async.api.info import WorkflowInfo
+from queuety_async.api.outline import Pending
+from queuety_async.api.timeline import TimelineEvent
+
+_MOST_PENDING = 20
+_OUTCOMES = {"ok": "completed", "failed": "failed", "crashed": "failed", "parked": "waiting"}
+_WAITS = ("signal", "gate", "workflow", "timer")
+
+
+@dataclass(slots=True)
+class Bar:
+    key: str
+    step: str | None
+    tone: str
+    start: datetime
+    end: datetime
+    note: str = ""
+    branch: int | None = None
+    is_wait: bool = False
+    is_open: bool = False
+    cost: int = 0
+    details: dict[str, Any] = field(default_factory=dict)
+    transition: TimelineEvent | None = None
+    left: float = 0
+    width: float = 0
+    """Percentages of the axis."""
+
+
+@dataclass(slots=True)
+class Waterfall:
+    bars: list[Bar]
+    ticks: list[float]
+    """Seconds from the first bar, at each quarter of the axis."""
+    squeezed: bool
+    hidden: int
+    """Unfinished attempts and waits that have no bar."""
+
+
+def _ended(events: Sequence[TimelineEvent]) -> list[Bar]:
+    bars: list[Bar] = []
+    charged: Counter[tuple[int, int | None]] = Counter()
+    for event in events:
+        details = event.details
+        if event.kind == "charge":
+            charged[details["visit"], details["branch"]] += details["cost_units"]
+        elif event.kind == "attempt":
+            outcome = details["outcome"]
+            bar = Bar(event.cursor, event.step, _OUTCOMES.get(outcome, "cancelled"), event.at, event.at)
+            bar.start = min(details["started_at"] or event.at, event.at)
+            notes = [
+                details["role"] not in ("step", "branch") and details["role"],
+                details["attempt"] > 1 and f"attempt {details['attempt']}",
+                outcome != "ok" and outcome,
+            ]
+            bar.note, bar.branch, bar.details = ", ".join(filter(None, notes)), details["branch"], details
+            bar.cost = details["cost_units"] + charged.pop((details["visit"], bar.branch), 0)
+            bars.append(bar)
+        elif event.kind == "woke":
+            note = "waited" if details["outcome"] == "done" else details["outcome"]
+            start = min(details["since"], event.at)
+            bars.append(Bar(event.cursor, event.step, "waiting", start, event.at, note, is_wait=True, details=details))
+        elif event.kind == "step":
+            if not bars or bars[-1].details["visit"] != details["visit"] or bars[-1].branch is not None:
+                bars.append(Bar(event.cursor, event.step, "completed", event.at, event.at, details=details))
+            bars[-1].transition = event
+    return bars
+
+
+def _open(number: int, pending: Pending, step: str | None, began: datetime, now: datetime) -> Bar:
+    bar = Bar(f"open-{number}", step, "running", min(pending.since or began, now), now, is_open=True)
+    bar.branch, bar.is_wait = pending.branch, pending.kind != "running"
+    if pending.kind in _WAITS:
+        bar.tone, bar.note = "waiting", f"{pending.ended} of {pending.total} ended" if pending.total else "waiting"
+    else:
+        bar.tone = "running" if pending.kind == "running" else "paused"
+        bar.note = pending.kind if pending.attempt == 1 else f"attempt {pending.attempt}, {pending.kind}"
+    bar.details = {"names": pending.names, "until": pending.until}
+    return bar
+
+
+def _axis(bars: Sequence[Bar]) -> tuple[list[datetime], list[float], bool]:
+    """The moments at which bars begin or end, and where each lies from 0 to 100.
+
+    A gate left open overnight would flatten every attempt, so a stretch in which nothing ran is drawn no
+    longer than half of all the time in which something did.
+    """
+    moments = sorted({moment for bar in bars for moment in (bar.start, bar.end)})
+    change: Counter[datetime] = Counter()
+    for bar in bars:
+        change[bar.start] += not bar.is_wait
+        change[bar.end] -= not bar.is_wait
+    stretches, running = [], 0
+    for start, end in pairwise(moments):
+        running += change[start]
+        stretches.append(((end - start).total_seconds(), running > 0))
+    longest = sum(seconds for seconds, busy in stretches if busy) / 2 or float("inf")
+    places = [0.0]
+    for seconds, busy in stretches:
+        places.append(places[-1] + (seconds if busy else min(seconds, longest)))
+    squeezed = any(not busy and seconds > longest for seconds, busy in stretches)
+    return moments, [100 * place / (places[-1] or 1) for place in places], squeezed
+
+
+def draw(events: Sequence[TimelineEvent], pending: Sequence[Pending], run: WorkflowInfo, now: datetime) -> Waterfall:
+    bars = _ended(events)
+    # When an unfinished attempt was claimed is not stored; its bar begins where the step last moved.
+    moved = [
+        event.at for event in events if event.kind in ("dispatched", "step", "attempt", "woke", "retried", "rewound")
+    ]
+    began = moved[-1] if moved else run.updated_at
+    bars += [_open(n, each, run.current_step_name, began, now) for n, each in enumerate(pending[:_MOST_PENDING])]
+    if not bars:
+        return Waterfall([], [], False, 0)
+    moments, places, squeezed = _axis(bars)
+    place = dict(zip(moments, places, strict=True))
+    for bar in bars:
+        bar.width = round(max(place[bar.end] - place[bar.start], 0.8), 2)
+        bar.left = round(min(place[bar.start], 100 - bar.width), 2)
+
+    def seconds_at(percent: float) -> float:
+        before = bisect_right(places, percent) - 1
+        moment = moments[before]
+        if before + 1 < len(places):
+            moment += (
+                (moments[before + 1] - moment) * (percent - places[before]) / (places[before + 1] - places[before])
+            )
+        return (moment - moments[0]).total_seconds()
+
+    return Waterfall(bars, [*map(seconds_at, (0, 25, 50, 75, 100))], squeezed, len(pending[_MOST_PENDING:]))
