@@ -102,7 +102,7 @@ def _pin(tx: Tx, run: Run, task: Task, amount: int) -> None:
 def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool | str:
     """True if `units` fit now, False if they may later, or the reason why they never will.
 
-    `enclosing` is what the reservations around this request still hold.
+    `enclosing` is what the reservations around this and the task's other waiting requests still hold.
     """
     if not units or not is_limited(run) or not _shortfall(tx, run, units, counting="all"):
         return True
@@ -119,6 +119,11 @@ def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool |
             _pin(tx, ancestor, holder, holder.held + holder.reserved)
     _pin(tx, run, task, max(task.pinned, task.held + min(enclosing, task.reserved)))
     return _shortfall(tx, run, units, counting="pinned") or False
+
+
+def stop_waiting(tx: Tx, run: Run, task: Task, stuck: int) -> None:
+    """A request has its verdict, so only what is `stuck` behind the task's other waiting requests stays pinned."""
+    _pin(tx, run, task, min(task.pinned, task.held + stuck))
 
 
 def unreserve(tx: Tx, run: Run, task: Task, units: int) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final
+
+from pydantic_core import from_json, to_json
 
 from queuety_async.core import attempts, budgets, tasks
 from queuety_async.core.attempts import Claim
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Tx
-from queuety_async.errors import BudgetExceeded, ClaimLost, InvalidPayload
+from queuety_async.errors import ClaimLost, InvalidPayload
 
 PROGRESS: Final = "progress"
+EMITTED: Final = ""
+"""The key, among a task's `once` values, that says where its chunks begin. No handler can choose it."""
 
 
 def _claimed(tx: Tx, claim: Claim) -> tuple[Run, Task]:
@@ -41,15 +45,18 @@ def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | 
     return task.breach
 
 
-def reserve(tx: Tx, claim: Claim, units: int, enclosing: int) -> bool:
-    """Set units aside, or return False if other reservations are in the way for now."""
+def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> bool | str:
+    """Set units aside; or return False if other reservations are in the way for now, or else the refusal.
+
+    `stuck` is held around the attempt's other waiting requests, and `enclosing` around this one alone.
+    """
     run, task = _claimed(tx, claim)
     if task.id in run.revoked:
         raise ClaimLost(f"This attempt at workflow {claim.run} was cancelled.")
-    verdict = bool(run.outcome) or budgets.fits(tx, run, task, units, enclosing)
-    if isinstance(verdict, str):
-        raise BudgetExceeded(verdict)
+    verdict = bool(run.outcome) or budgets.fits(tx, run, task, units, enclosing + stuck)
     if verdict:
+        budgets.stop_waiting(tx, run, task, stuck)
+    if verdict is True:
         task.reserved += units
         budgets.post(tx, run, reserved=units)
     return verdict
@@ -87,8 +94,18 @@ def emit(tx: Tx, claim: Claim, chunks: Sequence[bytes]) -> None:
     found = attempts.find(tx, claim)
     if found and chunks and found[1].id in found[0].claimed:
         run, task = found
-        task.first_chunk = task.first_chunk or run.version + 1
-        tx.log(run, "chunks", task.step, task.visit, tasks.branch_of(task), task.starts, chunks)
+        # Kept with the `once` values, because `retry_workflow` makes a new task for the same visit.
+        space = tasks.memo_space(task)
+        first, emitter, starts, offset = from_json(run.data.get(space, EMITTED) or b"[0,0,0,0]")
+        if (emitter, starts) != (task.id, task.starts):
+            offset += starts if emitter != task.id else 0
+            run.data.put(space, EMITTED, to_json((first or run.version + 1, task.id, task.starts, offset)))
+        tx.log(run, "chunks", task.step, task.visit, tasks.branch_of(task), offset + task.starts, chunks)
+
+
+def first_chunk(memos: Mapping[str, bytes]) -> int:
+    """The version of the run at which this visit first emitted, or 0."""
+    return int(from_json(memos[EMITTED])[0]) if EMITTED in memos else 0
 
 
 def put_artifact(tx: Tx, claim: Claim, key: str, kind: str, form: str, content: bytes, metadata: bytes) -> None:

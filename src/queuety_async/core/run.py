@@ -50,8 +50,6 @@ class Task:
     breach: str | None = None
     limits: list[tuple[str, int]] | None = None
     """The shared limits it occupies, with its weight in each."""
-    first_chunk: int = 0
-    """The version of the run at which it first emitted."""
 
 
 @dataclass(slots=True, eq=False)

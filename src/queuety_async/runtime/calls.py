@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from queuety_async.core import effects
 from queuety_async.core.attempts import Report
 from queuety_async.definition.arguments import CENTURY, explain
 from queuety_async.definition.handlers import REGISTRY, Handler
@@ -52,7 +53,7 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None]) -> Report:
         if attempt.state_position:
             attempt.state = await recall.state_left(attempt)
         if handler.signature.wants_context or handler.middleware or handler.signature.streams:
-            context = Context(attempt, await recall.chunks(attempt) if attempt.task.first_chunk else [])
+            context = Context(attempt, await recall.chunks(attempt) if effects.EMITTED in attempt.memos else [])
         if handler.middleware:
             call_next: Any = functools.partial(_call, attempt, handler, context)
             for middleware in reversed(handler.middleware):

@@ -40,6 +40,7 @@ class Context(Spending, Generic[Deps]):
         self._writer = attempt.engine.writer
         self._capacity = attempt.engine.settings.capacity
         self._keys: set[str] = set()
+        self._requests = set()
         self._calls: set[asyncio.Future[None]] = set()
         self._parking: signals.Request | None = None
         self._buffer: list[bytes] | None = None

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from queuety_async.core import journal, tasks
+from queuety_async.core import effects, journal, tasks
 from queuety_async.core.data import STATE
 from queuety_async.core.events import fields
 from queuety_async.definition.values import decode
@@ -35,7 +35,7 @@ async def state_left(attempt: Attempt) -> Mapping[str, bytes]:
 async def chunks(attempt: Attempt) -> list[Any]:
     """What earlier attempts at this task emitted."""
     task = attempt.task
-    events = journal.events(await _entries(attempt, task.first_chunk, attempt.run.version))
+    events = journal.events(await _entries(attempt, effects.first_chunk(attempt.memos), attempt.run.version))
     batches = [fields(event) for event in events if event[0] == "chunks"]
     ours = [batch for batch in batches if (batch["visit"], batch["branch"]) == (task.visit, tasks.branch_of(task))]
     return [decode(chunk) for batch in ours for chunk in batch["chunks"]]

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from queuety_async.core import effects
+from queuety_async.core.tx import Tx
 from queuety_async.definition.arguments import UNITS, check
 from queuety_async.errors import BudgetExceeded
 from queuety_async.runtime.attempt import Attempt
@@ -22,11 +23,18 @@ class _Reservation:
     left: int
 
 
+@dataclass(slots=True, eq=False)
+class _Request:
+    around: list[_Reservation]
+    verdict: bool | str | None = None
+
+
 _OPEN: ContextVar[tuple[_Reservation, ...]] = ContextVar("queuety_reservations", default=())
 
 
 class Spending:
     _attempt: Attempt
+    _requests: set[_Request]
 
     def _reservations(self) -> list[_Reservation]:
         return [each for each in _OPEN.get() if each.attempt is self._attempt]
@@ -61,13 +69,7 @@ class Spending:
         units = check(UNITS, units, "units")
         attempt = self._attempt
         claim, writer = attempt.claim, attempt.engine.writer
-        enclosing = sum(each.left for each in self._reservations())
-        if not await writer.insist(claim.run, effects.reserve, claim, units, enclosing):
-            async with attempt.engine.executor.slot_lent():
-                pause = _FIRST_PAUSE
-                while not await writer.insist(claim.run, effects.reserve, claim, units, enclosing):
-                    await asyncio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE)
+        await self._admit(units)
         reservation = _Reservation(attempt, units)
         outer = _OPEN.get()
         _OPEN.set((*outer, reservation))
@@ -86,6 +88,39 @@ class Spending:
                     closing.cancel()  # It still commits.
                 else:
                     await closing
+
+    async def _admit(self, units: int) -> None:
+        """Return once the units are set aside. A caller that is cancelled first has spent nothing."""
+        attempt = self._attempt
+        claim, writer = attempt.claim, attempt.engine.writer
+        request = _Request(self._reservations())
+
+        def ask(tx: Tx) -> bool | str:
+            # Decided from how things stand now, since several requests of one handler may share a batch.
+            others = {r for o in self._requests if o is not request and o.verdict is False for r in o.around}
+            enclosing = sum(each.left for each in request.around if each not in others)
+            request.verdict = effects.reserve(tx, claim, units, enclosing, sum(each.left for each in others))
+            return request.verdict
+
+        def withdraw(tx: Tx) -> None:
+            if request.verdict is True:
+                effects.close_reservation(tx, claim, units, False)
+
+        self._requests.add(request)
+        try:
+            if not await writer.insist(claim.run, ask):
+                async with attempt.engine.executor.slot_lent():
+                    pause = _FIRST_PAUSE
+                    while not await writer.insist(claim.run, ask):
+                        await asyncio.sleep(pause)
+                        pause = min(2 * pause, _LONGEST_PAUSE)
+        except asyncio.CancelledError:
+            writer.insist(claim.run, withdraw).cancel()  # It still commits, after the request.
+            raise
+        finally:
+            self._requests.remove(request)
+        if isinstance(request.verdict, str):
+            raise BudgetExceeded(request.verdict)
 
     async def remaining_cost_units(self) -> int | None:
         """What this handler may still spend under the tightest limit, or `None` if there is none."""

@@ -35,7 +35,7 @@ KEY_OWNERS: Final = "SELECT dispatch_key, run FROM queuety_workflow_dispatch_key
 # Hops from lane to lane along the index, so the cost does not depend on how long the lanes are.
 LANE_HEADS: Final = """
     WITH RECURSIVE found(lane) AS (
-        SELECT (SELECT lane FROM queuety_lanes ORDER BY lane LIMIT 1)
+        SELECT (SELECT lane FROM queuety_lanes WHERE lane > '' ORDER BY lane LIMIT 1)
         UNION ALL
         SELECT (SELECT lane FROM queuety_lanes WHERE lane > found.lane ORDER BY lane LIMIT 1)
         FROM found WHERE found.lane IS NOT NULL
