@@ -252,3 +252,23 @@ async def test_fork_of_a_child_stays_under_the_tree_cap(q):
     await q.result(started)
     with pytest.raises(WorkflowFailed, match="max_tree_cost_units"):
         await q.result(await q.fork_workflow(started, at_step="a"))
+
+
+async def test_machine_copied_at_rest_does_not_repeat_its_action_but_a_rewound_one_does(q):
+    machine = Queuety.machine("m").state("open").action(count).on("close", "closed").state("closed", "completed")
+    run = await q.dispatch(machine)
+    await q.wait_for_status(run, "waiting_for_signal")
+    replay = await q.replay_workflow(await q.export_workflow(run))
+    await q.resume_workflow(replay)
+    copies = [replay, await q.fork_workflow(run), await q.fork_workflow(run, at_step="open")]
+    await q.rewind_workflow(run, "open")
+
+    ended = [await q.machine_event(each, "close") for each in (*copies, run)]
+    assert [(info.state["n"], info.budget["cost_units"]) for info in ended] == [(1, 3), (1, 0), (1, 3), (1, 6)]
+
+
+async def test_batch_refuses_a_rewind_and_a_fork(q):
+    batch = await q.create_batch([count])
+    for call in (q.rewind_workflow(batch, 0), q.fork_workflow(batch)):
+        with pytest.raises(InvalidTransition, match="is a batch"):
+            await call

@@ -12,12 +12,11 @@ from queuety_async.api.info import describe
 from queuety_async.api.timeline import TimelineEvent
 from queuety_async.core import dependencies, state, webhooks
 from queuety_async.core.dispatch import Order
-from queuety_async.core.restarts import Outset
+from queuety_async.core.restarts import Outset, acted
 from queuety_async.core.run import Origin, Run
 from queuety_async.core.steps import repeat
 from queuety_async.definition.arguments import Count, Name, explain
 from queuety_async.definition.enums import Priority
-from queuety_async.definition.handlers import _check_group
 from queuety_async.definition.models import Call, Definition, Limits, MachineState, Then
 from queuety_async.definition.values import Capacity, decode_mapping, encode_mapping, public, split, storable
 from queuety_async.errors import InvalidPayload
@@ -46,6 +45,7 @@ def export(run: Run, timeline: Sequence[TimelineEvent]) -> dict[str, Any]:
         "definition": json.loads(run.definition.canonical),
         "state": info.state,
         **{field: decode_mapping(run.data.space(space)) for field, space in _SPACES.items()},
+        "acted": acted(run.data),
         "timeline": [event.model_dump(mode="json") for event in timeline],
     }
 
@@ -96,6 +96,7 @@ class Export(BaseModel):
     pruning: dict[str, _Tally] = {}
     laps: dict[Name, _Tally] = {}
     groups: dict[Name, list[Count]] = {}
+    acted: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -107,7 +108,6 @@ class Export(BaseModel):
             if isinstance(part, Definition):
                 _check_shape(part)
             elif isinstance(part, Call):
-                _check_group(part.concurrency_group, part.concurrency_limit)
                 if part.handler == webhooks.HANDLER:
                     raise ValueError("a webhook delivery cannot be replayed: it would sign whatever the file says")
         return self
@@ -130,7 +130,8 @@ class Export(BaseModel):
         origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts)
         spaces = {space: split(getattr(self, field)) for field, space in _SPACES.items()}
         used = self.budget.model_dump(exclude_none=True)
-        return Order(self.definition, payload, origin, limits), Outset(self.current_step, spaces, True, used)
+        outset = Outset(self.current_step, spaces, acted=self.acted, paused=True, used=used)
+        return Order(self.definition, payload, origin, limits), outset
 
 
 def _refusal(cause: str) -> InvalidPayload:

@@ -89,7 +89,7 @@ class History(Dispatching, Inspecting, Steering):
             {name: run.limits.get(name) for name in Limits.model_fields},
             [int(target) for target in run.data.space(flow.AFTER)],
         )
-        outset = restarts.Outset(step, restarts.carried(data))
+        outset = restarts.Outset(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
         return (await self._place([order], command=partial(restarts.begin_at, outset)))[0]
 
     async def export_workflow(self, workflow_id: int) -> dict[str, Any]:

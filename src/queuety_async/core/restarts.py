@@ -9,7 +9,7 @@ from queuety_async.core import cleanup, control, dependencies, dispatch, effects
 from queuety_async.core.data import STATE, Data
 from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Origin, Run
-from queuety_async.core.steps import repeat, start
+from queuety_async.core.steps import machine, repeat, start
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.values import Encoded
 from queuety_async.errors import WorkflowFinished
@@ -23,6 +23,7 @@ class Outset:
 
     step: int
     spaces: Mapping[str, Encoded]
+    acted: bool = False
     paused: bool = False
     used: Mapping[str, int] = field(default_factory=dict)
     """What it has already used of its budgets, by the names in a status's `budget`."""
@@ -35,6 +36,11 @@ def carried(data: Data) -> dict[str, Encoded]:
         for name, space in data.spaces.items()
         if name in (*_CARRIED, start.COLLECTED) or name.startswith(start.STARTED)
     }
+
+
+def acted(data: Data) -> bool:
+    """Whether a machine's state already holds the output of its action, and it has only to wait for an event."""
+    return [*data.space(machine._VISIT)] == ["acted"]
 
 
 def _set_spaces(run: Run, spaces: Mapping[str, Encoded]) -> None:
@@ -76,6 +82,8 @@ def begin_at(outset: Outset, tx: Tx, orders: Sequence[Order], parent_id: int | N
         raise failure.refusal() from None
     ids = tx.new_ids(1)
     _set_spaces(run, outset.spaces)
+    if outset.acted:
+        run.data.put(machine._VISIT, "acted", b"1")
     run.step, run.paused = outset.step, outset.paused
     run.transitions = outset.used.get("transitions", 0)
     run.started = outset.used.get("started_workflows", 0)

@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from typing import Any, Final
 
 from queuety_async.core import budgets, dispatch
-from queuety_async.core.records import POLICY
 from queuety_async.core.run import Origin, Run, Wait
 from queuety_async.core.tx import Tx
 from queuety_async.definition.models import Call, Definition, Then
@@ -30,20 +29,15 @@ def subscribe(tx: Tx, name: str, subscription: dict[str, Any], keep_secret: bool
     current = tx.policy.get(SECTION, {})
     if keep_secret and name in current:
         subscription = subscription | {"secret": current[name]["secret"]}
-    _store(tx, current | {name: subscription})
+    tx.set_policy(SECTION, current | {name: subscription})
     return str(subscription["secret"])
 
 
 def unsubscribe(tx: Tx, name: str) -> bool:
     """Command. Returns whether there was such a subscription."""
     current = tx.policy.get(SECTION, {})
-    _store(tx, {other: subscription for other, subscription in current.items() if other != name})
+    tx.set_policy(SECTION, {other: subscription for other, subscription in current.items() if other != name})
     return name in current
-
-
-def _store(tx: Tx, subscriptions: dict[str, Any]) -> None:
-    tx.policy = {key: value for key, value in (tx.policy | {SECTION: subscriptions}).items() if value}
-    tx.record(POLICY).value = tx.policy or None
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,0 +1,27 @@
+"""The `queuety` command. The engine is imported only once a command runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import click
+
+from queuety_async.cli import database, inspecting, resources, steering, work
+from queuety_async.cli.commands import shared_options
+
+__all__ = ["main"]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="queuety-async", prog_name="queuety")
+@shared_options
+def main() -> None:
+    """Run workers, and inspect and repair workflows."""
+
+
+@main.group(commands=[*inspecting.COMMANDS, *steering.COMMANDS])
+@shared_options
+def workflow() -> None:
+    """Inspect, steer and repair runs, jobs included."""
+
+
+for each in (work.work, *database.COMMANDS, *resources.GROUPS):
+    main.add_command(each)

@@ -1,0 +1,113 @@
+"""What every command shares: `--db` and `--json`, a started client, and errors turned into exit codes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from enum import IntEnum
+from typing import Any, Final, TypeVar
+
+import click
+
+from queuety_async.cli.output import JSON_WANTED, printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEFAULT_DATABASE: Final = "queuety.db"
+_DATABASE = "queuety.database"
+
+
+class Exit(IntEnum):
+    REFUSED = 1
+    USAGE = 2
+    NOT_FOUND = 3
+    DATABASE = 4
+    TIMEOUT = 5
+    INTERRUPTED = 130
+
+
+class Problem(click.ClickException):
+    """Ends the command with one line on standard error."""
+
+    def __init__(self, message: str, code: int = Exit.REFUSED) -> None:
+        super().__init__(printable(message))
+        self.exit_code = int(code)  # type: ignore[misc]
+
+
+def _remember(key: str) -> Callable[[click.Context, click.Parameter, Any], None]:
+    # `meta` is shared by the nested contexts, so an option counts wherever it stands.
+    def callback(context: click.Context, _: click.Parameter, value: Any) -> None:
+        if value not in (None, False):
+            context.meta[key] = value
+
+    return callback
+
+
+database_option = click.option(
+    "--db",
+    metavar="PATH|URL",
+    expose_value=False,
+    callback=_remember(_DATABASE),
+    help=f"The database. Default: $QUEUETY_DATABASE, else {DEFAULT_DATABASE}.",
+)
+_json_option = click.option(
+    "--json", is_flag=True, expose_value=False, callback=_remember(JSON_WANTED), help="Print data as JSON."
+)
+
+
+def shared_options(function: F) -> F:
+    return database_option(_json_option(function))
+
+
+def chosen_database() -> str | None:
+    chosen: str | None = click.get_current_context().meta.get(_DATABASE, os.environ.get("QUEUETY_DATABASE") or None)
+    return chosen
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Turn what a user can cause into a `Problem`. Anything else is a bug, and keeps its traceback."""
+    from queuety_async import IncompatibleDatabase, QueuetyError, StoreUnavailable, WorkflowNotFound
+
+    codes: dict[type[Exception], Exit] = {
+        WorkflowNotFound: Exit.NOT_FOUND,
+        IncompatibleDatabase: Exit.DATABASE,
+        StoreUnavailable: Exit.DATABASE,
+        TimeoutError: Exit.TIMEOUT,
+        QueuetyError: Exit.REFUSED,
+        ValueError: Exit.USAGE,
+        OSError: Exit.REFUSED,
+    }
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # As in `queuety ... | head`, which click ends quietly.
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(Exit.INTERRUPTED) from None
+    except tuple(codes) as error:
+        raise Problem(str(error), next(code for kind, code in codes.items() if isinstance(error, kind))) from None
+
+
+def command(name: str, *, create: bool = False) -> Callable[[Callable[..., Awaitable[None]]], click.Command]:
+    """Make a command of `async def function(q, **parameters)`, where `q` is a started client."""
+
+    def decorate(function: Callable[..., Awaitable[None]]) -> click.Command:
+        async def connected(parameters: dict[str, Any]) -> None:
+            from queuety_async import Queuety
+
+            chosen = chosen_database()
+            async with Queuety(DEFAULT_DATABASE if chosen is None else chosen, worker=False, create=create) as q:
+                await function(q, **parameters)
+
+        @functools.wraps(function)
+        def callback(**parameters: Any) -> None:
+            import asyncio
+
+            with reporting():
+                asyncio.run(connected(parameters))
+
+        return shared_options(click.command(name)(callback))
+
+    return decorate
