@@ -50,6 +50,22 @@ def tests(session: nox.Session) -> None:
     run_in_dev(session, "pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
 
 
+@nox.session(python=False, requires=["dev"])
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/. A broken link is an error."""
+    run_in_dev(session, "mkdocs", "build", "--strict", "--quiet")
+
+
+@nox.session(default=False, python=["3.11", "3.12", "3.13"], reuse_venv=False, venv_backend="uv")
+@nox.parametrize("resolution", ["highest", "lowest-direct"])
+def installed(session: nox.Session, resolution: str) -> None:
+    """Run the tests against a built wheel, with the newest and the oldest dependencies that it allows."""
+    extras = ",".join(PROJECT["project"]["optional-dependencies"])
+    session.install(*nox.project.dependency_groups(PROJECT, "dev"))
+    session.install(f"--resolution={resolution}", "--upgrade", f".[{extras}]")
+    session.run("pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
+
+
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Measure beside DBOS, LangGraph, Huey and PgQueuer."""

@@ -6,7 +6,7 @@ from queuety_async.api.family import Family
 from queuety_async.api.info import WorkflowInfo
 from queuety_async.api.jobs import BatchInfo
 from queuety_async.api.machines import MachineInfo
-from queuety_async.api.outline import GateInfo, StepOutline, WorkflowOutline
+from queuety_async.api.outline import GateInfo, Pending, StepOutline, WorkflowOutline
 from queuety_async.api.queues import CostBudget, QueueStats
 from queuety_async.api.recent import RecentEvents
 from queuety_async.api.schedules import ScheduleInfo
@@ -76,6 +76,7 @@ __all__ = [
     "NotRunning",
     "NotWaiting",
     "OutcomeUnknown",
+    "Pending",
     "Priority",
     "QueueStats",
     "Queuety",
