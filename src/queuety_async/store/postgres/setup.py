@@ -29,6 +29,12 @@ _OWN_OBJECTS = (
     )""",
     # Room for a row's next version on the same page spares a step every index.
     "ALTER TABLE queuety_runs SET (fillfactor = 70)",
+    # The default compression is several times slower. Not every server is built with this one.
+    """DO $$ BEGIN
+        EXECUTE 'ALTER TABLE queuety_journal ALTER events SET COMPRESSION lz4';
+        EXECUTE 'ALTER TABLE queuety_runs ALTER head SET COMPRESSION lz4';
+        EXECUTE 'ALTER TABLE queuety_artifacts ALTER content SET COMPRESSION lz4';
+    EXCEPTION WHEN feature_not_supported OR syntax_error THEN END $$""",
     # Rows pass through these quickly, however few they hold. Truncating them would lock every worker out.
     *(
         f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, vacuum_truncate = off)"
