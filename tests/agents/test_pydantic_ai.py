@@ -1,0 +1,321 @@
+"""The real Pydantic AI and OpenAI libraries, against the scripted provider."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+from aiohttp import web
+from pydantic import BaseModel
+from pydantic_ai import Agent, ApprovalRequired, BinaryContent, ModelRetry, RunContext, ToolReturn
+from pydantic_ai.models.fallback import FallbackModel
+
+from queuety_async import Queuety, WorkflowFailed, handler
+from queuety_async.integrations.pydantic_ai import DurableAgent
+
+PICTURE = BinaryContent(b"\x89PNG\xff\x00", media_type="image/png")
+
+
+async def start(q, durable, prompt="Hello", *, cap=1_000_000, **options):
+    @handler(backoff=0)
+    async def ask(state, ctx):
+        return {"output": (await durable.run(ctx, prompt, **options)).output}
+
+    return await q.dispatch(q.workflow("w").then(ask, cost_units=0), limits={"max_cost_units": cap})
+
+
+async def output(q, run):
+    return (await q.result(run, timeout=60))["output"]
+
+
+async def spent(q, run):
+    return (await q.workflow_status(run)).budget["cost_units"]
+
+
+async def next_gate(q, run):
+    status = await q.wait_for_status(run, "waiting_for_signal", timeout=60)
+    assert status.error is None
+    return status.wait_details["request"]
+
+
+def refusal(status, **headers):
+    async def refuse(request):
+        return web.json_response({"error": {"message": "No."}}, status=status, headers=headers)
+
+    return refuse
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_requests_and_tools_are_charged_and_text_is_emitted(q, provider, stream):
+    agent = Agent(provider.model())
+
+    @agent.tool_plain
+    def add(a: int, b: int) -> int:
+        return a + b
+
+    provider.script = [[("add", {"a": 1, "b": 2}), ("add", {"a": 3, "b": 4})], "Three| and seven"]
+    durable = DurableAgent(
+        agent, cost=lambda usage: usage.input_tokens / 8 + usage.output_tokens, tool_cost={"add": 5}, stream=stream
+    )
+    run = await start(q, durable)
+    assert await output(q, run) == "Three and seven"
+    assert (provider.tool_results(), await spent(q, run)) == (["3", "7"], 2 * 23 + 2 * 5)
+    pieces = [{"request": "agent:1", "index": n, "text": text} for n, text in enumerate(["Three", " and seven"])]
+    assert [chunk.data async for chunk in q.stream(run)] == (pieces if stream else [])
+
+
+async def test_structured_output_and_the_agents_own_event_handler_work(q, provider):
+    class City(BaseModel):
+        name: str
+
+    kinds = []
+
+    async def listen(ctx, events):
+        kinds.extend([event.event_kind async for event in events])
+
+    provider.script = [[("final_result", {"name": "Oslo"})]]
+    run = await start(q, DurableAgent(Agent(provider.model(), output_type=City)), event_stream_handler=listen)
+    assert (await output(q, run), await spent(q, run)) == ({"name": "Oslo"}, 110)
+    assert "part_start" in kinds
+
+
+async def test_request_that_might_pass_the_cap_is_not_sent_until_it_is_topped_up(q, provider):
+    agent = Agent(provider.model())
+    agent.tool_plain(lambda: "é" * 2000, name="read")
+    provider.script = [[("read", {})], "Done"]
+    run = await start(q, DurableAgent(agent, max_tokens=50), cap=4000)
+    assert (await q.wait_for_status(run)).error.type == "BudgetExceeded"
+    assert [request["max_completion_tokens"] for request in provider.requests] == [50]
+    await q.retry_workflow(run, max_cost_units=8000)
+    assert (await output(q, run), len(provider.requests), await spent(q, run)) == ("Done", 2, 220)
+
+
+async def test_output_limit_is_imposed_only_under_a_cap_and_never_over_the_agents_own(q, provider):
+    provider.script = ["a", "b"]
+    await output(q, await start(q, DurableAgent(Agent(provider.model())), cap=None))
+    await output(q, await start(q, DurableAgent(Agent(provider.model(), model_settings={"max_tokens": 9000}))))
+    assert [request.get("max_completion_tokens") for request in provider.requests] == [None, 9000]
+
+
+async def test_files_under_a_cap_need_a_stated_size(q, provider):
+    agent = Agent(provider.model())
+    provider.script = ["A picture"]
+    with pytest.raises(WorkflowFailed, match="max_input_tokens"):
+        await output(q, await start(q, DurableAgent(agent), ["What is it?", PICTURE]))
+    assert await output(q, await start(q, DurableAgent(agent, max_input_tokens=2000), [PICTURE])) == "A picture"
+
+
+async def test_answer_whose_usage_passes_the_cap_is_kept_for_the_retry(q, provider):
+    provider.script = ["Dear"]
+    run = await start(q, DurableAgent(Agent(provider.model()), max_input_tokens=1, max_tokens=1), cap=50)
+    assert (await q.wait_for_status(run)).error.type == "BudgetExceeded"
+    await q.retry_workflow(run, max_cost_units=110)
+    assert (await output(q, run), await spent(q, run)) == ("Dear", 110)
+
+
+async def test_unreported_usage_costs_the_whole_reservation(q, provider):
+    provider.script, provider.usage = ["Hi"], None
+    run = await start(q, DurableAgent(Agent(provider.model()), max_input_tokens=300, max_tokens=50))
+    assert (await output(q, run), await spent(q, run)) == ("Hi", 350)
+
+
+async def test_rate_limit_is_waited_out_durably_and_costs_nothing(provider):
+    from queuety_async.testing import MemoryQueuety
+
+    agent = Agent(provider.model())
+    calls = []
+    agent.tool_plain(lambda: calls.append(1), name="note")
+    provider.script = [[("note", {})], refusal(429, **{"Retry-After": "45"}), "Done"]
+    async with MemoryQueuety() as q:
+        run = await start(q, DurableAgent(agent))
+        await q.advance(seconds=44)
+        assert (len(provider.requests), await spent(q, run)) == (2, 110)
+        await q.advance(seconds=2)
+        assert (await output(q, run), len(provider.requests), await spent(q, run), calls) == ("Done", 3, 220, [1])
+
+
+async def test_rejected_request_is_not_retried(q, provider):
+    provider.script = [refusal(401)]
+    run = await start(q, DurableAgent(Agent(provider.model())))
+    with pytest.raises(WorkflowFailed, match="401"):
+        await output(q, run)
+    assert (len(provider.requests), await spent(q, run)) == (1, 0)
+
+
+async def test_fallback_is_charged_for_the_model_that_answered(q, provider):
+    provider.script = [refusal(503), "Second"]
+    run = await start(q, DurableAgent(Agent(FallbackModel(provider.model(), provider.model()))))
+    assert (await output(q, run), await spent(q, run)) == ("Second", 110)
+
+
+@pytest.mark.parametrize("how", ["connection lost", "body ends early"])
+async def test_stream_cut_midway_is_paid_in_full_and_asked_again(q, provider, how):
+    heard = asyncio.Event()
+
+    async def cut(request):
+        response = await provider.begin(request, [{"content": "The ans"}])
+        await heard.wait()
+        if how == "connection lost":
+            request.transport.abort()
+        return response
+
+    provider.script = [cut, "The answer| is 42"]
+    run = await start(q, DurableAgent(Agent(provider.model()), max_input_tokens=300, max_tokens=50))
+    seen = []
+    async for chunk in q.stream(run):
+        seen.append((chunk.attempt, chunk.data["index"], chunk.data["text"]))
+        heard.set()
+    assert seen == [(1, 0, "The ans"), (2, 0, "The answer"), (2, 1, " is 42")]
+    assert (await output(q, run), await spent(q, run)) == ("The answer is 42", 350 + 110)
+
+
+async def test_each_tool_that_asks_gets_its_own_gate(q, provider):
+    agent = Agent(provider.model())
+    calls = []
+
+    @agent.tool_plain
+    def look() -> str:
+        calls.append("look")
+        return "seen"
+
+    @agent.tool_plain(requires_approval=True)
+    def delete(path: str) -> str:
+        calls.append(path)
+        return "deleted"
+
+    @agent.tool
+    def pay(ctx: RunContext, amount: int) -> str:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired(metadata={"why": "large"})
+        calls.append(amount)
+        return "paid"
+
+    provider.script = [
+        [("look", {}), ("delete", {"path": "a"}), ("delete", {"path": "b"})],
+        [("pay", {"amount": 9})],
+        "Done",
+    ]
+    run = await start(q, DurableAgent(agent, tool_cost={"pay": 7}))
+    assert await next_gate(q, run) == {"tool": "delete", "args": {"path": "a"}, "metadata": None}
+    await q.approve_workflow(run)
+    assert (await next_gate(q, run))["args"] == {"path": "b"}
+    await q.reject_workflow(run, "Keep b.")
+    assert await next_gate(q, run) == {"tool": "pay", "args": {"amount": 9}, "metadata": {"why": "large"}}
+    await q.approve_workflow(run)
+    assert (await output(q, run), await spent(q, run), calls) == ("Done", 337, ["look", "a", 9])
+    assert provider.tool_results() == ["seen", "deleted", "Keep b.", "paid"]
+
+
+async def test_approval_that_nobody_gives_is_a_denial(q, provider):
+    agent = Agent(provider.model())
+    agent.tool_plain(lambda: "deleted", name="delete", requires_approval=True)
+    provider.script = [[("delete", {})], "Left alone"]
+    run = await start(q, DurableAgent(agent, approval_timeout=timedelta(milliseconds=10)))
+    assert await output(q, run) == "Left alone"
+    assert provider.tool_results() == ["Nobody approved this call in time."]
+
+
+async def test_replay_shows_the_model_what_the_plain_agent_would(q, provider):
+    agent = Agent(provider.model())
+    calls = []
+
+    class Row(BaseModel):
+        size: int
+
+    @agent.tool_plain
+    def fetch(what: str):
+        calls.append(what)
+        if what == "typo":
+            raise ModelRetry("Spell it right.")
+        return {"picture": PICTURE, "row": Row(size=1), "rich": ToolReturn({"kind": "x"}, content=["See", PICTURE])}[
+            what
+        ]
+
+    turns = [[("fetch", {"what": what}) for what in ("typo", "picture", "row", "rich")]]
+    provider.script = [*turns, "Done", *turns, refusal(500), "Done"]
+    await agent.run("Hello")
+    assert await output(q, await start(q, DurableAgent(agent, max_input_tokens=1000))) == "Done"
+    plain, first, replayed = (provider.requests[n]["messages"] for n in (1, 3, 4))
+    assert plain == first == replayed
+    assert len(calls) == 8
+
+
+async def test_agent_inside_a_tool_is_durable_and_charged_too(q, provider):
+    outer, inner = Agent(provider.model()), Agent(provider.model())
+    inner.tool_plain(lambda: "sent", name="send", requires_approval=True)
+
+    @outer.tool
+    async def delegate(ctx: RunContext) -> str:
+        return (await DurableAgent(inner).run(ctx, "Send it")).output
+
+    provider.script = [[("delegate", {})], [("send", {})], "Inner done", "Outer done"]
+    run = await start(q, DurableAgent(outer))
+    assert (await next_gate(q, run))["tool"] == "send"
+    await q.approve_workflow(run)
+    assert (await output(q, run), await spent(q, run), provider.tool_results()) == ("Outer done", 440, ["Inner done"])
+
+
+async def test_two_runs_in_one_step_need_their_own_keys(q, provider):
+    durable = DurableAgent(Agent(provider.model()))
+    provider.script = ["one", "two"]
+
+    @handler
+    async def ask(state, ctx):
+        assert (await durable.run(ctx, "1")).output == "one"
+        assert (await durable.run(ctx, "2", key="second")).output == "two"
+        with pytest.raises(TypeError, match="handler's ctx"):
+            await durable.run("3")
+        await durable.run(ctx, "3")
+
+    with pytest.raises(WorkflowFailed, match="Give each run its own"):
+        await q.result(await q.dispatch(ask), timeout=60)
+
+
+WORKER = """
+    import asyncio, sys
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+    from queuety_async import Queuety, handler
+    from queuety_async.integrations.pydantic_ai import DurableAgent
+
+    agent = Agent(OpenAIChatModel("scripted", provider=OpenAIProvider(base_url=sys.argv[2], api_key="unused")))
+
+    @agent.tool_plain(sequential=True)
+    async def work(name: str) -> str:
+        print(name)
+        if name == "second":
+            await asyncio.Event().wait()
+        return f"{name} by the victim"
+
+    @handler(name="pydantic_ai_killed")
+    async def ask(state, ctx):
+        await DurableAgent(agent).run(ctx, "Go")
+
+    async def main():
+        async with Queuety(sys.argv[1], lease=2) as q:
+            print(await q.dispatch(q.workflow("w").then(ask, cost_units=0).max_cost_units(100_000)))
+            await asyncio.Event().wait()
+
+    asyncio.run(main())
+"""
+
+
+async def test_kill_between_tool_calls_repeats_only_the_call_in_flight(database, provider, spawn):
+    provider.script = [[("work", {"name": "first"}), ("work", {"name": "second"})], "Done"]
+    victim = await spawn(WORKER, database, provider.url)
+    run = int(await victim.readline(90))
+    await victim.expect("second")
+    await victim.kill()
+    agent = Agent(provider.model())
+
+    @agent.tool_plain(sequential=True)
+    async def work(name: str) -> str:
+        return f"{name} by the heir"
+
+    @handler(name="pydantic_ai_killed")
+    async def ask(state, ctx):
+        return {"output": (await DurableAgent(agent).run(ctx, "Go")).output}
+
+    async with Queuety(database, lease=2) as q:
+        assert (await output(q, run), await spent(q, run), len(provider.requests)) == ("Done", 220, 2)
+    assert provider.tool_results() == ["first by the victim", "second by the heir"]
