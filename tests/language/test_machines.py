@@ -235,6 +235,15 @@ async def test_a_retry_does_not_repeat_an_action_that_was_committed(q):
     assert ((await q.machine_event(machine, "go")).status, log) == ("completed", ["acted"])
 
 
+async def test_an_overdue_deadline_comes_before_an_event(database):
+    async with MemoryQueuety(database, worker=False) as client:
+        door = await DOOR.must_complete_within(60).dispatch()
+        await client.advance(61)
+        with pytest.raises(EventRejected, match="failed"):
+            await client.machine_event(door, "break")
+        assert (await client.machine_status(door)).error.type == "DeadlineExceeded"
+
+
 async def test_an_event_past_a_budget_is_the_senders_error(q):
     machine = await guarded(YES).max_transitions(2).max_state_bytes(50).dispatch()
     for event in ("go", "skip"):
