@@ -13,6 +13,8 @@ def scans(connection, statement):
     """The tables of ours that a statement reads from end to end."""
     aliases = {alias: table for table, alias in re.findall(r"queuety_(\w+) ([a-z])\b", statement)}
     plan = [row[3] for row in connection.execute("EXPLAIN QUERY PLAN " + statement.replace("-Inf", "0"))]
+    if statement.lstrip().startswith("DELETE FROM queuety_lanes") and "lane=? AND rank=? AND run=?" not in str(plan):
+        return ["a whole lane"]
     # Walking a partial index in order, up to a limit, is not a scan of the table.
     scanned = [line.split()[1] for line in plan if line.startswith("SCAN") and "queuety_records_due" not in line]
     return [name for name in scanned if aliases.get(name, name.removeprefix("queuety_")) in GROWING]

@@ -27,7 +27,10 @@ def _update(width: int) -> str:
 
 
 UPDATE_HEADS, UPDATE_RUNS = _update(5), _update(9)
-REMOVE_LANES = "DELETE FROM queuety_lanes WHERE (lane, rank, run) IN (SELECT column1, column2, column3 FROM ({}))"
+# Without the casts SQLite searches by lane alone, and reads all of it.
+REMOVE_LANES = """
+    DELETE FROM queuety_lanes WHERE (lane, rank, run) IN (
+        SELECT CAST(column1 AS TEXT), CAST(column2 AS INTEGER), CAST(column3 AS INTEGER) FROM ({}))"""
 _MOVED_RECORDS = """
     SELECT 1 FROM ({}) v LEFT JOIN queuety_records r ON r.name = v.column1 WHERE coalesce(r.version, 0) <> v.column2"""
 _PUT_DEFINITIONS = "INSERT INTO queuety_definitions {} ON CONFLICT (hash) DO UPDATE SET used_at = excluded.used_at"
