@@ -40,7 +40,7 @@ def carried(data: Data) -> dict[str, Encoded]:
 
 def acted(data: Data) -> bool:
     """Whether a machine's state already holds the output of its action, and it has only to wait for an event."""
-    return [*data.space(machine._VISIT)] == ["acted"]
+    return [*data.space(machine.VISIT)] == ["acted"]
 
 
 def _set_spaces(run: Run, spaces: Mapping[str, Encoded]) -> None:
@@ -83,7 +83,7 @@ def begin_at(outset: Outset, tx: Tx, orders: Sequence[Order], parent_id: int | N
     ids = tx.new_ids(1)
     _set_spaces(run, outset.spaces)
     if outset.acted:
-        run.data.put(machine._VISIT, "acted", b"1")
+        run.data.put(machine.VISIT, "acted", b"1")
     run.step, run.paused = outset.step, outset.paused
     run.transitions = outset.used.get("transitions", 0)
     run.started = outset.used.get("started_workflows", 0)

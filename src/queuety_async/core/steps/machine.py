@@ -19,7 +19,7 @@ from queuety_async.definition.values import Encoded, decode, public, split
 from queuety_async.errors import EventRejected
 
 EVENT: Final = "_event"
-_VISIT: Final = SCRATCH + "machine"
+VISIT: Final = SCRATCH + "machine"
 """Under `acted`, that the action is done; under `event`, the event being decided."""
 _VERDICTS: Final = "verdicts"
 """By ticket: until when its sender may look, and the type and message of the refusal if there was one.
@@ -38,7 +38,7 @@ class Event(NamedTuple):
 
 
 def _pending(run: Run) -> Event | None:
-    stored = run.data.get(_VISIT, "event")
+    stored = run.data.get(VISIT, "event")
     return Event(*from_json(stored)) if stored else None
 
 
@@ -48,7 +48,7 @@ def accepted_events(step: MachineState) -> list[str]:
 
 def is_busy(run: Run) -> bool:
     """Whether an event must wait for its turn: the machine has yet to start, or an action or a guard is at work."""
-    idle = any(wait.gate == "event" for wait in run.waits) and not run.data.get(_VISIT, "event")
+    idle = any(wait.gate == "event" for wait in run.waits) and not run.data.get(VISIT, "event")
     return not (idle or run.outcome or run.paused)
 
 
@@ -121,7 +121,7 @@ def _try_edges(tx: Tx, run: Run, step: MachineState, event: Event, first: int) -
         return True
     budgets.check_transition(run)
     budgets.check_cost(tx, run, edge.guard.cost_units)
-    run.data.put(_VISIT, "event", to_json(event))
+    run.data.put(VISIT, "event", to_json(event))
     _start(tx, run, "guard", edge.guard, index)
     return False
 
@@ -138,9 +138,9 @@ def _conclude(tx: Tx, run: Run, event: Event, outcome: str, *refusal: str) -> No
     data = run.data
     while (oldest := next(iter(data.space(_VERDICTS).items()), None)) and from_json(oldest[1])[0] < tx.now:
         data.pop(_VERDICTS, oldest[0])
-    if event.ticket and data.get(_VISIT, "event"):
+    if event.ticket and data.get(VISIT, "event"):
         data.put(_VERDICTS, event.ticket, to_json([event.keep_until, *refusal]))
-    data.pop(_VISIT, "event")
+    data.pop(VISIT, "event")
     tx.log(run, "event", run.step, event.name, outcome, event.payload)
 
 
@@ -160,7 +160,7 @@ def _after_action(tx: Tx, run: Run, step: MachineState, turn: int) -> None:
     if event and event.ticket is None:
         _try_edges(tx, run, step, event, 0)
     else:
-        run.data.pop(_VISIT, "event")  # Its sender was refused when the machine failed.
+        run.data.pop(VISIT, "event")  # Its sender was refused when the machine failed.
         _rest(tx, run, step)
 
 
@@ -173,7 +173,7 @@ def _refuse(tx: Tx, run: Run, event: Event, failure: Failure, kind: str) -> None
 
 class MachineStateKind(Kind[MachineState], kind="state"):
     def begin(self, tx: Tx, run: Run, step: MachineState) -> None:
-        if step.action and not run.data.get(_VISIT, "acted"):
+        if step.action and not run.data.get(VISIT, "acted"):
             budgets.check_cost(tx, run, step.action.cost_units)
             _start(tx, run, "step", step.action)
         else:
@@ -198,9 +198,9 @@ class MachineStateKind(Kind[MachineState], kind="state"):
             raise Failure(run, "EventRejected", _unaccepted(step, name))
         kept: Encoded = {key: value for key, value in output.items() if key not in (EVENT, flow.NEXT_STEP)}
         state.apply(run, state.weigh(tx, run, kept, counted=True))
-        run.data.put(_VISIT, "acted", b"1")
+        run.data.put(VISIT, "acted", b"1")
         if name is not None:
-            run.data.put(_VISIT, "event", to_json(Event(name)))
+            run.data.put(VISIT, "event", to_json(Event(name)))
         tx.then(_after_action, run, step, run.turn)
 
     def failure(self, tx: Tx, run: Run, step: MachineState, task: Task, kind: str, message: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import aiosqlite
+import anyio.to_thread
 from pydantic_core import to_json
 
 from queuety_async.errors import StoreUnavailable
@@ -58,6 +59,8 @@ class Connection:
 
     @classmethod
     async def open(cls, uri: str, label: str) -> Connection:
+        # When aiosqlite fails to connect, its thread answers later, perhaps to a loop that has closed.
+        await anyio.to_thread.run_sync(lambda: sqlite3.connect(uri, uri=True).close())
         options: dict[str, Any] = {"isolation_level": None, "timeout": PATIENCE / 4, "cached_statements": 512}
         return cls(await aiosqlite.connect(uri, uri=True, factory=_Callable, **options), label)
 
