@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 
 from queuety_async import NonRetryable, Queuety, WorkflowNotFound, handler
+from queuety_async.testing import MemoryQueuety
 
 
 @handler(name="retention.work")
@@ -83,18 +84,15 @@ async def test_purge_spares_what_a_live_run_waits_for(q):
     assert await q.purge(0) == 3
 
 
-async def test_purge_spares_the_children_of_a_failed_run_that_is_still_kept(q):
-    flow = Queuety.workflow("parent").start_workflows("items", CHILD).wait_for_approval()
-    parent = await q.dispatch(flow, {"items": [1]})
-    (child,) = (await q.workflow_status(parent)).state["started_workflow_ids"]
-    ended = (await q.wait_for_status(child)).ended_at
-    await asyncio.sleep(0.4)  # The cutoff must fall between the two endings.
-    await q.reject_workflow(parent)
-    between = ((await q.wait_for_status(parent)).ended_at - ended) / 2 + timedelta(seconds=0.15)
-
-    deleted = await q.purge(between)
-    # On a slow machine the cutoff passes both; the child never goes alone.
-    assert (deleted, await stored(q)) in [(0, {parent, child}), (2, set())]
+async def test_purge_spares_the_children_of_a_failed_run_that_is_still_kept():
+    async with MemoryQueuety() as q:
+        flow = Queuety.workflow("parent").start_workflows("items", CHILD).wait_for_approval()
+        parent = await q.dispatch(flow, {"items": [1]})
+        await q.advance(days=10)
+        await q.reject_workflow(parent)
+        assert await q.purge(timedelta(days=5)) == 0
+        await q.advance(days=6)
+        assert await q.purge(timedelta(days=5)) == 2
 
 
 async def test_purge_spares_a_tree_cap_while_it_covers_a_live_run(q):

@@ -107,9 +107,8 @@ class Export(BaseModel):
         for part in _parts(self.definition):
             if isinstance(part, Definition):
                 _check_shape(part)
-            elif isinstance(part, Call):
-                if part.handler == webhooks.HANDLER:
-                    raise ValueError("a webhook delivery cannot be replayed: it would sign whatever the file says")
+            elif isinstance(part, Call) and part.handler == webhooks.HANDLER:
+                raise ValueError("a webhook delivery cannot be replayed: it would sign whatever the file says")
         return self
 
     def require_handlers(self, known: Collection[str]) -> None:
