@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -25,7 +25,15 @@ from queuety_async.definition.draft import Payload
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.machine import MachineBuilder
 from queuety_async.definition.values import encode_mapping, join
-from queuety_async.errors import BudgetExceeded, ErrorInfo, EventRejected, InvalidPayload, WorkflowNotFound
+from queuety_async.errors import (
+    BudgetExceeded,
+    ErrorInfo,
+    EventRejected,
+    InvalidPayload,
+    OutcomeUnknown,
+    StoreUnavailable,
+    WorkflowNotFound,
+)
 from queuety_async.runtime.attempt import CURRENT
 
 _REFUSALS = {error.__name__: error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
@@ -57,6 +65,15 @@ class MachineInfo(BaseModel):
     updated_at: datetime
     ended_at: datetime | None
     stalled_reason: str | None
+
+
+@contextlib.contextmanager
+def _already_sent() -> Iterator[None]:
+    """Once the event is committed, a storage fault no longer means that nothing changed."""
+    try:
+        yield
+    except StoreUnavailable as error:
+        raise OutcomeUnknown(f"The event was stored, but its outcome could not be read. {error}") from None
 
 
 class Machines(Dispatching, Inspecting, Steering):
@@ -99,8 +116,9 @@ class Machines(Dispatching, Inspecting, Steering):
             raise TimeoutError(f"Machine {checked} stayed busy for {seconds:g} s. The event was not sent.") from None
         if refusal:
             raise _REFUSALS[refusal[0]](refusal[1])
-        if info := await self.machine_status(checked):
-            return info
+        with _already_sent():
+            if info := await self.machine_status(checked):
+                return info
         raise WorkflowNotFound(checked)
 
     @cached_property
@@ -131,7 +149,8 @@ class Machines(Dispatching, Inspecting, Steering):
             left = max(0, deadline - engine.loop.time())
             return await engine.until(machine_id, lambda run: machines.verdict(run, ticket), left)
         except TimeoutError:
-            return await self._command(machine_id, machines.withdraw, ticket)
+            with _already_sent():
+                return await self._command(machine_id, machines.withdraw, ticket)
 
     @also_on_class
     async def machine_status(self, machine_id: int) -> MachineInfo | None:
