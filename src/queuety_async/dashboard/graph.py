@@ -15,7 +15,7 @@ from queuety_async.dashboard.text import tone
 NODE_WIDTH: Final = 204
 NODE_HEIGHT: Final = 40
 _PITCH = 56
-_TRACK = 18
+_TRACK = 20
 _KINDS = {
     "then": "step",
     "for_each": "for each",
@@ -86,6 +86,6 @@ def draw(outline: WorkflowOutline, events: Sequence[TimelineEvent]) -> Graph:
         track = next(track for track in count(1) if not any((track, row) in used for row in rows))
         used.update((track, row) for row in rows)
         x, y = NODE_WIDTH + track * _TRACK, (source + target) * _PITCH // 2 + NODE_HEIGHT // 2
-        arrows.append(Arrow(_jump(source, target, x), (source, target) in taken, ", ".join(reasons), x + 5, y))
+        arrows.append(Arrow(_jump(source, target, x), (source, target) in taken, ", ".join(reasons), x + 7, y))
     width = NODE_WIDTH + (max(used)[0] + 1) * _TRACK if used else NODE_WIDTH
     return Graph([*nodes, node(end, "End", "")], arrows, width, end * _PITCH + NODE_HEIGHT)

@@ -37,8 +37,8 @@ async def refusal(request: Request, authorize: Authorize) -> Response | None:
     """The response to send instead, if the request may not go on."""
     if request.method == "POST" and not _is_from_our_page(request):
         return PlainTextResponse("Actions are accepted only from the dashboard's own pages.", 403)
-    verdict = authorize(request) if inspect.iscoroutinefunction(authorize) else None
-    verdict = verdict or await run_in_threadpool(authorize, request)
+    # A plain function may block. An async one only makes its coroutine in the thread, and runs here.
+    verdict = await run_in_threadpool(authorize, request)
     if inspect.isawaitable(verdict):
         verdict = await verdict
     if verdict is True:

@@ -71,7 +71,7 @@ def span(value: float | timedelta | None) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.{1 if 0 < seconds < 0.00995 else 0}f} ms"
     if seconds < 59.95:
-        return f"{seconds:.1f} s"
+        return f"{round(seconds, 1):g} s"
     whole = round(seconds)
     index = next(index for index, (length, _) in enumerate(_SPANS) if whole >= length)
     (large, unit), (small, part) = _SPANS[index : index + 2]
@@ -82,5 +82,5 @@ def relative(moment: datetime) -> str:
     seconds = (datetime.now(UTC) - moment).total_seconds()
     for length, unit in _SPANS:
         if abs(seconds) >= length:
-            return ("{}{} ago" if seconds > 0 else "in {}{}").format(int(abs(seconds) // length), unit)
+            return f"{int(seconds // length)}{unit} ago" if seconds > 0 else f"in {span(round(-seconds))}"
     return "now"

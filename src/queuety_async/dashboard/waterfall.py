@@ -60,9 +60,9 @@ def _ended(events: Sequence[TimelineEvent]) -> list[Bar]:
             bar = Bar(event.cursor, event.step, _OUTCOMES.get(outcome, "cancelled"), event.at, event.at)
             bar.start = min(details["started_at"] or event.at, event.at)
             notes = [
-                details["role"] not in ("step", "branch") and details["role"],
-                details["attempt"] > 1 and f"attempt {details['attempt']}",
-                outcome != "ok" and outcome,
+                "" if details["role"] in ("step", "branch") else details["role"],
+                "" if details["attempt"] == 1 else f"attempt {details['attempt']}",
+                "" if outcome == "ok" else outcome,
             ]
             bar.note, bar.branch, bar.details = ", ".join(filter(None, notes)), details["branch"], details
             bar.cost = details["cost_units"] + charged.pop((details["visit"], bar.branch), 0)
@@ -94,7 +94,7 @@ def _axis(bars: Sequence[Bar]) -> tuple[list[datetime], list[float], bool]:
     """The moments at which bars begin or end, and where each lies from 0 to 100.
 
     A gate left open overnight would flatten every attempt, so a stretch in which nothing ran is drawn no
-    longer than half of all the time in which something did.
+    longer than all the time in which something did.
     """
     moments = sorted({moment for bar in bars for moment in (bar.start, bar.end)})
     change: Counter[datetime] = Counter()
@@ -105,7 +105,7 @@ def _axis(bars: Sequence[Bar]) -> tuple[list[datetime], list[float], bool]:
     for start, end in pairwise(moments):
         running += change[start]
         stretches.append(((end - start).total_seconds(), running > 0))
-    longest = sum(seconds for seconds, busy in stretches if busy) / 2 or float("inf")
+    longest = sum(seconds for seconds, busy in stretches if busy) or float("inf")
     places = [0.0]
     for seconds, busy in stretches:
         places.append(places[-1] + (seconds if busy else min(seconds, longest)))

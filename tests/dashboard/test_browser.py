@@ -1,0 +1,145 @@
+import asyncio
+import os
+import shutil
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from queuety_async import Queuety, handler
+
+pytestmark = pytest.mark.stores("sqlite")
+expect.set_options(timeout=30_000)
+
+
+@handler(name="browser.work", cost_units=3)
+async def work(state):
+    return {"draft": state.get("text", "A draft")}
+
+
+GATED = Queuety.workflow("gated").then(work).wait_for_decision()
+
+
+@pytest.fixture
+async def page(served):
+    """A signed-in page. A script error, a breach of the content policy or a request elsewhere fails the test."""
+    chromium = shutil.which("chromium")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed.")
+    origin, faults = served.split("/?")[0], []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium)
+        page = await browser.new_page(base_url=origin, color_scheme="light")
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
+        await page.goto(served)
+        yield page
+        await browser.close()
+    assert not faults
+
+
+async def gated(q, flow=GATED, payload=None):
+    run_id = await q.dispatch(flow, payload)
+    await q.wait_for_status(run_id, "waiting_for_signal")
+    return run_id
+
+
+async def test_live_updates_keep_typing_and_focus_and_never_swap_a_gate(q, page):
+    markup = "<img src=x onerror=alert(1)>"
+    first = await gated(q)
+    second = await gated(q, GATED.wait_for_approval(), {"text": markup})
+    await page.goto("/inbox")
+    card = page.locator("#" + await page.locator(".gate").last.get_attribute("id"))
+    await expect(card).to_contain_text(markup)
+    await expect(page.locator("main img")).to_have_count(0)
+    note = card.get_by_role("textbox")
+    await note.press_sequentially("Lks good")
+    for _ in "ks good":
+        await page.keyboard.press("ArrowLeft")
+
+    await q.approve_workflow(first)
+    third = await gated(q)
+    await expect(page.get_by_role("link", name=f"gated #{third}")).to_be_visible()
+    await expect(page.get_by_role("link", name=f"gated #{first}")).to_have_count(0)
+    await page.keyboard.type("oo")
+    await expect(note).to_have_value("Looks good")
+
+    await q.approve_workflow(second)
+    await expect(page.get_by_role("heading", name="Approval needed")).to_be_visible()
+    await expect(note).to_be_focused()
+    await card.get_by_role("button", name="Approve").click()
+    await expect(card.get_by_role("alert")).to_contain_text("another visit")
+    await expect(note).to_have_value("Looks good")
+
+    last = page.locator(".gate", has_text=f"#{third}")
+    await last.get_by_role("textbox").fill("Too long")
+    await last.get_by_role("button", name="Reject").click()
+    assert (await q.result(third))["decision"] == {"outcome": "rejected", "data": "Too long"}
+    await expect(last).to_have_count(0)
+
+
+async def test_a_failed_run_is_repaired_by_keyboard_alone(q, page):
+    run_id = await gated(q, Queuety.workflow("tight").max_cost_units(4).then(work).then(work))
+    await q.dispatch(work)
+    await page.keyboard.type("gi")
+    await page.wait_for_url("/inbox")
+    await page.keyboard.type("gr")
+    await page.wait_for_url("/")
+    await page.keyboard.type("jj")
+    newest = await q.dispatch(work)
+    await expect(page.locator(f"#run-{newest}")).to_be_visible()
+    await page.keyboard.press("Enter")
+    await page.wait_for_url(f"/runs/{run_id}")
+    await expect(page.locator("#error")).to_contain_text("max_cost_units is 4")
+
+    await page.keyboard.press("j")
+    await page.keyboard.press("Enter")
+    change = page.locator("#waterfall .changes").first
+    await expect(change).to_be_visible()
+    await page.get_by_role("button", name="Retry", exact=True).press("Enter")
+    await page.keyboard.type("6\n")
+    await expect(page.locator("#status")).to_have_text("Completed")
+    await expect(page.locator("#gauge-cost")).to_contain_text("6 of 6")
+    await expect(page.get_by_role("button", name="Retry")).to_have_count(0)
+    await expect(change).to_be_visible()
+
+    await page.get_by_role("button", name="Fork", exact=True).press("Enter")
+    await page.keyboard.type("\t{")
+    await page.get_by_role("button", name="Start fork").press("Enter")
+    await expect(page.get_by_role("alert")).to_contain_text("not JSON")
+    await page.get_by_role("textbox", name="State to merge").fill('{"text": "Forked"}')
+    await page.get_by_role("button", name="Start fork").press("Enter")
+    await page.wait_for_url(lambda url: not url.endswith(f"/runs/{run_id}"))
+    assert (await q.result(int(page.url.rpartition("/")[2])))["draft"] == "Forked"
+
+    await page.keyboard.type(f"/{newest}\n")
+    await page.wait_for_url(f"/runs/{newest}")
+
+
+async def test_output_streams_in_and_the_theme_is_remembered(q, page):
+    words = asyncio.Queue()
+
+    @handler
+    async def speak(ctx):
+        while word := await words.get():
+            await ctx.emit(word)
+
+    await page.goto(f"/runs/{await q.dispatch(speak)}/output")
+    for word, shown in (("Hello", "Hello"), (" <b>you</b>", "Hello <b>you</b>")):
+        words.put_nowait(word)
+        await expect(page.locator(".stream")).to_have_text(shown)
+    words.put_nowait(None)
+    await expect(page.locator("#status")).to_have_text("Completed")
+
+    body, light, dark = page.locator("body"), "rgb(246, 247, 249)", "rgb(12, 14, 20)"
+    await expect(body).to_have_css("background-color", light)
+    await page.emulate_media(color_scheme="dark")
+    await expect(body).to_have_css("background-color", dark)
+    await page.keyboard.press("t")
+    await page.reload()
+    await expect(body).to_have_css("background-color", light)
+
+    await q.stop()
+    await expect(page.locator("#live")).to_have_text("Offline")
+    await q.start()
+    await expect(page.locator("#live")).to_have_text("Live")
