@@ -65,7 +65,7 @@ def _ended_cleanly(run, happened):
     for ledger in (run.cost, run.tree or Ledger()):
         require(not (ledger.held or ledger.reserved or ledger.pinned), f"Run {run.id} still sets aside {ledger}")
     require(not run.tree_live, f"Run {run.id} counts {run.tree_live} live descendants")
-    errors = [event["error"] for event in happened if event.get("error")]
+    errors = [event["error"] for event in happened if event.get("error") and event.get("outcome") != "released"]
     for kind, message, *_ in errors:
         # Anything else is the engine's own exception, or a storage fault that reached a handler.
         require(kind in _EXPECTED_ERRORS, f"Run {run.id} met {kind}: {message}")
@@ -115,7 +115,12 @@ def _nothing_acknowledged_is_lost(runs, history, seen):
         require(run_id in runs, f"The acknowledged run {run_id} is lost")
         require(key or unique or orders[token] == [run_id], f"Run {run_id} is not the one dispatched")
         require(not key or unique or owners.setdefault(key, run_id) == run_id, f"The key {key} gave two ids")
-    signals = Counter((i, decode(e["data"])["sent"]) for i in runs for e in _of(history[i], "signal"))
+    signals = Counter(
+        (run_id, decode(event["data"])["sent"])
+        for run_id, happened in history.items()
+        for event in happened
+        if event["kind"] == "signal" or (event["kind"] == "event" and event["outcome"] == "accepted")
+    )
     for run_id, token in seen["signalled"]:
         require(signals[run_id, token] == 1, f"Run {run_id} has {token} {signals[run_id, token]} times")
     stored = {token for _, token in signals} | {token for token, ids in orders.items() if ids}
@@ -128,7 +133,8 @@ def _nothing_acknowledged_is_lost(runs, history, seen):
         made = {bool(orders[token]) for token in tokens}
         require(made == {True} or (made == {False} and not acknowledged), f"Only some of the jobs {tokens} exist")
     for run_id, state in seen["result"]:
-        require(digest(decode_mapping(public(runs[run_id].state))) == state, f"Run {run_id} changed its result")
+        final = digest(decode_mapping(public(runs[run_id].state)))
+        require(final == state or _of(history[run_id], "rewound"), f"Run {run_id} changed its result")
 
 
 def _place(idempotency_key):
@@ -156,7 +162,7 @@ def _no_committed_step_ran_again(runs, history, seen):
         visits = [event["visit"] for event in _of(happened, "step")]
         require(len(visits) == len(set(visits)), f"Run {run_id} completed a visit twice")
         run = runs[run_id]
-        if not any(step.kind in ("parallel", "state") for step in run.definition.steps):
+        if not ({"parallel", "state"} & {step.kind for step in run.definition.steps} or _of(happened, "rewound")):
             steps = [run.definition.steps[event["step"]] for event in _of(happened, "step")]
             taken = sum(step.kind == "then" for step in steps)
             counted = decode(run.state.get("_steps", b"0"))

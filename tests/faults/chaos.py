@@ -97,6 +97,12 @@ class Fleet:
             *lines, self._unread = (self._unread + os.read(self._reading, 2**16)).split(b"\n")
             self.notes += map(json.loads, lines)
 
+    def _let_them_work(self):
+        """Faults are paced by the work done, so that a slow machine tests as much as a fast one."""
+        enough, give_up = len(self.notes) + self.random.randint(5, 50), time.monotonic() + 3
+        while len(self.notes) < enough and time.monotonic() < give_up:
+            self._listen(0.01)
+
     def _write_off(self, *pids):
         """From now on these may lose their claims while their handlers still run."""
         self._listen()
@@ -159,7 +165,7 @@ class Fleet:
             for _ in range(WORKERS):
                 self._fork()
             for fault in plan:
-                self._listen(self.random.uniform(0.02, 0.35))
+                self._let_them_work()
                 fault()
                 self.faults[fault.__name__] += 1
             return asyncio.run(self._settle()) + self.faults

@@ -25,6 +25,7 @@ FAULTS = {
     "failed commit": 0.1,
     "unknown outcome": 0.1,
     "failed read": 0.02,
+    "skipped row": 0.3,
     "lost notification": 1.0,
 }
 """The highest rate of each. A seed turns some off, so that rare paths are not drowned by common ones."""
@@ -110,7 +111,7 @@ class World:
     async def _disturb(self):
         random, traffic = self.random, self.traffic
         self.spawn(traffic.act(self.processes[0], self.processes[0].witness, traffic.dispatch))
-        for _ in range(random.randint(4, 12)):
+        for _ in range(random.randint(4, 14)):
             await asyncio.sleep(random.choice((0, 0.001, 0.01, 0.05, 0.3)))
             if not self.processes:
                 continue

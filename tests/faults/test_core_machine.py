@@ -145,13 +145,14 @@ class Core(RuleBasedStateMachine):
     @initialize(seed=st.integers(0, 2**32))
     def begin(self, seed):
         self.random = Random(seed)
+        self.generator = workflows.Generator(self.random)
         self.dispatch()
         self._commit()
 
     @rule()
     def dispatch(self):
-        payload = workflows.payload(self.random) | {"peers": [*self.store.rows][-2:]}
-        definition = workflows.workflow(self.random).definition
+        payload = self.generator.payload() | {"peers": [*self.store.rows][-2:]}
+        definition = self.generator.workflow().definition
         self._submit(dispatch.dispatch, [dispatch.Order(definition, split(payload), Origin(definition.priority))])
 
     @rule(seconds=st.sampled_from((0, 0.05, 1)), endings=st.integers(1, 8))

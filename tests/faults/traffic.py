@@ -13,99 +13,75 @@ from queuety_async import (
     StoreUnavailable,
     WorkflowCancelled,
     WorkflowFailed,
+    WorkflowNotFound,
 )
 
-REFUSALS = (BudgetExceeded, InvalidTransition, NotRunning, StoreUnavailable)
+REFUSALS = (BudgetExceeded, InvalidTransition, NotRunning, StoreUnavailable, WorkflowNotFound, TimeoutError)
 UNFINISHED = "SELECT id, status FROM queuety_runs WHERE ended_at IS NULL ORDER BY id"
 ANYTHING_OPEN = """
     SELECT 1 FROM queuety_runs WHERE ended_at IS NULL UNION SELECT 1 FROM queuety_lanes
     UNION SELECT 1 FROM queuety_records WHERE name LIKE 'schedule:%'"""
-QUEUES = ("default", "other")
 _SWITCHES = "SELECT name, value FROM queuety_records WHERE name = 'policy' OR name LIKE 'schedule:%' ORDER BY name"
 
 
+@contextlib.contextmanager
+def _noting_refusal(witness, token, unsure=OutcomeUnknown):
+    try:
+        yield
+    except REFUSALS as error:
+        if not isinstance(error, unsure):
+            witness.note("refused", token)
+        raise
+
+
 class Traffic:
-    def __init__(self, random, runs=(), orders=0):
+    def __init__(self, random, orders=0):
         self.random = random
-        self.runs = [*runs]
+        self.generator = workflows.Generator(random)
+        self.runs = []
+        self._machines = []
         self._orders = orders
+        starting = [*[self.dispatch] * 4, self.job, self.job, self.jobs, self.schedule, self.machine]
+        steering = [self.signal, self.cancel, self.pause, self.retry, self.retry, self.rewind, self.lift, self.queue]
+        self._starting, self._steering = workflows.favour(random, starting), workflows.favour(random, steering)
 
     async def act(self, q, witness, action=None):
         """Make a call, by default a random one, and put up with a refusal."""
-        actions = [self.dispatch] * 4 + [self.job] * 2 + [self.jobs, self.schedule]
-        if self.runs:
-            actions += [self.signal, self.cancel, self.pause, self.retry, self.retry, self.raise_limits, self.queue]
+        if action is None:
+            steers = self.runs and self.random.random() < 0.65
+            action = self.random.choice(self._steering if steers else self._starting)
+            action = self.event if self._machines and self.random.random() < 0.3 else action
         with contextlib.suppress(*REFUSALS):
-            await (action or self.random.choice(actions))(q, witness)
+            await action(q, witness)
 
     def _pick(self):
-        # Now and then a neighbouring id, which is often a child.
-        return self.random.choice(self.runs[-8:]) - self.random.choice((0, 0, 0, 1)) or 1
-
-    @contextlib.contextmanager
-    def _noting_refusal(self, witness, token):
-        """Only `OutcomeUnknown` leaves it open whether the call took effect."""
-        try:
-            yield
-        except REFUSALS as error:
-            if not isinstance(error, OutcomeUnknown):
-                witness.note("refused", token)
-            raise
+        # Now and then the next id, which is often a child.
+        return self.random.choice(self.runs[-4:]) + self.random.choice((0, 0, 0, 1))
 
     async def _place(self, q, witness, target, **options):
         random = self.random
         self._orders += 1
         token, key = f"order-{witness.nonce()}", random.choice((None, f"key-{self._orders // 2}"))
         peers = random.sample(self.runs[-8:], min(len(self.runs), 2))
-        payload = workflows.payload(random) | {"order": token, "peers": peers}
-        with self._noting_refusal(witness, token):
+        payload = self.generator.payload() | {"order": token, "peers": peers}
+        with _noting_refusal(witness, token):
             run_id = await q.dispatch(target, payload, idempotency_key=key, **options)
         witness.note("dispatched", run_id, token, key, "unique" in options)
         self.runs.append(run_id)
+        return run_id
 
     async def dispatch(self, q, witness):
-        await self._place(q, witness, workflows.workflow(self.random))
+        await self._place(q, witness, self.generator.workflow())
 
     async def job(self, q, witness):
-        random = self.random
         options = [{}, {"delay": 0.2}, {"unique": "one"}, {"priority": "urgent"}, {"after": self.runs[-2:]}]
-        target = random.choice((*handlers.WORKERS, "faults.plain"))
-        await self._place(q, witness, target, **random.choice(options))
-
-    async def signal(self, q, witness, run_id=None, name=None):
-        token, run_id = f"signal-{witness.nonce()}", run_id or self._pick()
-        with self._noting_refusal(witness, token), contextlib.suppress(LookupError):
-            await q.signal(run_id, name or self.random.choice((*workflows.SIGNALS, "tool")), {"sent": token})
-            witness.note("signalled", run_id, token)
-
-    async def cancel(self, q, witness):
-        run_id, cascade = self._pick(), self.random.random() < 0.5
-        with contextlib.suppress(LookupError):
-            await q.cancel_workflow(run_id, cascade=cascade)
-            witness.note("cancelled", run_id, cascade)
-
-    async def pause(self, q, witness):
-        with contextlib.suppress(LookupError):
-            await q.pause_workflow(self._pick())
-
-    async def retry(self, q, witness):
-        await q.retry_workflow(self.random.choice(self.runs[-8:]), **self._higher_limits())
-
-    async def raise_limits(self, q, witness):
-        await q.set_limits(self.random.choice(self.runs[-8:]), **self._higher_limits())
-
-    async def queue(self, q, witness):
-        random = self.random
-        if random.random() < 0.4:
-            await q.queues.pause(random.choice(QUEUES))
-        else:
-            # Not on the default queue, where a handler holding the budget may wait for a job that needs it.
-            await q.queues.set_budget("other", random.choice((None, 4)), per=random.choice((None, 0.1)))
+        target = "faults.plain" if self.random.random() < 0.1 else self.generator.worker()
+        await self._place(q, witness, target, **self.random.choice(options))
 
     async def jobs(self, q, witness):
-        random = self.random
+        random, generator = self.random, self.generator
         tokens = [f"order-{witness.nonce()}" for _ in range(random.randint(1, 3))]
-        jobs = [(random.choice(handlers.WORKERS), workflows.payload(random) | {"order": token}) for token in tokens]
+        jobs = [(generator.worker(), generator.payload() | {"order": token}) for token in tokens]
         callbacks = {role: handlers.plain for role in ("then", "catch", "finally_") if random.random() < 0.5}
         witness.note("grouped", tokens, False)
         if random.random() < 0.3:
@@ -119,8 +95,50 @@ class Traffic:
         policies = {"overlap": choose(("allow", "skip", "buffer")), "catch_up": choose(("latest", "all"))}
         await q.schedules.add(name, handlers.flaky, {"schedule": name}, every=0.25, **policies)
 
-    def _higher_limits(self):
+    async def machine(self, q, witness):
+        self._machines.append(await self._place(q, witness, self.generator.machine()))
+
+    async def event(self, q, witness, run_id=None, name="flip"):
+        token, run_id = f"event-{witness.nonce()}", run_id or self._machines[-1]
+        # Guards go on deciding when the sender's runtime stops.
+        with _noting_refusal(witness, token, unsure=(OutcomeUnknown, NotRunning)):
+            await q.machine_event(run_id, name, {"sent": token}, timeout=0.2)
+        witness.note("signalled", run_id, token)
+
+    async def signal(self, q, witness, run_id=None, name=None):
+        token, run_id = f"signal-{witness.nonce()}", run_id or self._pick()
+        with _noting_refusal(witness, token):
+            await q.signal(run_id, name or self.random.choice((*workflows.SIGNALS, "tool")), {"sent": token})
+        witness.note("signalled", run_id, token)
+
+    async def cancel(self, q, witness):
+        run_id, cascade = self._pick(), self.random.random() < 0.5
+        await q.cancel_workflow(run_id, cascade=cascade)
+        witness.note("cancelled", run_id, cascade)
+
+    async def pause(self, q, witness):
+        await q.pause_workflow(self._pick())
+
+    async def retry(self, q, witness):
+        await q.retry_workflow(self._pick(), **self._lifted())
+
+    async def rewind(self, q, witness):
+        with contextlib.suppress(ValueError):  # The run has not been to that step.
+            await q.rewind_workflow(self._pick(), self.random.choice((0, 0, 1)))
+
+    async def lift(self, q, witness):
+        await q.set_limits(self._pick(), **self._lifted())
+
+    def _lifted(self):
         return {name: None for name in workflows.LIMITS if self.random.random() < 0.5}
+
+    async def queue(self, q, witness):
+        choose = self.random.choice
+        if self.random.random() < 0.4:
+            await q.queues.pause(choose(("default", "other")))
+        else:
+            # Not on the default queue, where a handler holding the budget may wait for a job that needs it.
+            await q.queues.set_budget("other", choose((None, 4)), per=choose((None, 0.1)))
 
     async def follow(self, q, witness, run_id):
         """Wait for a run's end, as a request handler would."""
@@ -148,6 +166,8 @@ class Traffic:
         details = info.wait_details or {}
         if details.get("gate") == "input":
             await q.submit_workflow_input(info.workflow_id, {"text": "hello"}, token=info.wait_token)
+        elif details.get("gate") == "event":
+            await self.event(q, witness, info.workflow_id, "finish")
         elif details.get("gate"):
             answer = q.approve_workflow if self.random.random() < 0.8 else q.reject_workflow
             await answer(info.workflow_id, token=info.wait_token)

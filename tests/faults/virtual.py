@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import sqlite3
 import sys
 import time
@@ -53,22 +54,25 @@ class VirtualLoop(asyncio.BaseEventLoop):
 @contextlib.contextmanager
 def determined(loop, random):
     """Give the engine the loop's clocks and seeded randomness, and no threads."""
-    clocks = SimpleNamespace(time=loop.wall_clock, monotonic=loop.time)
+    modules = {
+        time: SimpleNamespace(time=loop.wall_clock, monotonic=loop.time),
+        uuid: SimpleNamespace(uuid4=lambda: uuid.UUID(int=random.getrandbits(128))),
+    }
     stand_ins = {
-        "uuid": SimpleNamespace(uuid4=lambda: uuid.UUID(int=random.getrandbits(128))),
         "random": SimpleNamespace(Random=lambda: Random(random.random())),
         "Watchdog": lambda _: SimpleNamespace(stop=lambda: None),
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(engine, **stand_ins))
         for name, module in [*sys.modules.items()]:
-            if name.startswith("queuety_async.") and vars(module).get("time") is time:
-                stack.enter_context(mock.patch.object(module, "time", clocks))
+            for real, stand_in in modules.items() if name.startswith("queuety_async.") else ():
+                if vars(module).get(real.__name__) is real:
+                    stack.enter_context(mock.patch.object(module, real.__name__, stand_in))
         yield
 
 
 class Database:
-    """What all the processes share. `locking` is SQLite's one turn to write; without it, only commits collide."""
+    """What all the processes share. With `locking` they take turns, as on SQLite; without, commits collide."""
 
     def __init__(self, random, *, locking, rates):
         self.random = random
@@ -98,7 +102,7 @@ class SimulatedStore(Store):
         self._database = database
         self._on_crash = on_crash
         self._has_turn = self._landed = self._gone = False
-        self._news = True
+        self._news_at = 0.0
         self._ids_given = 0
         self.worker = None
         self.away_until = 0.0
@@ -152,7 +156,8 @@ class SimulatedStore(Store):
             self._has_turn = True
 
     async def due(self, wanted):
-        return await self._call(lambda cursor: [row for lane in sorted(wanted) for row in cursor.execute(DUE, lane)])
+        rows = await self._call(lambda cursor: [row for lane in sorted(wanted) for row in cursor.execute(DUE, lane)])
+        return rows if self._database.turn else [row for row in rows if not self._database.strikes("skipped row")]
 
     async def new_ids(self, count):
         ((last,),) = await self.fetch("SELECT value FROM queuety_meta WHERE name = 'last_id'")
@@ -183,7 +188,7 @@ class SimulatedStore(Store):
     def _tell_others(self):
         for other in self._database.stores:
             if other is not self:
-                other._news = True
+                other._news_at = 0.0
                 if not self._database.strikes("lost notification"):
                     asyncio.get_running_loop().call_later(0.01, other._on_news)
 
@@ -201,8 +206,12 @@ class SimulatedStore(Store):
 
     async def has_news(self):
         await self._call(lambda cursor: None)
-        news, self._news = self._news, False
-        return news
+        now = asyncio.get_running_loop().time()
+        if now < self._news_at:
+            return False
+        # PostgreSQL looks now and then even without news, because a skipped row's holder may commit nothing.
+        self._news_at = math.inf if self._database.turn else now + 0.9
+        return True
 
     async def enlist(self, worker):
         self.worker = worker
