@@ -1,0 +1,65 @@
+"""Write the dumps of the present format: `cd tests && python -m format.write_dumps`.
+
+Run it once, when a new format is about to be released. The dumps of released formats never change.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import socket
+import sqlite3
+import subprocess
+import tempfile
+from pathlib import Path
+
+from format import flows
+from queuety_async.store.schema import FORMAT
+from queuety_async.testing import MemoryQueuety
+from support.postgres import Cluster
+
+
+async def fill(database):
+    socket.gethostname = lambda: "host"
+    q = MemoryQueuety(database, deps={"writing": True}, now=flows.WRITTEN_AT, lease=0.5)
+    await q.start()
+    ids = {name: await q.dispatch(*run, idempotency_key=name) for name, run in flows.RUNS.items()}
+    await q.cancel_workflow(ids["cancelled"])
+    await q.pause_workflow(ids["paused"])
+    await q.signal(ids["paused"], "go", {"n": 10})
+    await q.signal(ids["signals"], "b", "kept")
+    await q.create_batch([flows.add, flows.broken], name="batch", then=flows.add)
+    await q.dispatch(flows.add, delay=3600, after=ids["input"], unique=True, idempotency_key="job")
+    await q.queues.pause("held")
+    await q.dispatch(flows.add, queue="held", priority="high", idempotency_key="held")
+    await q.schedules.add("daily", flows.add, cron="0 12 * * *", timezone="Europe/Ljubljana")
+    await q.wait_for_status(ids["loop"], "waiting_for_timer")
+    await q.advance(patience=0.5)
+    os._exit(0)  # As a crash would, so that one run stays claimed.
+
+
+def crash_after_filling(database):
+    asyncio.run(fill(database))
+
+
+def write(database):
+    child = multiprocessing.get_context("spawn").Process(target=crash_after_filling, args=(database,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def main():
+    here = Path(__file__).parent
+    with tempfile.TemporaryDirectory() as directory:
+        write(path := f"{directory}/dump.db")
+        with contextlib.closing(sqlite3.connect(path)) as connection, open(here / f"{FORMAT}.sqlite.sql", "x") as dump:
+            dump.writelines(f"{statement}\n" for statement in connection.iterdump())
+    with Cluster() as cluster, open(here / f"{FORMAT}.postgres.sql", "x") as dump:
+        write(url := cluster.new_database())
+        text = subprocess.check_output(["pg_dump", "--inserts", "--no-owner", "--no-privileges", url], text=True)
+        dump.writelines(line for line in text.splitlines(keepends=True) if line.strip() and line[0] not in "-\\")
+
+
+if __name__ == "__main__":
+    main()
