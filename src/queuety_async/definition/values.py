@@ -103,7 +103,7 @@ def _as_json(value: object, depth: int) -> bytes:
     try:
         if type(value) is str:
             return to_json(value)
-        marshal.dumps(value)  # Refuses all but built-in types, such as an endless iterator.
+        marshal.dumps(value)  # type: ignore[arg-type]  # Refuses all but built-in types, such as an endless iterator.
         encoded = to_json(value)
         if _parse_within(encoded, depth - 1) == value:
             return encoded
