@@ -64,7 +64,8 @@ class Heads:
     def watch(self, run_id: int) -> None:
         if run_id not in self._watches:
             # `_hear` never ends the wait, so it ends only if the run is purged or the runtime stops.
-            self._watches[run_id] = watch = self._engine.waiters.add(run_id, self._hear)
+            watch: asyncio.Future[None] = self._engine.waiters.add(run_id, self._hear)
+            self._watches[run_id] = watch
             watch.add_done_callback(lambda _: self._lose(run_id, watch))
             self._engine.lookout.observe(run_id)
 

@@ -62,8 +62,8 @@ class _Reader:
             family.update(ids)
             above = {row[1] for row in rows} - family
             while above:
-                found = None not in above and await self._heads.patiently(fetch, _PARENTS, [*above])
-                if not found or len(found) < len(above):
+                found = await self._heads.patiently(fetch, _PARENTS, [*above - {None}])
+                if len(found) < len(above):
                     raise ValueError(f"This cursor names runs that do not descend from workflow {self._cursor.root}.")
                 family.update(above)
                 above = {row[1] for row in found} - family
