@@ -181,3 +181,14 @@ async def test_a_busy_window_is_shortened_and_stays_exact():
         ended = [run.ended_at for run in await q.list_workflows(limit=2500, brief=True)]
         assert activity.shortened and not activity.partial
         assert 1000 <= activity.overall.total.succeeded == sum(at > activity.since for at in ended) <= 2000
+
+
+async def test_capped_queue_counts_say_which_of_them_stopped_early(q):
+    parked = Queuety.workflow("parked").wait_for_approval()
+    await q.queues.pause("backlog")
+    await q.dispatch_many(count, [{}] * 4, queue="backlog")
+    await q.dispatch_many(parked, [{}] * 2, queue="few")
+    counts = {
+        cap: [(each.ready, each.waiting, each.capped) for each in await q.queues.stats(cap=cap)] for cap in (3, 5)
+    }
+    assert counts == {3: [(3, 0, ["ready", "waiting"]), (0, 2, ["waiting"])], 5: [(4, 0, []), (0, 2, [])]}

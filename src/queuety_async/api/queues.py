@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from pydantic import BaseModel, ConfigDict
 
 from queuety_async.api.base import Api
 from queuety_async.core import lanes, queues, tasks
 from queuety_async.core.records import POLICY
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
+from queuety_async.store.queries import LANE_HEADS
 
 
 def _under(prefix: str) -> str:
@@ -15,15 +18,26 @@ def _under(prefix: str) -> str:
 
 
 _WANTING_A_SLOT = " OR ".join(map(_under, (lanes.READY, lanes.LIMITED, lanes.SOLO)))
-# Each part reads index ranges of unfinished or failed runs, so completed ones cost nothing however many there are.
-_COUNTS = f"""
-    SELECT 'ready', lane, count(*) FROM queuety_lanes WHERE {_WANTING_A_SLOT} GROUP BY lane
-    UNION ALL
-    SELECT status, queue, count(*) FROM queuety_runs
-    WHERE status IN ('failed', 'paused', 'waiting_for_signal', 'waiting_for_timer', 'waiting_for_workflows')
-    GROUP BY status, queue
-    UNION ALL
-    SELECT 'backing_off', queue, count(*) FROM queuety_runs WHERE id IN (
+_WAITING = ("paused", "waiting_for_signal", "waiting_for_timer", "waiting_for_workflows")
+
+
+def _newest(status: str, column: str) -> str:
+    return f"""(SELECT {column} FROM queuety_runs WHERE status BETWEEN '{status}' AND '{status}'
+        ORDER BY status DESC, id DESC LIMIT $1) few"""
+
+
+# Each reads index ranges of unfinished or failed runs, so completed ones cost nothing however many there are.
+_READY = f"""
+    SELECT lane, (
+        SELECT count(*) FROM (SELECT 1 FROM queuety_lanes l WHERE l.lane = heads.lane ORDER BY rank LIMIT $1) few
+    ) FROM ({LANE_HEADS}) heads WHERE {_WANTING_A_SLOT}"""
+_STOPPED = " UNION ALL ".join(
+    f"SELECT '{status}', queue, count(*) FROM {_newest(status, 'queue')} GROUP BY queue"
+    for status in ("failed", *_WAITING)
+)
+_RUNNING = f"SELECT count(*) FROM {_newest('running', 'id')}"
+_BACKING_OFF = f"""
+    SELECT queue, count(*) FROM queuety_runs WHERE id IN (
         SELECT id FROM queuety_runs WHERE status = 'running'
         EXCEPT SELECT run FROM queuety_lanes WHERE {_WANTING_A_SLOT} OR {_under(lanes.WORKER)}
     ) GROUP BY queue"""
@@ -55,6 +69,8 @@ class QueueStats(BaseModel):
     failed: int = 0
     """Failed runs that are still stored."""
     budget: CostBudget | None = None
+    capped: list[str] = []
+    """The counts that may be higher than they say, because `cap` was reached."""
 
 
 class Queues:
@@ -88,22 +104,34 @@ class Queues:
         period = None if per is None else check(PERIOD, per, "per")
         await self._runtime._engine.writer.call(None, queues.set_budget, scope, units, period)
 
-    async def stats(self, name: str | None = None) -> list[QueueStats]:
-        """The queue of this name, or by name every queue that has work, failures, a pause or a budget."""
+    async def stats(self, name: str | None = None, *, cap: int | None = None) -> list[QueueStats]:
+        """The queue of this name, or by name every queue that has work, failures, a pause or a budget.
+
+        `cap` bounds the work: only so many runs of each status, and ready calls of each handler, are counted.
+        """
         reader = self._runtime._engine.reader
+        most = 2**63 - 1 if cap is None else check(COUNT, cap, "cap")
         found = {} if name is None else {check(NAME, name, "queue"): QueueStats(name=name)}
 
         def of(queue: str) -> QueueStats:
             queue = queue or "default"  # A job dispatched by name learns its queue from the worker that finds it.
             return found.get(queue) or found.setdefault(queue, QueueStats(name=queue))
 
-        for kind, key, count in await reader.fetch(_COUNTS):
-            if kind == "ready":
-                of(lanes.route(key).queue).ready += count
-            elif kind == "failed":
-                of(key).failed += count
+        for lane, count in await reader.fetch(_READY, most):
+            stats = of(lanes.route(lane).queue)
+            stats.ready += count
+            if count == most:
+                stats.capped = ["ready"]
+        counted = Counter(running=(await reader.fetch(_RUNNING, most))[0][0])
+        for status, queue, count in await reader.fetch(_STOPPED, most):
+            counted[status] += count
+            if status == "failed":
+                of(queue).failed += count
             else:
-                of(key).waiting += count
+                of(queue).waiting += count
+        if counted["running"] < most:
+            for queue, count in await reader.fetch(_BACKING_OFF):
+                of(queue).waiting += count
         claimed = await reader.runs([row[0] for row in await reader.fetch(_CLAIMED)], {}, data=False)
         for run in filter(None, claimed.values()):
             for task in run.claimed.values():
@@ -114,4 +142,7 @@ class Queues:
         for scope, (cost_units, per) in policy.get("budgets", {}).items():
             if scope.startswith("queue:"):
                 of(scope.removeprefix("queue:")).budget = CostBudget(cost_units=cost_units, per=per)
+        capped = {"failed" if status == "failed" else "waiting" for status, count in counted.items() if count == most}
+        for stats in found.values():
+            stats.capped += sorted(capped)
         return [stats for queue, stats in sorted(found.items()) if name in (None, queue)]

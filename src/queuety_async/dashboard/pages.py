@@ -78,7 +78,7 @@ async def metrics(q: Queuety, request: Request) -> Response:
 
 
 async def queues(q: Queuety, request: Request) -> Response:
-    return await page(q, request, "queues.html", queues=await q.queues.stats())
+    return await page(q, request, "queues.html", queues=await q.queues.stats(cap=rendering.COUNT_CAP))
 
 
 async def workers(q: Queuety, request: Request) -> Response:
