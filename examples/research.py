@@ -36,6 +36,7 @@ SHOWN = 10
 IGNORED = {"__pycache__", "node_modules", "site-packages", "venv"}
 
 WORD = re.compile(r"\b[^\W\d_]{4,24}\b")
+ADDRESS = re.compile(r"\]\([^()\s]{1,300}\)|https?://\S+")
 NOTE = re.compile(r"(?:^|#|//|/\*|<!--|[-*] )\s{0,8}((?:TODO|FIXME|XXX|HACK)\b.{0,80})")
 LINK = re.compile(r"`[^`]*`|\]\(([^()\s#?:]{1,300})[#?)\s]")
 BRANCHES = (ast.If, ast.IfExp, ast.For, ast.AsyncFor, ast.While, ast.ExceptHandler, ast.comprehension, ast.match_case)
@@ -191,7 +192,8 @@ def read(state: State, name: str, ctx: Context[Folder]) -> Findings:
     suffix = posixpath.splitext(shown)[1].lower()
     counts = found.areas[area] = Counter(files=1, lines=len(lines))
     found.types[suffix or "(none)"] = len(lines)
-    found.words[area] = Counter(dict(Counter(WORD.findall(text.lower())).most_common(40)))
+    words = Counter(WORD.findall(ADDRESS.sub(" ", text).lower()))
+    found.words[area] = Counter(dict(words.most_common(40)))
     found.note("Longest files", f"{len(lines):>7,} lines  {shown}", len(lines))
     if text.strip():
         found.contents[hashlib.sha256(text.encode()).hexdigest()[:24]] = [shown]
