@@ -233,6 +233,81 @@ async def test_cancelling_a_parent_undoes_its_nested_run_first(q, last):
     assert log == ["inner", "inner hook", "outer"]
 
 
+@pytest.mark.parametrize("ending", ["cancel", "failure"])
+async def test_completed_nested_runs_are_undone_in_their_turn_at_any_depth_even_after_a_purge(q, ending):
+    log = []
+    inner = W.then(count).compensate_with(records(log)).then(gives()).compensate_with(refuse)
+    middle = W.run_workflow(inner).on_cancel(notes(log, "middle hook"))
+    parent = W.then(count).compensate_with(notes(log, "first")).run_workflow(middle, name="lap")
+    parent = parent.repeat_until("lap", "n", 3).run_workflow(W.then(gives()).on_cancel(notes(log, "never")))
+    parent = parent.then(gives()).compensate_with(notes(log, "last")).wait_for_approval().compensate_on_failure()
+    run = await parent.dispatch()
+    await q.advance(days=1)
+    assert await q.purge(0) == 0
+    await (q.cancel_workflow if ending == "cancel" else q.reject_workflow)(run)
+    info = await q.wait_for_status(run)
+    assert log == ["last", {"n": 3}, "middle hook", {"n": 2}, "middle hook", "first"]
+    assert [error.message for error in info.cleanup_failures] == ["refused"] * 2
+    assert [each.status for each in await q.list_workflows(limit=5)] == ["completed"] + ["cancelled"] * 4
+    assert await q.purge(0) == 6
+
+
+async def test_a_steps_own_compensation_replaces_those_of_its_nested_run(q):
+    log = []
+    child = W.then(count).compensate_with(notes(log, "inner"))
+    run = await W.run_workflow(child).compensate_with(notes(log, "own")).wait_for_approval().dispatch()
+    await q.advance()
+    await cancel(q, run)
+    assert log == ["own"]
+
+
+async def test_a_nested_run_whose_result_was_refused_is_undone_once(q):
+    log = []
+    child = W.then(gives(text="x" * 100)).compensate_with(notes(log, "inner"))
+    run = await W.run_workflow(child).max_state_bytes(50).dispatch()
+    assert (await failure(q, run)).type == "BudgetExceeded"
+    await q.retry_workflow(run)
+    await failure(q, run)
+    await cancel(q, run)
+    assert log == ["inner"]
+
+
+async def test_a_compensation_can_wait_for_a_signal_and_no_other_is_taken(q):
+    log = []
+
+    async def refund(ctx):
+        log.append(await ctx.wait_for_signal("confirmation", "refunded"))
+
+    run = await W.then(count).compensate_with(step(refund)).wait_for_signal("go").dispatch()
+    await q.advance()
+    await q.cancel_workflow(run)
+    await q.advance()
+    with pytest.raises(WorkflowFinished):
+        await q.signal(run, "go")
+    await q.signal(run, "refunded", 7)
+    assert ((await q.wait_for_status(run)).status, log) == ("cancelled", [7])
+
+
+async def test_a_hook_that_failed_has_fresh_once_values_for_the_next_failure(q):
+    log = []
+
+    async def alert(ctx):
+        await ctx.once("page", log.append, "paged")
+        raise NonRetryable("no ticket")
+
+    run = await W.then(refuse).on_failure(step(alert)).dispatch()
+    await failure(q, run)
+    await q.retry_workflow(run)
+    await failure(q, run)
+    assert log == ["paged"] * 2
+
+
+async def test_cancel_remaining_spares_the_runs_that_one_was_to_start_after(q):
+    earlier = await PARKED.dispatch()
+    await cancel(q, await q.dispatch(W.wait_for_workflows("ids", cancel_remaining=True), after=earlier))
+    assert (await q.workflow_status(earlier)).status == "waiting_for_signal"
+
+
 async def test_a_handler_can_cancel_its_own_run(q):
     async def quit_(ctx):
         await Queuety.cancel_workflow(ctx.workflow_id)

@@ -303,3 +303,14 @@ def test_to_mermaid_labels_edges_with_their_events():
     drawing = DOOR.to_mermaid()
     assert 's0 -.->|"break"| s2' in drawing
     assert 's2 -.->|"completed"| s3' in drawing
+
+
+async def test_cancelling_undoes_the_state_a_machine_rests_in_and_those_it_left(q):
+    log = []
+    undo = step(lambda state: log.append(state["n"]))
+    run = await A.action(count).compensate_with(undo).on("again", "a").dispatch()
+    await q.machine_event(run, "again")
+    await q.advance()
+    await q.cancel_workflow(run)
+    await q.wait_for_status(run)
+    assert log == [2, 1]

@@ -13,7 +13,10 @@ from queuety_async.core.tx import Tx
 from queuety_async.definition.models import Call
 
 UNDO: Final = "undo"
-"""A stack of finished steps to compensate: step, visit, and where the journal has the state it left."""
+"""A stack of steps to compensate: step and visit, then where the journal has the state it left, if it finished.
+
+A nested run that undoes itself is listed as step, visit and its id.
+"""
 HOOKS: Final = "hooks"
 """The hooks still to run, by their index in `_hooks`."""
 FAILURES: Final = "cleanup_failures"
@@ -31,7 +34,9 @@ def _hooks(run: Run) -> list[tuple[str, Call]]:
 
 
 def _push(run: Run, *where: int) -> None:
-    run.data.put(UNDO, str(len(run.data.space(UNDO))), to_json([run.step, run.visit, *where]))
+    stack, entry = run.data.space(UNDO), to_json([run.step, run.visit, *where])
+    if stack.get(str(len(stack) - 1)) != entry:
+        run.data.put(UNDO, str(len(stack)), entry)
 
 
 def remember(run: Run) -> None:
@@ -39,8 +44,16 @@ def remember(run: Run) -> None:
     _push(run, run.base, run.version + 1, run.transitions)
 
 
-def note_begun(run: Run) -> None:
-    if run.definition.steps[run.step].undo_if_started:
+def remember_nested(run: Run, nested: Run) -> None:
+    """The nested run has completed. Its compensations undo the step, unless the step has its own."""
+    if UNDO in nested.data.spaces and not run.definition.steps[run.step].undo:
+        _push(run, nested.id)
+
+
+def note_begun(run: Run, *, acted: bool = False) -> None:
+    """The current step may have had an effect; or, if it has `acted`, it did and the run rests in it."""
+    step = run.definition.steps[run.step]
+    if step.undo_if_started or (acted and step.undo):
         run.data.put(_BEGUN, "", b"1")
 
 
@@ -50,7 +63,9 @@ def state_position(run: Run, task: Task) -> list[int]:
     Empty if the present state is the right one.
     """
     position: list[int] = from_json(run.data.space(UNDO)[str(task.index)])[2:]
-    return position if position and position[2] != run.transitions else []
+    # Only a machine's action changes the state without a transition.
+    unchanged = position[2:] == [run.transitions] and run.definition.form != "machine"
+    return [] if unchanged else position
 
 
 def call(run: Run, task: Task) -> Call:
@@ -72,6 +87,8 @@ def start(tx: Tx, run: Run) -> None:
         if _BEGUN in run.data.spaces:
             run.data.drop(_BEGUN)
             _push(run)
+        elif run.nested and not run.compensated:
+            _push(run, run.nested)
         run.compensated = True
     occasions = {run.outcome}
     if run.outcome == "failed" and run.error and run.error[0] == "DeadlineExceeded":
@@ -94,14 +111,32 @@ def advance(tx: Tx, run: Run) -> None:
     if run.revoked or (nested and not nested.finished):
         return
     undo = run.data.space(UNDO)
-    run.task_count += 1
     if run.compensated and undo:
-        step, visit = from_json(undo[str(len(undo) - 1)])[:2]
-        task = Task(run.task_count, "undo", step, visit, len(undo) - 1)
+        step, visit, *where = from_json(undo[str(len(undo) - 1)])
+        if len(where) == 1:
+            _undo_nested(tx, run, tx.find(where[0]))
+            return
+        task = Task(run.task_count + 1, "undo", step, visit, len(undo) - 1)
     else:
-        task = Task(run.task_count, "hook", run.step, run.turn, min(map(int, run.data.space(HOOKS))))
+        task = Task(run.task_count + 1, "hook", run.step, run.turn, min(map(int, run.data.space(HOOKS))))
+    run.task_count += 1
+    run.data.drop(tasks.memo_space(task))  # A hook that runs again, for another failure, starts afresh.
     tasks.make_ready(tx, run, task)
     tasks.offer(tx, run)
+
+
+def _undo_nested(tx: Tx, run: Run, nested: Run | None) -> None:
+    """Cancel the nested run, which compensates it. Its finishing calls `advance` again."""
+    if nested:
+        if not nested.compensated and (nested.outcome != "completed" or UNDO in nested.data.spaces):
+            flow.end(tx, nested, "cancelled")
+        if not nested.finished:
+            run.nested = nested.id
+            return
+        for key, failure in nested.data.space(FAILURES).items():
+            run.data.put(FAILURES, f"{nested.id}:{key}", failure)
+    run.data.pop(UNDO, str(len(run.data.space(UNDO)) - 1))
+    tx.then(advance, run)
 
 
 def done(tx: Tx, run: Run, task: Task, error: tuple[str, str, str] | None) -> None:

@@ -146,6 +146,7 @@ def abandon(tx: Tx, run: Run) -> None:
         undoing = run.outcome == "cancelled" or run.definition.compensate_on_failure
         tx.then(control.cancel_quietly, run.nested, False, undoing)
     steps = run.definition.steps[run.step : run.step + 1]
-    if steps and isinstance(steps[0], WaitForRuns) and steps[0].cancel_remaining:
+    begun = flow.AFTER not in run.data.spaces  # Until then, its targets are the runs it was to start after.
+    if begun and steps and isinstance(steps[0], WaitForRuns) and steps[0].cancel_remaining:
         cancel_remaining(tx, run)
     KINDS[run.definition.steps[0].kind].abandon(tx, run)

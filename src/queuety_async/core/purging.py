@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from queuety_async.core import dependencies
+from queuety_async.core import cleanup, dependencies
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Tx
 
@@ -25,13 +25,22 @@ def _may_go_on(holder: Run | None, cutoff: float) -> bool:
     return not holder.finished or (holder.outcome == "failed" and not holder.compensated)
 
 
+def _is_needed(tx: Tx, run: Run, cutoff: float) -> bool:
+    if any(_may_go_on(tx.find(each), cutoff) for each in _holders(run)):
+        return True
+    # Undoing a run undoes those nested in it, however deep, so they stay for as long as it may be undone.
+    parent = run.parent and tx.find(run.parent)
+    undoable = parent and cleanup.UNDO in run.data.spaces and cleanup.UNDO in parent.data.spaces
+    return bool(parent and undoable and _is_needed(tx, parent, cutoff))
+
+
 def purge(tx: Tx, run_ids: Sequence[int], cutoff: float) -> int:
     """Command: delete those of the runs that had finished by `cutoff` and that nothing needs. Returns how many."""
     tx.need(run_ids)
     found = [run for run in map(tx.find, run_ids) if run]
     expired = [run for run in found if _expired(run, cutoff) and not run.tree_live and not run.revoked]
     tx.need(holder for run in expired for holder in _holders(run))
-    unneeded = [run.id for run in expired if not any(_may_go_on(tx.find(each), cutoff) for each in _holders(run))]
+    unneeded = [run.id for run in expired if not _is_needed(tx, run, cutoff)]
     tx.deleted.update(unneeded)
     return len(unneeded)
 

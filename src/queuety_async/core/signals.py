@@ -60,8 +60,9 @@ def _keep(tx: Tx, run: Run, name: str, data: bytes) -> None:
     run.data.put(INBOX + name, f"{run.signal_count:012}", data)
 
 
-def _receptive(tx: Tx, run: Run) -> None:
-    if run.outcome and (run.outcome != "failed" or run.compensated):
+def _receptive(tx: Tx, run: Run, awaited: bool) -> None:
+    """In a run that has ended, a signal can be `awaited` only by a compensation or a hook."""
+    if run.outcome and (run.outcome != "failed" or run.compensated) and not awaited:
         raise WorkflowFinished(f"Workflow {run.id} is {run.outcome} and can never go on.")
     if timers.overdue(tx, run):
         raise Overdue
@@ -87,8 +88,8 @@ def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_w
     run = tx.run(run_id)
     if key is not None and run.data.get(KEYS, key):
         return
-    _receptive(tx, run)
     listening = [wait for wait in run.waits if not wait.gate and name in (wait.names or ())]
+    _receptive(tx, run, bool(listening))
     wait = next((wait for wait in listening if wait.task is not None or wait_signals.accepts(run, data)), None)
     if require_waiting and wait is None:
         raise NotWaiting(f"Workflow {run_id} is {run.status}, and not waiting for this {name!r} signal.")

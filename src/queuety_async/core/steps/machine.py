@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from queuety_async.core import budgets, flow, signals, state, tasks, timers, waits
+from queuety_async.core import budgets, cleanup, flow, signals, state, tasks, timers, waits
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import Kind, current
 from queuety_async.core.run import Role, Run, Task
@@ -199,6 +199,7 @@ class MachineStateKind(Kind[MachineState], kind="state"):
         kept: Encoded = {key: value for key, value in output.items() if key not in (EVENT, flow.NEXT_STEP)}
         state.apply(run, state.weigh(tx, run, kept, counted=True))
         run.data.put(VISIT, "acted", b"1")
+        cleanup.note_begun(run, acted=True)
         if name is not None:
             run.data.put(VISIT, "event", to_json(Event(name)))
         tx.then(_after_action, run, step, run.turn)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from queuety_async.core import budgets, control, dependencies, dispatch, waits
+from queuety_async.core import budgets, cleanup, control, dependencies, dispatch, waits
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import wait_runs
@@ -30,6 +30,8 @@ class NestedKind(Kind[Nested], kind="nested"):
         dependencies.watch(tx, run, [child.id], "all", timeout=step.timeout)
 
     def poke(self, tx: Tx, run: Run, step: Nested, wait: Wait) -> None:
+        if wait.succeeded and run.nested and (child := tx.find(run.nested)):
+            cleanup.remember_nested(run, child)
         wait_runs.collect(tx, run, step, wait, single=True)
 
     def expire(self, tx: Tx, run: Run, step: Nested, wait: Wait) -> None:
