@@ -42,3 +42,24 @@ async def test_storage_fault_met_inside_a_handler_uses_no_attempt(q, monkeypatch
     await q.result(await q.dispatch(look))
 
     assert calls == [1, 1]
+
+
+async def test_call_is_not_blamed_for_rows_that_moved_after_its_locks_were_lost(client, database, monkeypatch):
+    run_id = await client.dispatch(Queuety.workflow("parked").wait_for_signal("go"))
+    engine, overtakings = client._engine, [1, 2, 3]
+    refresh = engine.cache.refresh
+
+    async def overtaken(tx, runs, records):
+        await refresh(tx, runs, records)
+        await engine.store.unlock()
+        if run_id in runs and overtakings:
+            await other.signal(run_id, "noise", {"n": overtakings.pop()})
+
+    def needs_the_latest(tx):
+        if tx.run(run_id).version < 4:
+            raise TypeError("This is what a stale run beside a fresh record leads to.")
+        return "decided"
+
+    async with Queuety(database, worker=False) as other:
+        monkeypatch.setattr(engine.cache, "refresh", overtaken)
+        assert await engine.writer.call(run_id, needs_the_latest) == "decided"

@@ -158,13 +158,14 @@ class Writer:
                 break
             except Exception as error:
                 journal.rollback(tx)
+                touched = {run_id: run.version for run_id, run in tx.runs.items() if run.version}
+                # What the core raises on a mix of stale and fresh rows says nothing about the command.
+                fresh = locked and touched.keys() <= runs and tx.records.keys() <= records
+                stale = isinstance(error, Spoiled) and not (fresh and await self._unmoved(tx, touched))
                 await self._store.unlock()
                 if has_chores:
                     self._host.abandon()
-                touched = {run_id for run_id, run in tx.runs.items() if run.version}
-                # What the core raises on a mix of stale and fresh rows says nothing about the command.
-                fresh = locked and touched <= runs and tx.records.keys() <= records
-                if isinstance(error, Conflict) or (isinstance(error, Spoiled) and not fresh):
+                if stale or isinstance(error, Conflict):
                     self._locked_batches = _LOCKED_BATCHES
                     runs.update(touched)
                     records.update(tx.records)
@@ -187,6 +188,15 @@ class Writer:
                 command.on_done(command)
         self._host.publish(tx, changes)
         self._cache.committed(tx, changes, self._host.runs_in_use())
+
+    async def _unmoved(self, tx: Tx, runs: dict[int, int]) -> bool:
+        """Locks can be lost unnoticed, so even rows that were read under them may not belong together."""
+        records = {name: record.version for name, record in tx.records.items()}
+        try:
+            await self._store.commit(Changes(checks=runs, record_checks=records))
+        except (Conflict, StoreUnavailable):
+            return False
+        return True
 
     async def _isolate(self, error: Exception, chores: list[Command]) -> bool:
         """Come closer to failing only the command at fault. Returns whether to go on with the batch."""
