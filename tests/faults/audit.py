@@ -4,11 +4,13 @@ import json
 import zlib
 from collections import Counter, defaultdict
 
-from faults.handlers import GROUP_LIMIT
+from faults.handlers import AT_ONCE, RATE
 from queuety_async.core import events, journal
 from queuety_async.core.run import Ledger
 from queuety_async.definition.values import decode, decode_mapping, public
 from queuety_async.store.queries import Loader
+
+_WORTH_COUNTING = ("admitted", "charged", "dispatched", "entered", "paid", "refused", "signalled", "spent")
 
 
 class Broken(AssertionError):
@@ -43,10 +45,14 @@ async def audit(fetch, notes):
     _no_committed_once_was_paid_again(history, seen)
     _spending_is_accounted_for(runs, history, seen)
     _no_child_is_doubled(runs, history)
-    _groups_kept_their_limit(notes)
+    _shared_limits_held(notes)
+    _the_rate_held(seen)
     await _nothing_is_left_over(fetch)
 
     covered = Counter(f"runs {run.outcome}" for run in runs.values())
+    covered.update(f"noted {kind}" for _, kind, *_ in notes if kind in _WORTH_COUNTING)
+    covered["tree caps"] = sum(bool(run.tree) for run in runs.values())
+    covered["ticks"] = sum(bool(run.origin.scheduled_at) for run in runs.values())
     for run_id, happened in history.items():
         covered.update(f"attempts {e['outcome']}" for e in happened if e["kind"] == "attempt")
         covered.update(
@@ -95,6 +101,8 @@ def _kept_its_limits(run, happened, runs):
         used["max_transitions"] += event["kind"] == "step"
         used["max_cost_units"] += _cost(event)
         used["max_started_workflows"] += sum(_is_agent(runs[child]) for child in event.get("workflow_ids", ()))
+        if event.get("role") == "branch" and run.definition.steps[event["step"]].kind == "for_each":
+            used["max_for_each_items"] = event["branch"] + 1
         for name, amount in used.items():
             require(amount <= limits.get(name, amount), f"Run {run.id} reached {amount} with {name}={limits.get(name)}")
     require(run.transitions == used["max_transitions"], f"Run {run.id} miscounts its transitions")
@@ -222,7 +230,7 @@ def _no_child_is_doubled(runs, history):
         require(run.started == wanted == made, f"Run {run.id} has {made} children for {wanted} items")
 
 
-def _groups_kept_their_limit(notes):
+def _shared_limits_held(notes):
     inside, gone = defaultdict(dict), set()
     for process, kind, *fields in notes:
         if kind == "lost":
@@ -232,7 +240,14 @@ def _groups_kept_their_limit(notes):
         elif kind == "entered":
             inside[fields[0]][fields[1]] = process
             count = sum(holder not in gone for holder in inside[fields[0]].values())
-            require(count <= GROUP_LIMIT, f"{count} handlers ran at once for tenant {fields[0]}")
+            require(count <= AT_ONCE, f"{count} handlers ran at once under {fields[0]}")
+
+
+def _the_rate_held(seen):
+    most, period = RATE
+    for opens, _ in seen["admitted"]:
+        count = sum(opens <= earliest and latest < opens + period - 1e-6 for earliest, latest in seen["admitted"])
+        require(count <= most, f"{count} handlers started within {period} s")
 
 
 async def _nothing_is_left_over(fetch):

@@ -23,7 +23,7 @@ from random import Random
 import click
 
 from faults.audit import audit, require
-from faults.handlers import Witness
+from faults.handlers import METERED, Witness
 from faults.traffic import ANYTHING_OPEN, UNFINISHED, Traffic
 from queuety_async import Queuety, StoreUnavailable
 from support.postgres import Cluster
@@ -36,7 +36,7 @@ PATIENCE = 30
 _MOST_OPEN_RUNS = 40
 
 
-async def _work(database, witness, number, calm):
+async def _work(database, witness, number, calm, budgeted):
     """Run handlers and, until the faults end, also be a user."""
     random = witness.random
     q = Queuety(database, deps=witness, lease=LEASE, concurrency=random.choice((4, 100)))
@@ -45,6 +45,11 @@ async def _work(database, witness, number, calm):
             await q.start()
             break
         await asyncio.sleep(0.1)
+    witness.note("enlisted", q._engine.worker)
+    while budgeted:
+        with contextlib.suppress(StoreUnavailable):
+            await q.queues.set_group_budget(*METERED)
+            break
     traffic = Traffic(random, orders=4 * number)
     async with asyncio.TaskGroup() as calls:
         while not calm[0]:
@@ -59,6 +64,25 @@ async def _work(database, witness, number, calm):
         await asyncio.Future()
 
 
+class _Reporter(logging.Handler):
+    def __init__(self, witness):
+        super().__init__()
+        self._witness = witness
+
+    def emit(self, record):
+        if record.levelno >= logging.ERROR:
+            self._witness.note("problem", self.format(record)[-1500:])
+        elif record.msg.startswith("Taking over from dead workers"):
+            for worker in record.args[0].split(", "):
+                self._witness.note("buried", worker)
+
+
+def _with_lapses(notes):
+    """On PostgreSQL, a worker that was frozen, cut off or starved for a lease loses its claims while it lives."""
+    names = {note[2]: note[0] for note in notes if note[1] == "enlisted"}
+    return [[names.get(note[2]), "lost"] if note[1] == "buried" else note for note in notes]
+
+
 class Fleet:
     """Workers forked from this process, which has imported everything and has no database open."""
 
@@ -68,6 +92,7 @@ class Fleet:
         self.faults = Counter()
         self._names = {}
         self._forked = 0
+        self._budgeted = random.random() < 0.5
         self._calm = mmap.mmap(-1, 1)
         # A pipe keeps the notes of all processes in one order, and a full disk does not reach it.
         self._reading, self._writing = os.pipe()
@@ -81,11 +106,9 @@ class Fleet:
             return
         witness = Witness(name, Random(seed), lambda note: os.write(self._writing, json.dumps(note).encode() + b"\n"))
         witness.pace = 0.3
-        errors = logging.Handler(logging.ERROR)
-        errors.emit = lambda record: witness.note("problem", errors.format(record)[-1500:])
-        logging.getLogger().handlers = [errors]
+        logging.basicConfig(level=logging.INFO, handlers=[_Reporter(witness)], force=True)
         try:
-            asyncio.run(_work(self.database, witness, self._forked, self._calm))
+            asyncio.run(_work(self.database, witness, self._forked, self._calm, self._budgeted))
         except BaseException:
             witness.note("problem", traceback.format_exc()[-1500:])
         finally:
@@ -103,13 +126,9 @@ class Fleet:
         while len(self.notes) < enough and time.monotonic() < give_up:
             self._listen(0.01)
 
-    def _write_off(self, *pids):
-        """From now on these may lose their claims while their handlers still run."""
-        self._listen()
-        self.notes += [[self._names[pid], "lost"] for pid in pids]
-
     def _kill(self, pid):
-        self._write_off(pid)
+        self._listen()
+        self.notes.append([self._names[pid], "lost"])
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
         del self._names[pid]
@@ -120,21 +139,29 @@ class Fleet:
 
     def freeze(self):
         pid = self.random.choice([*self._names])
-        if self.cluster:
-            self._write_off(pid)
         os.kill(pid, signal.SIGSTOP)
         self._listen(self.random.choice((0.3, 2 * LEASE)))
         os.kill(pid, signal.SIGCONT)
 
     def fill_disk(self):
+        if self.cluster:
+            with self.cluster.full_disk():
+                self._listen(0.4)
+            return
         for size in (0, resource.RLIM_INFINITY):
             for pid in self._names:
                 resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
             self._listen(0.4)
 
     def restart_database(self):
-        self._write_off(*self._names)
-        self.cluster.restart(crash=self.random.random() < 0.7)
+        """SQLite has no server: with all its users dead, the next one recovers it from the write-ahead log."""
+        if self.cluster:
+            self.cluster.restart(crash=self.random.random() < 0.7)
+            return
+        for pid in [*self._names]:
+            self._kill(pid)
+        for _ in range(WORKERS):
+            self._fork()
 
     async def _settle(self):
         self._calm[0] = 1
@@ -155,10 +182,10 @@ class Fleet:
             self._listen()
             problems = [note for note in self.notes if note[1] == "problem"]
             require(not problems, f"A worker reported: {problems[:1]}")
-            return await audit(read, self.notes)
+            return await audit(read, _with_lapses(self.notes) if self.cluster else self.notes)
 
     def run(self, kills):
-        others = [self.freeze, self.restart_database if self.cluster else self.fill_disk] * (1 + kills // 40)
+        others = [self.freeze, self.restart_database, self.fill_disk] * (1 + kills // 40)
         plan = [self.kill] * kills + others
         self.random.shuffle(plan)
         try:

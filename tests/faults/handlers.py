@@ -8,7 +8,11 @@ from random import Random
 
 from queuety_async import END, NonRetryable, Queuety, RetryAfter, WaitTimeout, handler
 
-GROUP_LIMIT = 2
+AT_ONCE = 2
+"""What each shared limit below allows: a tenant's group, a handler's own limit, and a cost budget."""
+RATE = (3, 0.2)
+METERED = ("metered", 5)
+"""A group and its budget. Where that is not set, the group runs one call at a time."""
 
 
 @dataclass
@@ -71,21 +75,31 @@ async def slow(state, ctx):
     return _output(state, ctx)
 
 
-@handler(name="faults.grouped", concurrency_group="tenant:{tenant}", concurrency_limit=GROUP_LIMIT)
-async def grouped(state, ctx):
+async def _within(limit, state, ctx):
     place = ctx.deps.nonce()
-    ctx.deps.note("entered", state["tenant"], place)
+    ctx.deps.note("entered", limit, place)
     try:
         await _begin(ctx)
     finally:
-        ctx.deps.note("left", state["tenant"], place)
+        ctx.deps.note("left", limit, place)
     return _output(state, ctx)
 
 
-@handler(name="faults.rated", rate_limit=(3, 0.1), concurrency_limit=2)
+@handler(name="faults.grouped", concurrency_group="tenant:{tenant}", concurrency_limit=AT_ONCE)
+async def grouped(state, ctx):
+    return await _within(f"tenant:{state['tenant']}", state, ctx)
+
+
+@handler(name="faults.metered", concurrency_group=METERED[0], cost_units=2)
+async def metered(state, ctx):
+    return await _within("a cost budget", state, ctx)
+
+
+@handler(name="faults.rated", rate_limit=RATE, concurrency_limit=AT_ONCE)
 async def rated(state, ctx):
-    await _begin(ctx)
-    return _output(state, ctx)
+    # It was admitted at some moment between these two.
+    ctx.deps.note("admitted", ctx._attempt.run.updated_at, ctx._attempt.engine.settings.clock())
+    return await _within("a handler's limit", state, ctx)
 
 
 async def _spend(ctx):
@@ -174,4 +188,4 @@ async def hook(state, ctx):
     await _begin(ctx)
 
 
-WORKERS = (plain, plain, flaky, slow, grouped, rated, reserver, reserver, charger, agent, agent, delegator)
+WORKERS = (plain, plain, flaky, slow, grouped, metered, rated, reserver, reserver, charger, agent, agent, delegator)

@@ -14,7 +14,7 @@ from random import Random
 import click
 
 from faults.audit import audit, require
-from faults.handlers import Witness
+from faults.handlers import METERED, Witness
 from faults.traffic import ANYTHING_OPEN, Traffic
 from faults.virtual import Database, SimulatedStore, VirtualLoop, determined
 from queuety_async import Queuety
@@ -70,8 +70,8 @@ class Process(Queuety):
 class World:
     def __init__(self, seed):
         self.random = random = Random(seed)
-        rates = {fault: random.uniform(0, top) for fault, top in FAULTS.items() if random.random() < 0.6}
-        self.database = Database(random, locking=random.random() < 0.5, rates=rates)
+        self._rates = {fault: random.uniform(0, top) for fault, top in FAULTS.items() if random.random() < 0.6}
+        self.database = Database(random, locking=random.random() < 0.5)
         self.traffic = Traffic(random)
         self.notes = []
         self.processes = []
@@ -147,6 +147,9 @@ class World:
     async def run(self):
         for _ in range(self.random.randint(1, 3)):
             await self.start_process()
+        if self.random.random() < 0.4:
+            await self.processes[0].queues.set_group_budget(*METERED)
+        self.database.rates = self._rates
         await self._disturb()
         await self._settle()
         for task in self._tasks:

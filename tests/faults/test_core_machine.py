@@ -194,7 +194,7 @@ class Core(RuleBasedStateMachine):
             self._submit(effects.charge, claim, min(units, reserved), min(units, reserved), "handler")
             self._submit(effects.close_reservation, claim, max(reserved - units, 0), pick % 2 == 0)
         else:
-            self._submit(effects.reserve, claim, units, 0)
+            self._submit(effects.reserve, claim, units, 0, 0)
 
     @precondition(lambda self: self.running)
     @rule(pick=PICK)

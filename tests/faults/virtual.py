@@ -74,13 +74,13 @@ def determined(loop, random):
 class Database:
     """What all the processes share. With `locking` they take turns, as on SQLite; without, commits collide."""
 
-    def __init__(self, random, *, locking, rates):
+    def __init__(self, random, *, locking):
         self.random = random
         self.cursor = sqlite3.connect(":memory:", isolation_level=None, cached_statements=512).cursor()
         for statement in schema.statements(0, setup.TYPES):
             self.cursor.execute(statement)
         self.turn = asyncio.Lock() if locking else None
-        self.rates = rates
+        self.rates = {}
         """The chance of each fault, wherever it can strike."""
         self.faults = Counter()
         self.stores = []

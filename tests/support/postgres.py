@@ -1,5 +1,6 @@
 """A throwaway PostgreSQL cluster, and a PgBouncer in front of it, run from the system's programs."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -105,6 +107,21 @@ class Cluster:
     def restart(self, *, crash: bool = False) -> None:
         self.stop(crash=crash)
         self.start()
+
+    @contextlib.contextmanager
+    def full_disk(self) -> Iterator[None]:
+        """No file of the server takes a write, so it panics and cannot recover until there is room. Linux only."""
+        postmaster = (self._data / "postmaster.pid").read_text().split()[0]
+        subprocess.run(["prlimit", "--pid", postmaster, "--fsize=0", "--core=0"], check=True, **_as_server_user())
+        for pid in self.sql("SELECT pid FROM pg_stat_activity").split():
+            # It fails for a process that has just ended.
+            subprocess.run(["prlimit", "--pid", pid, "--fsize=0", "--core=0"], capture_output=True, **_as_server_user())
+        try:
+            yield
+        finally:
+            with contextlib.suppress(RuntimeError):  # It has just exited by itself.
+                self.stop(crash=True)
+            self.start()
 
     def url(self, database: str = "postgres", *, pgbouncer: bool = False) -> str:
         """A plain URL that any driver accepts. The first one through PgBouncer starts it."""
