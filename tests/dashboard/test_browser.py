@@ -104,7 +104,8 @@ async def test_a_failed_run_is_repaired_by_keyboard_alone(q, page):
     await expect(change).to_be_visible()
 
     await page.get_by_role("button", name="Fork", exact=True).press("Enter")
-    await page.keyboard.type("\t{")
+    await page.keyboard.press("Tab")
+    await page.keyboard.type("{")
     await page.get_by_role("button", name="Start fork").press("Enter")
     await expect(page.get_by_role("alert")).to_contain_text("not JSON")
     await page.get_by_role("textbox", name="State to merge").fill('{"text": "Forked"}')

@@ -113,6 +113,39 @@ async def test_every_page_renders_every_kind_of_run(q, web):
     release.set()
 
 
+async def test_a_run_shows_its_progress_and_failed_cleanups(q, web):
+    reported, release = asyncio.Semaphore(0), asyncio.Event()
+
+    @handler
+    async def report(ctx):
+        with pytest.raises(ValueError, match="Invalid progress: done"):
+            await ctx.progress("reading")
+        await ctx.progress(412, 1000, "reading")
+        reported.release()
+        await release.wait()
+
+    @handler
+    async def load(state, item):
+        if item:
+            reported.release()
+            await release.wait()
+
+    @handler(name="pages.undo", max_attempts=1)
+    async def undo():
+        raise OSError("no refund")
+
+    job = await q.dispatch(report)
+    fan = await q.dispatch(Queuety.workflow("w").for_each("items", load, concurrency=1), {"items": [0, 0, 1, 1]})
+    await asyncio.gather(reported.acquire(), reported.acquire())
+    assert "Progress 412 of 1,000 · reading" in await read(web, f"/runs/{job}")
+    assert "Progress 2 of 4" in await read(web, f"/runs/{fan}")
+    release.set()
+    saga = await settled(q, Queuety.workflow("w").then(work).compensate_with(undo).wait_for_approval())
+    await q.cancel_workflow(saga)
+    await q.wait_for_status(saga)
+    assert "Cleanup failed pages.undo OSError: no refund" in await read(web, f"/runs/{saga}")
+
+
 async def test_queues_workers_and_schedules_are_shown_and_a_queue_can_be_paused(q, web):
     await q.schedules.add("nightly", work, cron="30 6 29 2 *", timezone="Europe/Berlin")
     assert "nightly pages.work 30 6 29 2 * Europe/Berlin" in await read(web, "/schedules")
@@ -131,11 +164,13 @@ async def test_output_and_artifacts_are_shown_and_downloads_are_never_rendered(q
     async def produce(ctx):
         for chunk in ("Hel", "lo", {"tool": "search"}):
             await ctx.emit(chunk)
+        for index, text in ((0, "Cu"), (0, "Wh"), (1, "ole")):
+            await ctx.emit({"request": "agent:0", "index": index, "text": text})
         for key, content in contents.items():
             await ctx.put_artifact(key, content)
 
     run_id = await settled(q, produce, {"shown": 1, "_private": "hunter2"})
-    assert 'Hello {"tool":"search"}' in await read(web, f"/runs/{run_id}/output")
+    assert 'Hello {"tool":"search"} Cu Whole' in await read(web, f"/runs/{run_id}/output")
     assert "<p>é</p>" in await read(web, f"/runs/{run_id}/artifacts?key=page.html")
     for key, content in zip(contents, ("<p>é</p>".encode(), b"\x00\xff", b'{"n":1}'), strict=True):
         response = await web.get(f"/runs/{run_id}/artifact", params={"key": key})
@@ -161,7 +196,7 @@ async def test_users_text_is_never_markup_or_an_escape(q, web):
     flow = Queuety.workflow(name).version(name).on_queue(name).idempotency_key(name).then(hostile)
     ids = [await settled(q, flow, {name: text}), await settled(q, hostile, {"fail": 1})]
     await q.signal(ids[0], name, text)
-    await q.schedules.add(name, flow, every=9999)
+    await q.schedules.add(name, hostile, every=9999)
     paths = [f"/runs/{run_id}{tab}" for run_id in ids for tab in TABS if run_id == ids[0] or tab in TABS[:2]]
     for path in ("/", "/inbox", "/metrics", "/queues", "/workers", "/schedules", *paths):
         page = (await web.get(path, params={"key": name, "name": name, "handler": name})).text

@@ -170,6 +170,8 @@ async def test_activity_falls_in_the_bucket_of_its_time():
             await q.advance(minutes=10)
         activity = await q.handler_activity(35 * 60, buckets=3)
         assert [bucket.succeeded for bucket in activity.overall.buckets] == [1, 0, 2]
+        aligned = await q.handler_activity(7200, buckets=12, aligned=True)
+        assert aligned.until.timestamp() % 600 == 0 and aligned.overall.total.succeeded == 8
 
 
 async def test_a_busy_window_is_shortened_and_stays_exact():

@@ -1,4 +1,4 @@
-"""A run as its header alone tells it, so that reading it costs the same however large the run has grown."""
+"""A run as its header tells it, so that reading it is quick however large the run has grown."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class WorkflowOutline(Reading):
     """A run without its state: where it stands in its definition, and what it is doing now."""
 
     info: WorkflowInfo
-    """As from `list_workflows(brief=True)`."""
+    """Without the state. A run of over 500 kB also lacks its handler's progress and its cleanup failures."""
     steps: list[StepOutline]
     pending: list[Pending]
     gates: int
@@ -118,5 +118,8 @@ def outline(run: Run, info: WorkflowInfo) -> WorkflowOutline:
     steps = [StepOutline(name=step.name, kind=step.kind, jumps=[]) for step in run.definition.steps]
     for source, target, label in edges(run.definition):
         steps[source].jumps.append((target, label))
+    info.state = {}
+    if run.fan:
+        info.progress = {"done": run.fan[0] - len(run.claimed) - len(run.ready) - len(run.idle), "total": run.fan[1]}
     gates = sum(wait.gate in HUMAN_GATES for wait in run.waits)
     return WorkflowOutline(info=info, steps=steps, pending=_pending(run), gates=gates, compensated=run.compensated)

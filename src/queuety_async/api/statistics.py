@@ -37,6 +37,7 @@ GATED_COUNT: Final = f"SELECT count(*) FROM ({GATED}) few"
 
 _MOST_BUCKETS = 1000
 _STATE_EXCERPT = 10_000
+_SMALL_RUN = 500_000
 
 
 class Statistics(Dispatching, Inspecting, Steering):
@@ -72,6 +73,8 @@ class Statistics(Dispatching, Inspecting, Steering):
     async def workflow_outline(self, workflow_id: int) -> WorkflowOutline:
         """The run's status, step graph and unfinished work, without its state. Raises `WorkflowNotFound`."""
         run = await self._load(workflow_id, data=False)
+        if run.state_bytes + run.journal_bytes <= _SMALL_RUN and not run.fan:
+            run = await self._load(workflow_id)
         return outline(run, (await self._describe([run]))[0])
 
     async def state_excerpt(self, workflow_id: int, *, limit: int = 100) -> dict[str, tuple[Any, int]]:
@@ -95,13 +98,16 @@ class Statistics(Dispatching, Inspecting, Steering):
         run = await self._load(workflow_id, data=False)
         return await recent.read(self._engine.reader, run, before, check(COUNT, limit, "limit"), chunks)
 
-    async def handler_activity(self, window: Duration = 3600, *, buckets: int = 40) -> Activity:
+    async def handler_activity(self, window: Duration = 3600, *, buckets: int = 40, aligned: bool = False) -> Activity:
         """Attempts, their duration and their cost over the last `window`, by handler.
 
         It reads at most the 2,000 runs that ended last, the 200 newest of each live status, and 4,000 of
-        their commits. The result says whether that shortened the window or left anything out.
+        their commits. The result says whether that shortened the window or left anything out. With
+        `aligned`, the window ends with the present bucket, so that repeated calls fill the same buckets.
         """
         if check(COUNT, buckets, "buckets") > _MOST_BUCKETS:
             raise ValueError(f"buckets is at most {_MOST_BUCKETS}, not {buckets}.")
-        engine = self._engine
-        return await activity.read(engine.reader, engine.settings.clock(), check(PERIOD, window, "window"), buckets)
+        seconds, until = check(PERIOD, window, "window"), self._engine.settings.clock()
+        if aligned:
+            until += -until % (seconds / buckets)
+        return await activity.read(self._engine.reader, until, seconds, buckets)

@@ -13,6 +13,7 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
 from queuety_async.app import Queuety
 from queuety_async.dashboard import rendering
+from queuety_async.definition.models import Limits
 
 _LARGEST_FORM = 2**20
 _NUMBERS = TypeAdapter(dict[str, int])
@@ -47,7 +48,7 @@ def _required(form: dict[str, str], name: str) -> str:
 
 
 def _limits(form: dict[str, str]) -> dict[str, int]:
-    return _NUMBERS.validate_python(form)
+    return {name: number for name, number in Limits.model_validate(form, strict=False) if name in form}
 
 
 def _done(request: Request, path: str) -> Response:

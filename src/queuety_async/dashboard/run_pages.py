@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
-from itertools import groupby
 from typing import Any
 from urllib.parse import quote
 
@@ -81,11 +80,22 @@ async def output(q: Queuety, request: Request) -> Response:
 
 
 def _joined(chunks: list[Any]) -> str:
-    """Text runs on; any other chunk gets a line of its own."""
-    return "\n".join(
-        "".join(group) if is_text else "\n".join(to_json(chunk).decode() for chunk in group)
-        for is_text, group in groupby(chunks, lambda chunk: isinstance(chunk, str))
-    )
+    """Text runs on, and so does each response of a `DurableAgent`. Any other chunk gets a line of its own."""
+    lines: list[list[str]] = []
+    last: object = None
+    for chunk in chunks:
+        match chunk:
+            case str(text):
+                source: object = str
+            case {"request": str(source), "index": int(index), "text": str(text)} if len(chunk) == 3:
+                last = last if index else None
+            case _:
+                source, text = object(), to_json(chunk).decode()
+        if source != last:
+            lines.append([])
+        lines[-1].append(text)
+        last = source
+    return "\n".join(map("".join, lines))
 
 
 async def _artifact(q: Queuety, run_id: int, key: str) -> Artifact:

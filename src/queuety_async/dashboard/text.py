@@ -47,7 +47,7 @@ def pretty(value: Any, length: int = 4000) -> str:
     if isinstance(value, str) and len(value) > 60:
         return clip(value, length)
     compact = to_json(value)
-    return compact.decode() if len(compact) <= 72 else clip(to_json(value, indent=2).decode(), length)
+    return compact.decode() if len(compact) <= 100 else clip(to_json(value, indent=2).decode(), length)
 
 
 def number(value: float) -> str:

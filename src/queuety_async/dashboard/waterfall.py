@@ -69,8 +69,8 @@ def _ended(events: Sequence[TimelineEvent]) -> list[Bar]:
             bars.append(bar)
         elif event.kind == "woke":
             note = "waited" if details["outcome"] == "done" else details["outcome"]
-            start = min(details["since"], event.at)
-            bars.append(Bar(event.cursor, event.step, "waiting", start, event.at, note, is_wait=True, details=details))
+            start, tone = min(details["since"], event.at), "failed" if note == "failed" else "waiting"
+            bars.append(Bar(event.cursor, event.step, tone, start, event.at, note, is_wait=True, details=details))
         elif event.kind == "step":
             if not bars or bars[-1].details["visit"] != details["visit"] or bars[-1].branch is not None:
                 bars.append(Bar(event.cursor, event.step, "completed", event.at, event.at, details=details))
@@ -82,7 +82,8 @@ def _open(number: int, pending: Pending, step: str | None, began: datetime, now:
     bar = Bar(f"open-{number}", step, "running", min(pending.since or began, now), now, is_open=True)
     bar.branch, bar.is_wait = pending.branch, pending.kind != "running"
     if pending.kind in _WAITS:
-        bar.tone, bar.note = "waiting", f"{pending.ended} of {pending.total} ended" if pending.total else "waiting"
+        awaited = f"for {', '.join(pending.names[:3])}" if pending.kind == "signal" and pending.names else "waiting"
+        bar.tone, bar.note = "waiting", f"{pending.ended} of {pending.total} ended" if pending.total else awaited
     else:
         bar.tone = "running" if pending.kind == "running" else "paused"
         bar.note = pending.kind if pending.attempt == 1 else f"attempt {pending.attempt}, {pending.kind}"

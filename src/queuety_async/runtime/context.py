@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any, Generic
 
+from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from queuety_async.core import effects, signals
 from queuety_async.core.tx import Tx
-from queuety_async.definition.arguments import NAME, SECONDS, Duration, check
+from queuety_async.definition.arguments import NAME, SECONDS, Duration, build, check
 from queuety_async.definition.values import check_key, decode, encode
 from queuety_async.errors import ClaimLost, NonRetryable, WaitTimeout
 from queuety_async.runtime.attempt import Attempt
@@ -30,6 +31,14 @@ _BUFFERED_BYTES = 2**20
 
 class Parked(BaseException):
     """Unwinds a handler that must wait. Not an `Exception`, so that `except Exception` lets it pass."""
+
+
+class _Progress(BaseModel):
+    model_config = ConfigDict(defer_build=True, strict=True, allow_inf_nan=False)
+
+    done: int | float
+    total: int | float | None
+    message: str | None
 
 
 class Context(Spending, Generic[Deps]):
@@ -188,5 +197,6 @@ class Context(Spending, Generic[Deps]):
 
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Show how far the handler has come in the run's status. On disk on return."""
-        value = encode({"done": done, "total": total, "message": message}, "the progress", self._capacity)
+        report = build(_Progress, "progress", done=done, total=total, message=message)
+        value = encode(dict(report), "the progress", self._capacity)
         await self._writer.insist(self.workflow_id, effects.progress, self._attempt.claim, value)
