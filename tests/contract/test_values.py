@@ -246,6 +246,21 @@ async def test_state_limit_counts_private_keys_and_what_steps_add(database):
         await fails(q, grow, {"_a": "x" * 500, "length": 480}, "InvalidPayload")
 
 
+async def test_state_limit_stops_a_fan_out_as_soon_as_its_outputs_pass_it(database):
+    called = []
+
+    @handler
+    async def bulky(state, item):
+        called.append(item)
+        return "x" * 300
+
+    async with Queuety(database, capacity=Capacity(state_bytes=1000)) as q:
+        builder = flow("w").for_each("items", bulky, concurrency=1)
+        info = await fails(q, builder, {"items": [*range(50)]}, "InvalidPayload")
+    assert called == [0, 1, 2, 3]
+    assert "branches' outputs" in info.error.message
+
+
 @pytest.mark.parametrize("depth", [3, 100])
 async def test_depth_limit_allows_exactly_that_depth(database, depth):
     async with Queuety(database, capacity=Capacity(depth=depth)) as q:

@@ -130,6 +130,13 @@ async def test_unique_name_is_freed_by_cancelling_and_holds_within_one_call(clie
     assert await client.dispatch(double, {"n": 3}, unique="report") > first
 
 
+async def test_retried_job_takes_its_unique_name_again(q):
+    first = await q.dispatch(Queuety.workflow("gate").wait_for_approval(), unique="report")
+    await q.reject_workflow(first)
+    await q.retry_workflow(first)
+    assert await q.dispatch(double, {"n": 3}, unique="report") == first
+
+
 async def test_after_waits_for_every_job_and_fails_with_one(q, door):
     @handler
     async def work(state):

@@ -40,6 +40,38 @@ async def test_the_count_resets_on_leaving_a_loop(q):
     assert await outcome(q, exhausted.repeat_until("top", "n", 6, name="outer", max_iterations=2)) == {"n": 6}
 
 
+@pytest.mark.parametrize("back", ["repeat", "next", "from above"])
+async def test_the_count_resets_when_a_jump_left_the_loop(q, back):
+    breaks = step(lambda state: {"_next_step": END if state["n"] == 9 else "after" if state["n"] % 3 == 0 else None})
+    loop = W.delay(0, name="above").then(count, "top").then(breaks).repeat_until("top", "never", max_iterations=2)
+    if back == "repeat":
+        loop = loop.repeat_until("top", "never", name="after")
+    else:
+        loop = loop.delay(0, name="after", next="top" if back == "next" else "above")
+    assert await outcome(q, loop) == {"n": 9}
+
+
+async def test_a_detour_keeps_the_count_so_the_loop_stays_bounded(q):
+    detour = step(lambda state: {"_next_step": "aside" if state["n"] % 2 else None})
+    by_choice = (
+        TOP.then(detour).repeat_until("top", "never", max_iterations=2, next=END).then(gives(), "aside", next="top")
+    )
+    entered_midway = W.then(count, "check").repeat_until("fix", "never", max_iterations=2, next=END)
+    entered_midway = entered_midway.then(gives(_next_step="check"), "fix")
+    for loop, laps in ((by_choice, 6), (entered_midway, 3)):
+        run = await loop.max_transitions(100).dispatch()
+        assert (await failure(q, run)).type == "MaxIterationsExceeded"
+        assert (await q.workflow_status(run)).state == {"n": laps}
+    asking = W.wait_for_signal("pin", name="ask", timeout=60, on_timeout="remind")
+    run = (
+        await asking.repeat_until("ask", "ok", max_iterations=1, next=END).then(count, "remind", next="ask").dispatch()
+    )
+    await q.signal(run, "pin")
+    await q.advance(90)
+    await q.signal(run, "pin")
+    assert (await failure(q, run)).type == "MaxIterationsExceeded"
+
+
 async def test_a_loop_without_handlers_is_bounded_by_its_budget_and_can_be_cancelled(q):
     spin = W.repeat_until("spin", "never", name="spin")
     run = await spin.max_transitions(1000).dispatch()

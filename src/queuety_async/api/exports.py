@@ -104,6 +104,8 @@ class Export(BaseModel):
             raise ValueError(f"the definition was changed: its hash is {self.definition.hash}, not definition_hash")
         if self.current_step > len(self.definition.steps):
             raise ValueError(f"current_step is {self.current_step}, and there are {len(self.definition.steps)} steps")
+        if unknown := self.laps.keys() - {step.name for step in self.definition.steps}:
+            raise ValueError(f"laps names {min(unknown)!r}, which is no step")
         for part in _parts(self.definition):
             if isinstance(part, Definition):
                 _check_shape(part)

@@ -8,6 +8,7 @@ from typing import Any, Final, Literal
 from queuety_async.core import budgets, cleanup, dependencies, state, tasks, waits, webhooks
 from queuety_async.core.kinds import KINDS
 from queuety_async.core.run import Run
+from queuety_async.core.steps import repeat
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.values import Encoded, decode
 
@@ -101,6 +102,8 @@ def complete(tx: Tx, run: Run, merge: state.Merge, jump: str | None = None) -> N
     if run.definition.steps[run.step].undo:
         cleanup.remember(run)
     following = successor(run, jump)
+    if repeat.LAPS in run.data.spaces:
+        repeat.note_move(run, following)
     tx.log(run, "step", run.step, run.visit, run.transitions, following)
     enter(tx, run, following)
 
@@ -159,6 +162,8 @@ def revive(tx: Tx, run: Run) -> None:
         run.finished = False
         run.ended_at = None
         count_in_trees(tx, run, 1)
+        if run.origin.unique:
+            tx.then(_take_unique, run)
 
 
 def count_in_trees(tx: Tx, run: Run, change: int) -> None:
@@ -167,7 +172,13 @@ def count_in_trees(tx: Tx, run: Run, change: int) -> None:
             owner.tree_live += change
 
 
+def _take_unique(tx: Tx, run: Run) -> None:
+    record = tx.record(f"unique:{run.origin.unique}")
+    if record.value is None and not run.finished:
+        record.value = run.id
+
+
 def _free_unique(tx: Tx, run: Run) -> None:
     record = tx.record(f"unique:{run.origin.unique}")
-    if record.value == run.id:
+    if record.value == run.id and run.finished:
         record.value = None

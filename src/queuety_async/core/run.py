@@ -137,6 +137,8 @@ class Run:
     nested: int | None = None
     tree_live: int = 0
     """Unfinished descendants under this run's tree cap."""
+    fan_bytes: int = 0
+    """The size of the outputs that the latest fan-out has collected."""
 
     cost: Ledger = field(default_factory=Ledger)
     tree: Ledger | None = None

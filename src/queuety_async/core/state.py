@@ -48,14 +48,17 @@ def weigh(tx: Tx, run: Run, output: Encoded, counted: bool = False) -> Merge:
     if run.limits and (limit := run.limits.get("max_state_bytes")) and reported_bytes(public) > limit:
         message = f"max_state_bytes is {limit}, and the public state would take {reported_bytes(public)} bytes."
         raise Failure(run, "BudgetExceeded", message)
-    if whole > tx.capacity.state_bytes:
+    check_size(tx, run, whole, "The state")
+    return output, removed, public, whole, keep is not None
+
+
+def check_size(tx: Tx, run: Run, size: int, what: str) -> None:
+    if size > tx.capacity.state_bytes:
         message = (
-            f"The state would take {whole:,} bytes and the limit is {tx.capacity.state_bytes:,} "
-            f"{raised_by('state_bytes')}. "
-            "Keep large values in artifacts, or prune the state."
+            f"{what} would take {size:,} bytes and the limit is {tx.capacity.state_bytes:,} "
+            f"{raised_by('state_bytes')}. Keep large values in artifacts, or prune the state."
         )
         raise Failure(run, "InvalidPayload", message)
-    return output, removed, public, whole, keep is not None
 
 
 def apply(run: Run, merge: Merge) -> None:

@@ -11,10 +11,7 @@ from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import (
-    Call,
-    ForEach,
-)
+from queuety_async.definition.models import Call, ForEach
 from queuety_async.definition.values import Encoded, decode, join, join_list
 
 OUTPUTS: Final = SCRATCH + "outputs"
@@ -92,6 +89,7 @@ class ForEachKind(Kind[ForEach], kind="for_each"):
             )
             raise Failure(run, "ForEachFailed", message)
         run.fan = [0, total, needed]
+        run.fan_bytes = sum(map(len, run.data.space(OUTPUTS).values()))
         tolerated = step.max_failures is None or len(run.data.space(ERRORS)) <= step.max_failures
         if tolerated and _is_settled(run, step):
             _settle(tx, run, step)
@@ -126,6 +124,8 @@ class ForEachKind(Kind[ForEach], kind="for_each"):
         if task.role == "reducer":
             _complete(tx, run, step, output)
             return
+        run.fan_bytes += len(output)
+        state.check_size(tx, run, run.fan_bytes, "The branches' outputs")  # Now, before more of them fill the memory.
         run.data.put(OUTPUTS, str(task.index), output)
         if _is_settled(run, step):
             _settle(tx, run, step)

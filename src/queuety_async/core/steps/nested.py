@@ -7,9 +7,7 @@ from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import wait_runs
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import (
-    Nested,
-)
+from queuety_async.definition.models import Nested
 from queuety_async.definition.values import public
 
 

@@ -8,14 +8,31 @@ from queuety_async.core import flow, state, tasks
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import (
-    Call,
-    Repeat,
-)
+from queuety_async.definition.mermaid import edges
+from queuety_async.definition.models import Call, Definition, Repeat
 from queuety_async.definition.values import decode
 
 LAPS: Final = "laps"
-"""The jumps each repeat step has made since it was last passed."""
+"""The jumps each repeat step has made since the run came into its loop."""
+
+
+def _outside(definition: Definition, repeat: int, target: int) -> set[int]:
+    """The steps before and after a loop. One that only the loop leads to, such as a reminder, is part of it."""
+    reached = {repeat} if target == 0 else {0, repeat}
+    jumps = [(source, following) for source, following, _ in edges(definition) if following != target]
+    while more := {following for source, following in jumps if source in reached} - reached:
+        reached |= more
+    return reached - {repeat}
+
+
+def note_move(run: Run, following: int) -> None:
+    """A run that jumped out of a loop has all its iterations again when it comes back in."""
+    definition = run.definition
+    for index in [definition.positions[name] for name in run.data.space(LAPS)]:
+        step = definition.steps[index]
+        enters = isinstance(step, Repeat) and definition.positions[step.target] == following and index != run.step
+        if enters and run.step in _outside(definition, index, following):
+            run.data.pop(LAPS, step.name)
 
 
 def _decide(tx: Tx, run: Run, step: Repeat, holds: bool) -> None:

@@ -10,9 +10,7 @@ from queuety_async.core import budgets, dependencies, dispatch, flow, state
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import (
-    Start,
-)
+from queuety_async.definition.models import Start
 from queuety_async.definition.values import Encoded, decode, public, split
 
 STARTED: Final = "started:"
