@@ -22,6 +22,7 @@ from random import Random
 
 import click
 
+from faults import planted
 from faults.audit import audit, require
 from faults.handlers import METERED, Witness
 from faults.traffic import ANYTHING_OPEN, UNFINISHED, Traffic
@@ -207,9 +208,10 @@ class Fleet:
 @click.option("--store", type=click.Choice(["sqlite", "postgres", "pgbouncer"]), default="sqlite")
 @click.option("--kills", default=100, help="How many workers to kill.")
 @click.option("--seed", default=0, help="Chooses the workflows and the faults. Timing still varies.")
-def main(store, kills, seed):
+@planted.option
+def main(store, kills, seed, plant):
     random, covered, failures = Random(seed), Counter(), 0
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder, planted.planted(plant), contextlib.ExitStack() as stack:
         cluster = None if store == "sqlite" else stack.enter_context(Cluster())
         for done in range(0, kills, KILLS_PER_DATABASE):
             database = cluster.new_schema(pgbouncer=store == "pgbouncer") if cluster else Path(folder, f"{done}.db")

@@ -13,6 +13,7 @@ from random import Random
 
 import click
 
+from faults import planted
 from faults.audit import audit, require
 from faults.handlers import METERED, Witness
 from faults.traffic import ANYTHING_OPEN, Traffic
@@ -214,11 +215,13 @@ def _dump(world):
 @click.option("--seeds", default=1000, help="How many seeds to run.")
 @click.option("--first", default=0, help="The first seed.")
 @click.option("--verbose", is_flag=True, help="Print the rows and what handlers saw.")
-def main(seeds, first, verbose):
+@planted.option
+def main(seeds, first, verbose, plant):
     covered, failures, began = Counter(), 0, time.process_time()
     for seed in range(first, first + seeds):
         try:
-            covered += simulate(seed, _dump if verbose else None)
+            with planted.planted(plant):
+                covered += simulate(seed, _dump if verbose else None)
         except Exception as error:
             if verbose:
                 raise

@@ -41,7 +41,7 @@ class Traffic:
         self.runs = []
         self._machines = []
         self._orders = orders
-        starting = [*[self.dispatch] * 4, self.job, self.job, self.jobs, self.schedule, self.machine]
+        starting = [*[self.dispatch] * 4, self.job, self.job, self.jobs, self.burst, self.schedule, self.machine]
         steering = [self.signal, self.cancel, self.pause, self.retry, self.retry, self.rewind, self.lift, self.queue]
         self._starting, self._steering = workflows.favour(random, starting), workflows.favour(random, steering)
 
@@ -88,6 +88,14 @@ class Traffic:
             self.runs.append(await q.chain(jobs))
         else:
             self.runs.append(await q.create_batch(jobs, allow_failures=random.random() < 0.5, **callbacks))
+        witness.note("grouped", tokens, True)
+
+    async def burst(self, q, witness):
+        """More calls of one handler than its shared limit admits."""
+        tokens = [f"order-{witness.nonce()}" for _ in range(5)]
+        target = self.random.choice((handlers.grouped, handlers.metered, handlers.rated))
+        witness.note("grouped", tokens, False)
+        self.runs += await q.dispatch_many(target, [{"tenant": "a", "order": token} for token in tokens])
         witness.note("grouped", tokens, True)
 
     async def schedule(self, q, witness):

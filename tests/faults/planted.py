@@ -1,0 +1,85 @@
+"""Faults to plant in the engine, to show that the audit can fail. A stand-in gets the real function first."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import click
+
+from queuety_async import Context
+from queuety_async.core import budgets, limits, signals, state, tasks
+from queuety_async.core.steps.then import ThenKind
+from queuety_async.runtime.lookout import Lookout
+
+
+class Fault(NamedTuple):
+    owner: Any
+    name: str
+    stand_in: Callable
+    verdict: str
+    """Words from the audit's report of it."""
+
+
+def _drop_early_signals(send, tx, run_id, *rest):
+    if tx.run(run_id).waits:
+        send(tx, run_id, *rest)
+
+
+def _repeat_first_step(result, kind, tx, run, step, task, output):
+    if task.id == 1:
+        tasks.start(tx, run, "step", step.call)
+    else:
+        result(kind, tx, run, step, task, output)
+
+
+def _double_children(read_items, tx, run, key):
+    return read_items(tx, run, key) * (2 if key == "kids" else 1)
+
+
+def _forget(recall, ctx, key):
+    value = recall(ctx, key)
+    return None if key == "first" else value
+
+
+def _fits_its_own_run(fits, tx, run, *rest):
+    return bool(run.origin.caps) or fits(tx, run, *rest)
+
+
+async def _never_take_over(check_workers, lookout):
+    pass
+
+
+def _ignoring_shared(kind):
+    return lambda closed, tx, record, limit: None if f":{kind}" in limit.name else closed(tx, record, limit)
+
+
+def _ignoring_budget(ignored):
+    return lambda check, run, name, *rest: name == ignored or check(run, name, *rest)
+
+
+FAULTS = {
+    "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
+    "repeated-step": Fault(ThenKind, "result", _repeat_first_step, "claimed again after it had committed"),
+    "doubled-children": Fault(state, "read_items", _double_children, "children for"),
+    "forgotten-once": Fault(Context, "_recall", _forget, "was paid for again"),
+    "no-takeover": Fault(Lookout, "_check_workers", _never_take_over, "never ended"),
+    "no-concurrency-limit": Fault(limits, "_closed_until", _ignoring_shared("running"), "ran at once"),
+    "no-rate-limit": Fault(limits, "_closed_until", _ignoring_shared("rate"), "started within"),
+    "no-shared-budget": Fault(limits, "_closed_until", _ignoring_shared("budget"), "at once under a cost budget"),
+    "no-item-limit": Fault(budgets, "check", _ignoring_budget("max_for_each_items"), "with max_for_each_items"),
+    "no-child-limit": Fault(budgets, "check", _ignoring_budget("max_started_workflows"), "with max_started_workflows"),
+    "no-cost-cap": Fault(budgets, "_shortfall", lambda *_, **__: None, "with max_cost_units"),
+    "no-tree-cap": Fault(budgets, "fits", _fits_its_own_run, "under a cap of"),
+}
+
+option = click.option("--plant", type=click.Choice(FAULTS), help="Break the engine on purpose: the run should fail.")
+
+
+def planted(name):
+    """A context in which the engine has the named fault, if any."""
+    if name is None:
+        return contextlib.nullcontext()
+    owner, attribute, stand_in, _ = FAULTS[name]
+    real = getattr(owner, attribute)
+    return mock.patch.object(owner, attribute, lambda *args, **options: stand_in(real, *args, **options))

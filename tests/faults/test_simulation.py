@@ -1,0 +1,48 @@
+"""A short run of the seeded simulation, and proof that its audit can fail."""
+
+from collections import Counter
+
+import pytest
+
+from faults import planted
+from faults.audit import Broken
+from faults.simulation import FAULTS, simulate
+from queuety_async.core.kinds import KINDS
+
+
+def test_no_seed_breaks_a_guarantee_and_every_step_kind_and_fault_is_met():
+    covered = sum(map(simulate, range(150)), Counter())
+
+    wanted = {
+        *FAULTS,
+        *("outage", "restart", "tree caps", "ticks"),
+        *(f"steps {kind}" for kind in KINDS),
+        *(f"attempts {outcome}" for outcome in ("ok", "failed", "parked", "released", "crashed", "revoked")),
+        *(f"noted {note}" for note in ("admitted", "charged", "entered", "paid", "refused", "signalled", "spent")),
+    }
+    assert wanted - covered.keys() == set()
+
+
+def test_seed_replays_exactly():
+    traces = []
+
+    def record(world):
+        traces.append((world.notes[:], world.database.cursor.execute("SELECT * FROM queuety_journal").fetchall()))
+
+    for seed in [*range(8)] * 2:
+        simulate(seed, record)
+
+    assert traces[:8] == traces[8:]
+    assert traces[0] != traces[1]
+
+
+@pytest.mark.parametrize("name", planted.FAULTS)
+def test_planted_fault_is_caught(name):
+    with planted.planted(name):
+        for seed in range(1000):
+            try:
+                simulate(seed)
+            except Broken as broken:
+                if planted.FAULTS[name].verdict in str(broken):
+                    return
+    pytest.fail("The audit did not notice.")
