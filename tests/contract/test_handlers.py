@@ -53,6 +53,14 @@ async def test_file_may_define_its_handlers_again_but_another_file_may_not(q, tm
         runpy.run_path(str(tmp_path / "b.py"))
 
 
+async def test_notebook_cell_may_define_its_handler_again(q, tmp_path):
+    notebook = {"handler": handler}
+    for cell in (1, 2):
+        source = f"@handler(name='cell.{tmp_path.name}')\ndef edited(state): return {{'edition': {cell}}}"
+        exec(compile(source, f"<cell {cell}>", "exec"), notebook)
+    assert await run(q, notebook["edited"]) == {"edition": 2}
+
+
 async def test_builder_holding_a_replaced_closure_refuses_to_dispatch(q):
     def factory(tenant):
         @handler
@@ -242,7 +250,7 @@ async def test_state_can_be_returned_whole_or_spread(q):
 
     @handler
     async def spread(state):
-        return {**state, "copy": state, "equal": state == {"a": 1}}
+        return {**state, "copy": state | {}, "equal": state == {"a": 1}}
 
     assert await run(q, flow("w").then(same).then(spread), {"a": 1}) == {"a": 1, "copy": {"a": 1}, "equal": True}
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from queuety_async.api import exports, past, timeline
+from queuety_async.api.base import also_on_class
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.inspecting import Inspecting
 from queuety_async.api.steering import Steering
@@ -31,6 +32,7 @@ def _refuse_batch(run: Run, action: str) -> None:
 
 
 class History(Dispatching, Inspecting, Steering):
+    @also_on_class
     async def workflow_timeline(
         self, workflow_id: int, *, after: str | None = None, limit: int | None = None
     ) -> list[TimelineEvent]:
@@ -42,6 +44,7 @@ class History(Dispatching, Inspecting, Steering):
         most = None if limit is None else check(COUNT, limit, "limit")
         return await timeline.read(self._engine.reader, await self._load(workflow_id, data=False), position, most)
 
+    @also_on_class
     async def workflow_state_at(self, workflow_id: int, transition: int) -> dict[str, Any]:
         """The public state just after a transition. Transition 0 is the dispatch."""
         check(UNITS, transition, "transition")
@@ -57,6 +60,7 @@ class History(Dispatching, Inspecting, Steering):
             raise ValueError(f"Workflow {run.id} was replayed after transition {transition}; 0 is its first state.")
         return decode_mapping(public(data.spaces[STATE]))
 
+    @also_on_class
     async def rewind_workflow(self, workflow_id: int, to_step: str | int) -> None:
         """Run a step again, by name or index, with the state the run had when it last entered it. On disk on return.
 
@@ -68,6 +72,7 @@ class History(Dispatching, Inspecting, Steering):
         step = past.step_index(run, to_step)
         await self._command(run.id, restarts.rewind, step, await past.data_on_entering(self._engine.reader, run, step))
 
+    @also_on_class
     async def fork_workflow(self, workflow_id: int, *, at_step: str | int | None = None, state: Payload = None) -> int:
         """Start a copy of the run and return its id. It is on disk on return, and the original is left alone.
 
@@ -92,11 +97,13 @@ class History(Dispatching, Inspecting, Steering):
         outset = restarts.Outset(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
         return (await self._place([order], command=partial(restarts.begin_at, outset)))[0]
 
+    @also_on_class
     async def export_workflow(self, workflow_id: int) -> dict[str, Any]:
         """The run at one commit as plain JSON data: its definition, version, hash, key, public state and timeline."""
         run = await self._load(workflow_id)
         return exports.export(run, await timeline.read(self._engine.reader, run, timeline.position_of(None), None))
 
+    @also_on_class
     async def replay_workflow(self, data: Mapping[str, Any] | str | bytes) -> int:
         """Recreate an exported run, paused at its step, and return its id. It is on disk on return.
 

@@ -10,7 +10,7 @@ from queuety_async.api.info import WorkflowInfo, describe, error_of
 from queuety_async.api.workers import WorkerInfo, live_workers, stalled_reasons
 from queuety_async.core.journal import RunRow
 from queuety_async.core.run import Run
-from queuety_async.definition.arguments import COUNT, NAME, Duration, check, run_id
+from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, run_id
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.values import Encoded, decode_mapping, public
 from queuety_async.errors import WorkflowCancelled, WorkflowFailed, WorkflowNotFound
@@ -81,6 +81,7 @@ class Inspecting(Api):
         except WorkflowNotFound:
             return None
 
+    @also_on_class
     async def list_workflows(
         self,
         status: WorkflowStatus | str | None = None,
@@ -93,7 +94,7 @@ class Inspecting(Api):
         """The newest runs with ids below `before`. With `brief`, their state and wait details are not loaded."""
         statuses = [WorkflowStatus(status)] if status is not None else [] if name is None else [*WorkflowStatus]
         parameters: list[Any] = [
-            2**63 - 1 if before is None else run_id(before),
+            LARGEST if before is None else run_id(before),
             check(COUNT, limit, "limit"),
         ]
         parameters += [] if name is None else [check(NAME, name, "name")]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import TypeAlias
 
@@ -93,7 +93,7 @@ class Jobs(Dispatching, Inspecting, Steering):
 
     async def _job_orders(self, jobs: Iterable[Job], options: DispatchOptions) -> list[Order]:
         settings = self._engine.settings
-        if isinstance(jobs, str) or not isinstance(jobs, Iterable):
+        if isinstance(jobs, str | Mapping) or not isinstance(jobs, Iterable):
             raise TypeError("jobs is a list in which each job is a handler or (handler, payload).")
 
         def order_for(job: Job) -> Order:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
@@ -19,6 +19,8 @@ CENTURY = 100 * 366 * 86400
 
 
 def _to_seconds(value: object) -> object:
+    if not isinstance(value, timedelta | int | float):
+        raise ValueError("Input should be seconds or a timedelta")
     return value.total_seconds() if isinstance(value, timedelta) else value
 
 
@@ -48,10 +50,23 @@ PERIOD: TypeAdapter[float] = TypeAdapter(Period, config=_LAZY)
 
 def explain(error: ValidationError) -> str:
     """The first few problems on one line, each with its field and without the offending value."""
+    problems: dict[str, list[str]] = {}
+    for problem in error.errors()[:4]:
+        # Each member of a union reports under the name of its schema, which tells a caller nothing.
+        field = ".".join(str(part) for part in problem["loc"] if not str(part).endswith("]"))
+        message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+        problems.setdefault(field, []).append(message.replace("valid tuple", "list").replace("Tuple", "List"))
     return "; ".join(
-        ".".join(map(str, problem["loc"])) + ": " * bool(problem["loc"]) + problem["msg"]
-        for problem in error.errors()[:4]
+        field + ": " * bool(field) + ", or ".join([first, *(other.removeprefix("Input should be ") for other in rest)])
+        for field, (first, *rest) in problems.items()
     )
+
+
+def only(options: Iterable[str], known: Collection[str], label: str) -> None:
+    """Refuse a keyword that `**options` would otherwise let through."""
+    for name in options:
+        if name not in known:
+            raise TypeError(f"Unknown {label} {name!r}. Use one of: {', '.join(known)}.")
 
 
 def check(kind: TypeAdapter[T], value: object, label: str) -> T:
@@ -73,5 +88,6 @@ def build(model: type[T], label: str, /, **fields: Any) -> T:
 def run_id(value: object) -> int:
     """Check a workflow id. One too large for any database becomes 0, which no run has either."""
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"A workflow id is an int, not {type(value).__name__}.")
+        hint = " Await the call that returns the id." if isinstance(value, Awaitable) else ""
+        raise TypeError(f"A workflow id is an int, not {type(value).__name__}.{hint}")
     return value if abs(value) <= LARGEST else 0

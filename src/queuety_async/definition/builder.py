@@ -5,23 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self, TypedDict, Unpack
 
-from queuety_async.definition.arguments import Backoff, Duration
+from queuety_async.definition.arguments import Duration, only
 from queuety_async.definition.builder_options import OptionMethods, total_seconds
 from queuety_async.definition.builder_waits import WaitMethods, WaitOptions, canonical_json
 from queuety_async.definition.enums import ForEachMode
-from queuety_async.definition.handlers import Function, registered
+from queuety_async.definition.handlers import CallOptions, Function, registered
 from queuety_async.definition.mermaid import to_mermaid
 from queuety_async.definition.models import Delay, ForEach, Nested, Parallel, Repeat, Start, Then
-
-
-class CallOptions(TypedDict, total=False):
-    """Each overrides the handler's option of the same name, for this step."""
-
-    cost_units: int | None
-    max_attempts: int | None
-    backoff: Backoff | None
-    timeout: Duration | None
-    queue: str | None
 
 
 class RepeatOptions(TypedDict, total=False):
@@ -61,6 +51,8 @@ class WorkflowBuilder(OptionMethods, WaitMethods):
         **options: Unpack[CallOptions],
     ) -> Self:
         """Run all the handlers at once and merge their outputs in list order."""
+        if callable(handlers):
+            raise TypeError("parallel takes one list of handlers, as in parallel([first, second]).")
         used = [registered(function) for function in handlers]
         calls = [each.use(**options) for each in used]
         return self._add(Parallel, "parallel", name, used, kind="parallel", calls=calls, next=next)
@@ -85,6 +77,8 @@ class WorkflowBuilder(OptionMethods, WaitMethods):
         The aggregate goes under `result_key` (default `<step name>_results`), and the output of
         `reducer(state, aggregate)` is merged after it.
         """
+        if not isinstance(items_key, str):
+            raise TypeError("for_each first takes the state key that holds the items, as in for_each('urls', fetch).")
         branch = registered(handler, ("state", "item", "index"))
         reducers = [registered(reducer, ("state", "aggregate"))] if reducer else []
         return self._add(
@@ -105,6 +99,9 @@ class WorkflowBuilder(OptionMethods, WaitMethods):
         )
 
     def _repeat(self, method: str, expected: object, options: RepeatOptions, **fields: Any) -> Self:
+        only(options, RepeatOptions.__annotations__, f"option of {method}")
+        if callable(fields["state_key"]):
+            raise TypeError(f"Pass a handler by keyword, as in {method}(target_step, condition=handler).")
         fields = {**options, **fields, "expected": canonical_json(expected, "expected")}
         condition = fields.pop("condition", None)
         used = [registered(condition)] if condition else []
@@ -172,13 +169,7 @@ class WorkflowBuilder(OptionMethods, WaitMethods):
         """Start one independent run of `builder` per item. They commit with this step: all or none."""
         keys = {"items_key": items_key, "result_key": result_key, "payload_key": payload_key}
         return self._start(
-            "start_workflows",
-            builder,
-            name,
-            inherit_state=inherit_state,
-            group_key=group_key,
-            next=next,
-            **keys,
+            "start_workflows", builder, name, inherit_state=inherit_state, group_key=group_key, next=next, **keys
         )
 
     def start_agents(

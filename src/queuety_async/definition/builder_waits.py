@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
-from queuety_async.definition.arguments import Duration
+from queuety_async.definition.arguments import Duration, only
 from queuety_async.definition.draft import Draft
 from queuety_async.definition.enums import WaitMode
 from queuety_async.definition.models import Gate, Step, WaitForRuns, WaitForSignals
@@ -35,12 +35,16 @@ class SignalWaitOptions(WaitOptions, total=False):
     correlation_key: str | None
 
 
+_OPTIONS: dict[type[Step], type] = {WaitForRuns: RunWaitOptions, WaitForSignals: SignalWaitOptions}
+
+
 def canonical_json(value: object, label: str) -> str:
     return json.dumps(decode(encode(value, label, Capacity())), sort_keys=True, separators=(",", ":"))
 
 
 class WaitMethods(Draft):
     def _wait(self, model: type[Step], method: str, options: Mapping[str, Any], **fields: Any) -> Self:
+        only(options, _OPTIONS.get(model, WaitOptions).__annotations__, f"option of {method}")
         fields = {**options, **fields}
         return self._add(model, method, fields.pop("name", None), **fields)
 

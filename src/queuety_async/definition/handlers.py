@@ -9,9 +9,9 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, TypedDict, TypeVar, overload
 
-from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check
+from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check, only
 from queuety_async.definition.models import Call, Definition, Then
 from queuety_async.definition.signature import Signature
 from queuety_async.errors import HandlerConflict
@@ -23,6 +23,19 @@ Middleware: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[
 F = TypeVar("F", bound=Function)
 
 _MARK = "__queuety_handler__"
+
+
+class CallOptions(TypedDict, total=False):
+    """Each overrides the handler's option of the same name, for this step."""
+
+    cost_units: int | None
+    max_attempts: int | None
+    backoff: Backoff | None
+    timeout: Duration | None
+    queue: str | None
+    concurrency_group: str | None
+    concurrency_limit: int | None
+    rate_limit: tuple[int, Duration] | None
 
 
 @dataclass(eq=False)
@@ -41,6 +54,7 @@ class Handler:
 
     def use(self, **options: object) -> Call:
         """The call a step makes: the handler's options, overridden by those the step gives."""
+        only(options, CallOptions.__annotations__, "step option")
         given = {name: value for name, value in options.items() if value is not None}
         return build(Call, "step option", **{**dict(self.call), **given}) if given else self.call
 
@@ -85,7 +99,11 @@ def registered(function: object, arguments: tuple[str, ...] = ("state",)) -> Han
                     f"but here it gets ({', '.join(arguments)}), and ctx if it has a parameter of that name."
                 )
             return candidate
-    name = getattr(function, "__qualname__", None) or repr(function)
+    name = getattr(function, "__qualname__", None) or f"{function!r:.80}"
+    if inspect.iscoroutine(function):
+        raise TypeError(f"Pass the handler {name} itself, without calling it. Its input is the payload or the state.")
+    if hasattr(function, "run_workflow"):
+        raise TypeError(f"{name} is a workflow, not a handler. Use run_workflow, or start_workflows for many.")
     raise TypeError(f"{name} is not a handler. Decorate it with @handler, above any other decorator.")
 
 
@@ -101,7 +119,9 @@ def _register(new: Handler) -> None:
     names = (new.call.handler, *new.aliases)
     for name in names:
         old = REGISTRY.get(name)
-        if old and old.source != new.source:
+        # Each cell of a notebook or a console is a file of its own, and they share one namespace.
+        same_module = old and (old.source[0] == new.source[0] or old.signature.globals is new.signature.globals)
+        if old and not (same_module and old.source[1] == new.source[1]):
             raise HandlerConflict(
                 f"Handler name {name!r} belongs to {old.source[1]} in {old.source[0]}, so "
                 f"{new.source[1]} in {new.source[0]} cannot have it. Rename one: @handler(name=...)."
@@ -149,6 +169,7 @@ def handler(
     if there is one; `rate_limit=(n, seconds)` bounds starts likewise. `on_failure` is a handler that runs
     when this one, dispatched as a job, has failed for good.
     """
+    only(options, ("name", "aliases", *CallOptions.__annotations__, "middleware", "on_failure"), "handler option")
     if isinstance(aliases, str):
         raise TypeError("aliases is a list of names, not one string.")
     if name is not None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Literal, Self, Unpack
 
 from queuety_async.definition.arguments import NAME, build, check
-from queuety_async.definition.builder import CallOptions
 from queuety_async.definition.builder_options import OptionMethods
-from queuety_async.definition.handlers import Function, registered
+from queuety_async.definition.handlers import CallOptions, Function, registered
 from queuety_async.definition.mermaid import to_mermaid
 from queuety_async.definition.models import Definition, Edge, MachineState
 

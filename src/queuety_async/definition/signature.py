@@ -45,7 +45,7 @@ class Signature:
         positional = [parameter for parameter in parameters.values() if parameter.kind in _POSITIONAL]
         names = [parameter.name for parameter in positional]
         self._parameters = [parameter for parameter in positional if parameter.name != "ctx"]
-        self._globals = inspect.unwrap(function).__globals__
+        self.globals = inspect.unwrap(function).__globals__
         self._scope = {name: value for name, value in scope.items() if _mentions_model(value)}
         self._context_at = names.index("ctx") if "ctx" in names else None
         variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
@@ -59,7 +59,7 @@ class Signature:
         # One at a time, so that a name imported only for type checkers does not hide a model beside it.
         holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
         try:
-            return typing.get_type_hints(holder, self._globals, self._scope, include_extras=True)["value"]
+            return typing.get_type_hints(holder, self.globals, self._scope, include_extras=True)["value"]
         except NameError:
             return None
 

@@ -28,6 +28,9 @@ class State(Mapping[str, Any]):
         def __setitem__(self, key: str, value: object) -> None:
             raise TypeError(f"State is read-only. Return {{{key!r}: ...}} from the handler to change it.")
 
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
+
     def __contains__(self, key: object) -> bool:
         return key in self._encoded
 
