@@ -111,8 +111,9 @@ async def test_the_clock_times_out_a_handler_that_never_ends(q):
 
 async def test_an_endless_loop_and_a_forgotten_advance_raise_instead_of_hanging():
     async with MemoryQueuety(timeout=0.05) as q:
-        with pytest.raises(TimeoutError, match="clock stands still"):
-            await q.result(await q.workflow("late").delay(1).dispatch())
+        for wait in (q.result, q.wait_for_status):
+            with pytest.raises(TimeoutError, match="clock stands still"):
+                await wait(await q.workflow("late").delay(1).dispatch())
         await q.workflow("spin").delay(0, name="top").repeat_until("top", "never").dispatch()
         with pytest.raises(TimeoutError, match="loop for ever"):
             await q.advance(days=1)
@@ -183,6 +184,16 @@ async def test_the_fake_records_dispatches_and_runs_nothing():
     assert (job.payload, job.queue, job.at) == ({"to": "a"}, "mail", fake.now + timedelta(seconds=60))
     with pytest.raises(AssertionError, match=r"(?s)Expected 1 of 'onboarding' with .* found 0.*'user': 1"):
         fake.assert_dispatched(onboarding, {"user": 3})
+
+
+async def test_the_fake_records_the_jobs_of_batches_and_chains():
+    async with FakeQueuety() as fake:
+        for _ in range(2):
+            batch = await Queuety.create_batch([("resize", {"n": 1}), ("resize", {"n": 2})], idempotency_key="once")
+        last = await Queuety.chain(["dump", "upload"])
+    assert [each.name for each in fake.dispatched()] == ["batch", "resize", "resize", "dump", "upload"]
+    assert [each.workflow_id for each in fake.dispatched()][::4] == [batch, last]
+    fake.assert_dispatched("resize", {"n": 2})
 
 
 SUITE = """

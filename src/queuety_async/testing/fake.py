@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from queuety_async.api.info import moment
 from queuety_async.api.orders import Target, definition_of
-from queuety_async.core.dispatch import Order
+from queuety_async.core.dispatch import Order, dispatch
+from queuety_async.core.run import Run
+from queuety_async.core.tx import Tx
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.values import decode_mapping
 from queuety_async.testing.memory import MemoryQueuety
@@ -29,20 +31,36 @@ class Dispatch:
     """When it was to start, if it was given `delay` or `at`."""
 
 
+def _describe(run: Run) -> Dispatch:
+    origin = run.origin
+    place = (run.queue, Priority(origin.priority), moment(origin.not_before))
+    return Dispatch(run.id, run.definition.name, decode_mapping(run.state), origin.key, *place)
+
+
 class FakeQueuety(MemoryQueuety):
     """For testing the code that dispatches. Arguments and keys are checked as usual, and no handler runs."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(worker=False, **options)
-        self._recorded: dict[int, Dispatch] = {}
+        self._recorded: list[Dispatch] = []
 
-    async def _place(self, orders: Sequence[Order], *args: Any, **kwargs: Any) -> list[int]:
-        ids = await super()._place(orders, *args, **kwargs)
-        for run_id, order in zip(ids, orders, strict=True):
-            definition, origin = order.definition, order.origin
-            place = (origin.queue or definition.queue, Priority(origin.priority), moment(origin.not_before))
-            record = Dispatch(run_id, definition.name, decode_mapping(order.payload), origin.key, *place)
-            self._recorded.setdefault(run_id, record)
+    async def _place(
+        self,
+        orders: Sequence[Order],
+        connection: Any = None,
+        command: Callable[[Tx, Sequence[Order], int | None], list[int]] = dispatch,
+    ) -> list[int]:
+        made: list[Dispatch] = []
+
+        def record(tx: Tx, orders: Sequence[Order], parent_id: int | None) -> list[int]:
+            # A batch or a chain returns one id for its many runs, and a used key makes none.
+            before = {*tx.runs}
+            ids = command(tx, orders, parent_id)
+            made[:] = [_describe(run) for run in tx.runs.values() if run.id not in before and not run.version]
+            return ids
+
+        ids = await super()._place(orders, connection, record)
+        self._recorded += made
         return ids
 
     def dispatched(self, target: Target | None = None, payload: Mapping[str, Any] | None = None) -> list[Dispatch]:
@@ -50,7 +68,7 @@ class FakeQueuety(MemoryQueuety):
         name = target if target is None or isinstance(target, str) else definition_of(target).name
         return [
             each
-            for each in self._recorded.values()
+            for each in self._recorded
             if name in (None, each.name) and (payload or {}).items() <= each.payload.items()
         ]
 

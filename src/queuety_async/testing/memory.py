@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from queuety_async.api.base import also_on_class
+from queuety_async.api.info import WorkflowInfo
 from queuety_async.app import Queuety
 from queuety_async.definition.arguments import PERIOD, Duration, check
 from queuety_async.definition.builder_options import total_seconds
+from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.handlers import REGISTRY, Function, Handler, registered
 from queuety_async.definition.signature import Signature
 from queuety_async.runtime.attempt import CURRENT
@@ -27,7 +30,7 @@ class MemoryQueuety(Queuety):
 
     - `now`: where the clock starts, an aware datetime (default: the present, to the second).
     - `overrides`: stand-ins for handlers; see `override`.
-    - `timeout`: the real seconds after which `result` and `advance` raise rather than hang the test.
+    - `timeout`: the real seconds after which `result`, `wait_for_status` and `advance` raise rather than hang the test.
     - `database` and all other options are those of `Queuety`.
     """
 
@@ -80,10 +83,21 @@ class MemoryQueuety(Queuety):
     @also_on_class
     async def result(self, workflow_id: int, *, timeout: Duration | None = None) -> dict[str, Any]:
         """Like `Queuety.result`, but a test that forgot to move the clock fails instead of hanging."""
-        if timeout is None and CURRENT.get() is None:
-            timeout = self._timeout
+        with self._bounded(timeout) as seconds:
+            return await super().result(workflow_id, timeout=seconds)
+
+    @also_on_class
+    async def wait_for_status(
+        self, workflow_id: int, *statuses: WorkflowStatus | str, timeout: Duration | None = None
+    ) -> WorkflowInfo:
+        """Like `Queuety.wait_for_status`, with the same bound as `result`."""
+        with self._bounded(timeout) as seconds:
+            return await super().wait_for_status(workflow_id, *statuses, timeout=seconds)
+
+    @contextlib.contextmanager
+    def _bounded(self, timeout: Duration | None) -> Iterator[Duration | None]:
         try:
-            return await super().result(workflow_id, timeout=timeout)
+            yield self._timeout if timeout is None and CURRENT.get() is None else timeout
         except TimeoutError as error:
             error.add_note("This runtime's clock stands still. Timers and retries need `await q.advance(...)`.")
             raise
