@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from contract.parts import HELD, count, echo, ended, fails, finish, flow, held, noop, reaches, run
 from queuety_async import Queuety, handler
+from queuety_async.testing import MemoryQueuety
 
 
 class Recorder:
@@ -204,3 +205,10 @@ async def test_global_sdk_installed_after_start_is_used(spawn):
         asyncio.run(main())
     """)
     assert await child.finish() == ["{'recording': False} False", "{'recording': True}"]
+
+
+async def test_each_tick_of_a_schedule_has_one_trace_of_its_own(seen):
+    async with MemoryQueuety(**seen.options) as q:
+        await q.schedules.add("twice", flow("w").then(count).then(noop), every=60)
+        await q.advance(120)
+    assert sorted(Counter(span.context.trace_id for span in seen.spans()).values()) == [3, 3]

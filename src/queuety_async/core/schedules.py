@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Final, Literal, TypeAlias
 from zoneinfo import ZoneInfo
 
-from queuety_async.core import dispatch
+from queuety_async.core import dispatch, traces
 from queuety_async.core.records import Record
 from queuety_async.core.run import Origin
 from queuety_async.core.ticks import Cron, Interval
@@ -130,6 +130,7 @@ def fire(tx: Tx, record: Record) -> None:
     unfinished = [run_id for run_id in watched if (run := tx.find(run_id)) and not run.finished]
     for order in orders:
         if len(unfinished) < _most_unfinished(plan):
+            order.origin.trace = traces.fresh(tx.random)
             order.after = [*unfinished] if plan.overlap == "buffer" else ()
             place.last_at, (place.last_run,) = order.origin.scheduled_at, dispatch.dispatch(tx, [order])
             unfinished.append(place.last_run)

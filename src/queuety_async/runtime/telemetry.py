@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
+from random import Random
 from typing import Any
 
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from queuety_async.core import budgets, lanes
+from queuety_async.core import budgets, lanes, traces
 from queuety_async.core.events import fields
 from queuety_async.core.run import CLEANUP_ROLES, Run
 from queuety_async.definition.models import Definition
@@ -58,6 +58,7 @@ def _mark_failed(span: trace.Span, kind: str) -> None:
 class Telemetry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._random = Random()
         self._tracer = trace.get_tracer("queuety_async", tracer_provider=settings.tracer_provider)
         meter = metrics.get_meter("queuety_async", meter_provider=settings.meter_provider)
         self._runs = meter.create_counter("queuety.runs", "{run}", "Runs that ended, by status.")
@@ -75,13 +76,8 @@ class Telemetry:
     def refresh(self) -> None:
         """An SDK may be installed at any time. Until it is, no attribute is even computed."""
         if not self.enabled:
-            settings = self._settings
-            providers = (
-                settings.tracer_provider or trace.get_tracer_provider(),
-                settings.meter_provider or metrics.get_meter_provider(),
-            )
-            api = ("opentelemetry.trace", "opentelemetry.metrics._internal")
-            self.enabled = any(type(provider).__module__ not in api for provider in providers)
+            tracers = self._settings.tracer_provider or trace.get_tracer_provider()
+            self.enabled = self.metered or type(tracers).__module__ != "opentelemetry.trace"
 
     @property
     def metered(self) -> bool:
@@ -120,7 +116,7 @@ class Telemetry:
         if ids.is_valid:
             stored = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x} {ids.trace_state.to_header()}"
         else:  # A worker that has an SDK still needs one trace for the whole run.
-            stored = f"00-{os.urandom(16).hex()}-{'1' * 16}-01"
+            stored = traces.fresh(self._random)
         try:
             yield stored.rstrip(), span
         except Exception as error:
