@@ -1,6 +1,7 @@
 """Time per item for each feature at three sizes: `python -m benchmarks.growth [DATABASE_URL] [--only WORD]`.
 
 A case prepares what it needs, then yields; what follows the yield is timed, and checks its answer.
+It yields the number of items timed, if that is not its size.
 """
 
 import asyncio
@@ -51,6 +52,11 @@ async def count_metered(state, ctx):
 
 @handler(concurrency_group="tenant:{tenant}", concurrency_limit=2)
 async def count_for_tenant(state):
+    return {"n": 1}
+
+
+@handler(rate_limit=(1, 3600))
+async def count_hourly(state):
     return {"n": 1}
 
 
@@ -159,11 +165,38 @@ async def inbox(q, size):
     check((await q.result(run))["n"], size - 1)
 
 
-@case("Jobs under limits of 50 tenants, per job", 100)
-async def tenants(q, size):
-    yield
-    ids = await q.dispatch_many(count_for_tenant, [{"tenant": number % 50} for number in range(size)])
-    check(sum([(await q.result(each))["n"] for each in ids]), size)
+async def finish_jobs(q, job, payloads):
+    ids = await q.dispatch_many(job, payloads)
+
+    async def one(number):
+        check((await q.result(ids[number]))["n"], 1)
+
+    await in_flight(len(ids), 100, one)
+
+
+def tenants(label, tenant_of):
+    @case(f"Jobs under limits, {label}, per job", 500)
+    async def jobs(q, size):
+        yield
+        await finish_jobs(q, count_for_tenant, [{"tenant": tenant_of(number)} for number in range(size)])
+
+
+tenants("50 tenants", lambda number: number % 50)
+tenants("five jobs to a tenant", lambda number: number // 5)
+
+
+@case("One step beside this many jobs that a limit holds back", 1000)
+async def held_back(q, size):
+    await q.dispatch_many(count_hourly, [{}] * size)
+    yield 2000
+    check((await finish(q, workflow("loop").then(count).repeat_until("count", "n", 2000)))["n"], 2000)
+
+
+@case("One step beside this many timers", 1000)
+async def timers(q, size):
+    await q.dispatch_many(count, [{}] * size, delay=3600)
+    yield 2000
+    check((await finish(q, workflow("loop").then(count).repeat_until("count", "n", 2000)))["n"], 2000)
 
 
 @case("Timeline and export of one loop, per lap", 100)
@@ -177,18 +210,17 @@ async def history(q, size):
 
 @case("Purge, per run", 1000)
 async def purge(q, size):
-    for each in await q.dispatch_many(count, [{}] * size):
-        await q.result(each)
+    await finish_jobs(q, count, [{}] * size)
     yield
     check(await q.purge(0), size)
 
 
 async def measure(database, function, size, options):
     async with Queuety(database, **options) as q, contextlib.aclosing(function(q, size)) as steps:
-        await anext(steps)
+        items = await anext(steps) or size
         began = time.perf_counter()
         await anext(steps, None)
-        return (time.perf_counter() - began) / size
+        return (time.perf_counter() - began) / items
 
 
 @click.command()

@@ -90,8 +90,15 @@ class Executor:
     def _report(self, attempt: Attempt, report: Report) -> None:
         if attempt.report is None:
             attempt.report = report
+            if attempt.run.definition.form == "job" and not attempt.solo:
+                # It has no next step to keep the slot for, so the commit of its result can claim the next job.
+                self._free_slot(attempt)
             args = (attempt.claim, report, attempt.holds_slot)
             self._engine.writer.submit(Command(attempts.report, args, attempt.claim.run, self._retire))
+
+    def _free_slot(self, attempt: Attempt) -> None:
+        self.busy -= attempt.holds_slot
+        attempt.holds_slot = False
 
     def _retire(self, command: Command) -> None:
         claim: Claim = command.args[0]
@@ -139,8 +146,7 @@ class Executor:
             yield
             return
         attempt.lenders += 1
-        self.busy -= attempt.holds_slot
-        attempt.holds_slot = False
+        self._free_slot(attempt)
         self._engine.writer.kick()
         try:
             yield

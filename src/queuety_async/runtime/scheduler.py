@@ -7,7 +7,6 @@ which costs one query that finds nothing.
 from __future__ import annotations
 
 import asyncio
-import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from queuety_async.core.records import POLICY, WORKER
 from queuety_async.core.tx import Slots, Tx
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.runtime.executor import Executor
+from queuety_async.runtime.heads import Heads
 from queuety_async.runtime.settings import Settings
 from queuety_async.store.deciding import Command
 from queuety_async.store.interface import Row, Store
@@ -27,6 +27,7 @@ _ROUND = 128
 """The most runs of one kind taken up in one transaction."""
 _LANES_PER_ROUND = 32
 _SMALLEST_APPETITE = 3
+_NO_LANE = ("", lanes.NO_RANK)
 _NONE_FREE = -(2**30)
 """So far below zero that the slots which finishing handlers give back do not count either."""
 
@@ -41,11 +42,9 @@ class Scheduler:
         self._worker = worker
         self._kick = kick
         self.active = settings.worker
-        self._heads: dict[str, tuple[int, lanes.Route]] = {}
+        self._heads = Heads(self.serves)
         self.next_timer: int | None = None
         self.records_due: dict[str, float] = {}
-        self._closed: dict[str, float] = {}
-        self._paused: Sequence[str] = ()
         self._written: dict[str, tuple[Any, ...]] = {}
         """The records written here since the last survey began, which that survey may have missed."""
         self._appetite: dict[str, int] = {}
@@ -61,36 +60,22 @@ class Scheduler:
         queues = self._settings.queues
         return handler in REGISTRY and (queues is None or queue in queues or queue == lanes.ANY_QUEUE)
 
-    def _open_lanes(self, now: float) -> list[tuple[int, str]]:
-        closed, paused = self._closed, self._paused
-        return [
-            (rank, lane)
-            for lane, (rank, route) in self._heads.items()
-            if closed.get(route.limit, 0) <= now
-            and route.queue not in paused
-            and self.serves(route.queue, route.handler)
-        ]
-
-    def _offer(self, now: float) -> tuple[Slots, list[tuple[int, str]]]:
-        """The slots on offer, and the lanes they could serve."""
+    def slots(self, now: float) -> Slots:
+        """What this process offers to run."""
         executor = self._executor
         if not self.active or executor.running_solo:
-            return Slots(self._worker, _NONE_FREE), []
-        if not self._heads:
-            self._draining_since = None
-            return Slots(self._worker, executor.free, self.serves), []
-        candidates = self._open_lanes(now)
-        if suspects := [head for head in candidates if head[1][0] == lanes.SOLO]:
+            return Slots(self._worker, _NONE_FREE)
+        lane, rank = self._first(now)
+        if lane[:1] == lanes.SOLO:
             # Let the process empty first, but not for ever: some handlers run for days.
             self._draining_since = self._draining_since or now
             alone = not executor.busy or now - self._draining_since > self._settings.lease
-            return Slots(self._worker, 1 if alone else _NONE_FREE, self.serves, solo=True), suspects
+            return Slots(self._worker, 1 if alone else _NONE_FREE, self.serves, solo=True)
         self._draining_since = None
-        backlog = min(candidates)[0] if candidates else lanes.NO_RANK
-        return Slots(self._worker, executor.free, self.serves, backlog), candidates
+        return Slots(self._worker, executor.free, self.serves, rank)
 
-    def slots(self, now: float) -> Slots:
-        return self._offer(now)[0]
+    def _first(self, now: float) -> tuple[str, int]:
+        return next(iter(self._heads.best(1, now).items()), _NO_LANE) if self._heads.ranks else _NO_LANE
 
     def _timer_due(self, now: float) -> bool:
         return self.next_timer is not None and self.next_timer <= lanes.time_rank(now)
@@ -100,18 +85,14 @@ class Scheduler:
             return False
         if self.dead or self._timer_due(now) or (self.records_due and min(self.records_due.values()) <= now):
             return True
-        if not self._heads:
-            return False
-        slots, candidates = self._offer(now)
-        return slots.free > 0 and bool(candidates)
+        return self._first(now) is not _NO_LANE and self.slots(now).free > 0
 
     async def chores(self, tx: Tx) -> list[Command]:
-        tx.slots, candidates = self._offer(tx.now)
+        tx.slots = self.slots(tx.now)
         free = min(tx.slots.free, _ROUND)
-        chosen = heapq.nsmallest(min(max(free, 0), _LANES_PER_ROUND), candidates)
         most = {
             lane: min(free + 1, self._appetite.get(lane, _SMALLEST_APPETITE)) if lane[0] == lanes.LIMITED else free + 1
-            for _, lane in chosen
+            for lane in self._heads.best(min(free, _LANES_PER_ROUND), tx.now)
         }
         wanted = [(lane, lanes.NO_RANK, count) for lane, count in most.items()]
         wanted += [(lanes.WORKER + worker, lanes.NO_RANK, _ROUND) for worker in self.dead]
@@ -147,12 +128,9 @@ class Scheduler:
         following = {row[0]: row[1] for row in taken if len(self._asked[row[0]]) == most[row[0]]}
         following |= {row[0]: row[1] for row in reversed(rows[len(taken) :])}
         for lane in most:
-            if lane in following and lane in self._heads:
-                self._heads[lane] = (following[lane], self._heads[lane][1])
-            else:
-                self._heads.pop(lane, None)
+            self._heads.move(lane, following.get(lane))
         if not tx.slots.solo:
-            tx.slots.backlog = min(self._open_lanes(tx.now), default=(lanes.NO_RANK, ""))[0]
+            tx.slots.backlog = self._first(tx.now)[1]
         # Each run gets one slot before any gets more, so a huge fan-out cannot crowd out small runs.
         runs = {run: lanes.route(lane).limit if lane[0] != lanes.READY else None for lane, _, run in taken}
         shares = (1, lanes.NO_RANK) if len(runs) < free else (1,)
@@ -163,20 +141,19 @@ class Scheduler:
     def _note_lane(self, lane: str, rank: int) -> None:
         if lane == lanes.TIMER:
             self.next_timer = rank if self.next_timer is None else min(rank, self.next_timer)
-        elif lane[0] not in (lanes.WORKER, lanes.GATE):
-            head = self._heads.get(lane)
-            if head is None or rank < head[0]:
-                self._heads[lane] = (rank, head[1] if head else lanes.route(lane))
+        elif lane[0] not in (lanes.WORKER, lanes.GATE) and rank < self._heads.ranks.get(lane, lanes.NO_RANK):
+            self._heads.move(lane, rank)
 
     def _note_record(self, name: str, due: float | None, closed_until: float | None, value: str) -> None:
         if name == POLICY:
-            self._paused = from_json(value or "{}").get("paused", ())
+            self._heads.pause(from_json(value or "{}").get("paused", ()))
         self.records_due.pop(name, None)
-        self._closed.pop(name, None)
         if due is not None and (len(self.records_due) < 2 * _ROUND or due < min(self.records_due.values())):
             self.records_due[name] = due
-        if closed_until is not None:
-            self._closed[name] = closed_until
+        if closed_until is None:
+            self._heads.open(name)
+        else:
+            self._heads.close(name, closed_until)
 
     def committed(self, tx: Tx, changes: Changes) -> None:
         if not self.active:
@@ -197,14 +174,14 @@ class Scheduler:
         for lane, runs in self._asked.items():
             limit = tx.records.get(lanes.route(lane).limit)
             if limit and limit.closed_until and limit.closed_until > tx.now:
-                self._closed[limit.name] = limit.closed_until
+                self._heads.close(limit.name, limit.closed_until)
             elif runs and lane not in moved and not (limit and limit.name in tx.reopened):
-                self._heads.pop(lane, None)  # Nothing came of it, so leave it to the next survey and do not spin.
+                self._heads.move(lane, None)  # Nothing came of it, so leave it to the next survey and do not spin.
                 continue
             for run_id in tx.runs.keys() & runs:
                 if (rank := tx.runs[run_id].stored_lanes.get(lane)) is not None:
                     self._note_lane(lane, rank)
-            if lane in self._heads and lane[0] == lanes.LIMITED:
+            if lane in self._heads.ranks and lane[0] == lanes.LIMITED:
                 self._appetite[lane] = _SMALLEST_APPETITE + 2 * len(claimed.intersection(runs))
             else:
                 self._appetite.pop(lane, None)
@@ -223,7 +200,8 @@ class Scheduler:
         for lane, rank in heads:
             if rank is not None:
                 self._note_lane(lane, rank)
-        self._closed, self.records_due, self._paused = {}, {}, ()
+        self._heads.reconsider()
+        self.records_due = {}
         for row in (*records, *self._written.values()):
             self._note_record(*row)
         self.set_alarm(now)
@@ -231,13 +209,12 @@ class Scheduler:
 
     def next_time(self, now: float) -> float | None:
         """When something next falls due, as far as is known."""
-        times = [
-            *self.records_due.values(),
-            *(until for until in self._closed.values() if now < until < 1e17),
-        ]
+        times = [*self.records_due.values()]
+        if (opening := self._heads.next_opening(now)) is not None:
+            times.append(opening)
         if self.next_timer is not None:
             times.append(self.next_timer / 1e6)
-        return min(times, default=None)
+        return min(times) if times else None
 
     def set_alarm(self, now: float) -> None:
         at = self.next_time(now) if self.active else None
