@@ -32,6 +32,9 @@ class Proxy:
         """
         self._trap = (marker, when)
 
+    def refuse_new(self):
+        self._server.close()
+
     async def _relay(self, client_in, client_out):
         self._tasks.add(asyncio.current_task())
         with contextlib.closing(client_out), contextlib.suppress(OSError, asyncio.CancelledError):
@@ -67,7 +70,7 @@ class Proxy:
         client_out.close()
 
     async def close(self):
-        self._server.close()
+        self.refuse_new()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

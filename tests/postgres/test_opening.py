@@ -5,8 +5,12 @@ import traceback
 from urllib.parse import quote
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from queuety_async import IncompatibleDatabase, Queuety, StoreUnavailable, handler
+from queuety_async.store import writer
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -121,6 +125,42 @@ async def test_password_that_breaks_the_url_is_not_repeated(cluster, store, pass
     error = await refusal(url, ValueError)
     assert "percent-encode" in str(error)
     assert SECRET not in told(error)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        " postgresql://{}",
+        '"postgresql://{}"',
+        "PostgreSQL://{}",
+        "jdbc:postgresql://{}",
+        "postgresql:/{}",
+        "host=db password={}",
+    ],
+)
+def test_mistyped_url_is_not_taken_for_a_file_and_shown(store, form):
+    with pytest.raises(ValueError, match="postgresql://...") as caught:
+        Queuety(form.format(f"me:{SECRET}@127.0.0.1/app"))
+    assert SECRET not in told(caught.value)
+
+
+async def test_password_reaches_no_log_span_or_run_during_an_outage(proxy, caplog, monkeypatch):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setattr(writer, "PATIENCE", 0)
+    spans, tracers = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    tracers.add_span_processor(SimpleSpanProcessor(spans))
+    async with Queuety(proxy.url.replace("postgres@", f"postgres:{SECRET}@"), tracer_provider=tracers) as q:
+        run = await q.dispatch(job)
+        await q.result(run, timeout=30)
+        shown = repr([q, await q.workers(), await q.export_workflow(run)])
+        await proxy.close()
+        for call in (q.dispatch(job), q.workflow_status(run)):
+            with pytest.raises(StoreUnavailable) as caught:
+                await call
+            shown += told(caught.value)
+    shown += caplog.text + "".join(span.to_json() for span in spans.get_finished_spans())
+    assert "The database is unavailable" in shown and '"status_code": "ERROR"' in shown
+    assert SECRET not in shown
 
 
 async def test_password_is_checked_and_never_shown(database, cluster, schema):

@@ -9,6 +9,9 @@ from queuety_async.errors import MissingExtra
 from queuety_async.store.interface import Store
 from queuety_async.store.sqlite import SqliteStore
 
+_NOT_A_PATH = re.compile(r"://|\bpostgres[\w+]*:/|(^|[\s;])(password|host|dbname)\s*=", re.IGNORECASE)
+"""A mistyped URL or a keyword connection string. As a file's name, its password would be shown."""
+
 
 def create_store(database: str | os.PathLike[str], lease: float) -> Store:
     """Does no I/O."""
@@ -24,6 +27,6 @@ def create_store(database: str | os.PathLike[str], lease: float) -> Store:
     if scheme == "sqlite":
         location = location.partition(":///")[2]
     # The text is not repeated: it may hold a password.
-    if not location or scheme not in (None, "sqlite"):
+    if not location or scheme not in (None, "sqlite") or _NOT_A_PATH.search(location):
         raise ValueError("database must be a path, ':memory:', 'sqlite:///path' or 'postgresql://...'.")
     return SqliteStore(location)
