@@ -31,6 +31,11 @@ async def quick(state, ctx):
     return {"count": state.get("count", 0) + 1}
 
 
+@handler(name="scripted.touch")
+async def touch(state):
+    Path(state["gate"]).with_suffix(".done").touch()
+
+
 async def _hold(state, ctx):
     say("began", ctx.workflow_id, os.getpid())
     try:
@@ -63,6 +68,14 @@ async def stubborn(state, ctx):
     while True:
         with contextlib.suppress(asyncio.CancelledError):
             return await _hold(state, ctx)
+
+
+@handler(name="scripted.threaded", max_attempts=1)
+def threaded(state, ctx):
+    say("began", ctx.workflow_id, os.getpid())
+    while not Path(state["gate"]).exists():
+        time.sleep(0.01)
+    return {"pid": os.getpid(), "attempt": ctx.attempt}
 
 
 @handler(name="scripted.blocking")

@@ -1,6 +1,7 @@
 """Workers that die, freeze, block their loop, or are killed by what they run."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -48,6 +49,22 @@ async def test_long_and_loop_blocking_steps_stay_with_their_live_worker(client, 
     for run_id in (long, blocked):
         await client.result(run_id, timeout=30)
         assert await outcomes(client, run_id) == ["ok"]
+
+
+async def test_loop_blocked_while_it_holds_locks_does_not_hold_up_other_processes(client, worker, gate):
+    run_id = await client.dispatch(
+        Queuety.workflow("two").then(scripted.held).then(scripted.touch), {"gate": str(gate)}
+    )
+    await (await worker()).expect("began")
+
+    await client._engine.store.lock([run_id], [])
+    gate.touch()
+    give_up = time.monotonic() + 30
+    while not gate.with_suffix(".done").exists():
+        assert time.monotonic() < give_up
+        time.sleep(0.01)
+
+    assert (await client.result(run_id, timeout=30))["attempt"] == 1
 
 
 @pytest.mark.stores("postgres")

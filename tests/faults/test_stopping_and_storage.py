@@ -54,8 +54,10 @@ async def test_stop_lets_handlers_finish_and_starts_nothing_new(database, gate, 
 
 async def test_stop_hands_back_unfinished_steps_without_using_an_attempt(client, worker, database, gate):
     child = await worker(shutdown_grace=0, lease=600)
-    ids = [await client.dispatch(job, {"gate": str(gate)}) for job in (scripted.held, scripted.stubborn)]
-    await child.expect(f"began {ids[1]}")
+    jobs = (scripted.held, scripted.stubborn, scripted.threaded)
+    ids = [await client.dispatch(job, {"gate": str(gate)}) for job in jobs]
+    for _ in jobs:
+        await child.expect("began")
 
     await child.send()
     await child.expect("stopped")
@@ -144,3 +146,50 @@ async def test_disk_that_fills_and_frees_loses_no_write_and_fails_no_run(spawn, 
     assert len(steps) == 10 * len(stored)
     with contextlib.closing(sqlite3.connect(database)) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def before_each_commit(cluster, database, code):
+    """Have the server run PL/pgSQL at the end of every transaction that advances a run. Returns the SQL to undo it."""
+    schema = database.partition("schema=")[2]
+    cluster.sql(
+        f"""CREATE FUNCTION {schema}.hook() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {code}; RETURN NULL; END $$;
+        CREATE CONSTRAINT TRIGGER hook AFTER INSERT ON {schema}.queuety_journal INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION {schema}.hook()"""
+    )
+    return f"DROP FUNCTION {schema}.hook CASCADE"
+
+
+@pytest.mark.stores("postgres", "pgbouncer")
+async def test_server_that_has_no_room_for_a_while_loses_no_write_and_fails_no_run(
+    q, cluster, database, gate, monkeypatch, capfd
+):
+    """The chaos run fills the write-ahead log's disk, which ends the server. A table's only makes it refuse."""
+    flow = Queuety.workflow("two").max_attempts(1).then(scripted.held).then(scripted.quick)
+    ids = await q.dispatch_many(flow, [{"gate": str(gate)}] * 20)
+    free = await asyncio.to_thread(before_each_commit, cluster, database, "RAISE disk_full")
+
+    gate.touch()
+    monkeypatch.setattr(writer, "PATIENCE", 0.2)
+    with pytest.raises(StoreUnavailable, match="disk_full") as refusal:
+        await q.dispatch(scripted.quick)
+    await asyncio.to_thread(cluster.sql, free)
+
+    assert refusal.type is StoreUnavailable
+    assert [(await q.result(run_id, timeout=30))["count"] for run_id in ids] == [1] * 20
+    assert len(await q.list_workflows()) == capfd.readouterr().out.count("began") == 20
+
+
+@pytest.mark.stores("sqlite")
+async def test_sqlite_syncs_every_commit(q):
+    full = 2
+    assert await q._engine.store.fetch("PRAGMA synchronous") == [(full,)]
+
+
+@pytest.mark.stores("postgres")
+async def test_postgres_syncs_every_commit_though_its_default_is_not_to(cluster, database):
+    async with Queuety(database + "&synchronous_commit=off") as q:
+        assert (await q._engine.store.read("SHOW synchronous_commit"))[0][0] == "off"
+        check = "ASSERT current_setting('synchronous_commit') = 'on'"
+        await asyncio.to_thread(before_each_commit, cluster, database, check)
+
+        assert await q.result(await q.dispatch(scripted.quick), timeout=30) == {"count": 1}

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from queuety_async import OutcomeUnknown, Queuety, StoreUnavailable, handler
+from queuety_async.store import writer
 
 pytestmark = pytest.mark.stores("postgres", "pgbouncer")
 
@@ -29,6 +30,22 @@ async def test_dispatch_whose_connection_breaks_at_the_commit_happens_once(proxy
             await asyncio.wait_for(proxy.delivered.wait(), 30)
         assert [info.workflow_id for info in await q.list_workflows()] == [run]
         assert run == (1 if when == "first" else 2)
+
+
+@pytest.mark.parametrize("when", ["never", "first"])
+async def test_commit_that_cannot_be_looked_up_is_unknown_and_its_key_settles_it(database, proxy, when, monkeypatch):
+    async with Queuety(proxy.url, worker=False) as q, Queuety(database, worker=False) as other:
+        await q.dispatch(job)
+        proxy.refuse_new()
+        proxy.cut(b"marker", when)
+        with monkeypatch.context() as patch, pytest.raises(OutcomeUnknown):
+            patch.setattr(writer, "PATIENCE", 0)
+            await q.dispatch(job, {"text": "marker"}, idempotency_key="order")
+        assert len(await other.list_workflows()) == (2 if when == "first" else 1)
+
+        run = await other.dispatch(job, idempotency_key="order")
+
+        assert [info.workflow_id for info in await other.list_workflows()] == [run, 1]
 
 
 @pytest.mark.parametrize("when", ["never", "first", "late"])
