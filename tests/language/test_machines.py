@@ -314,3 +314,18 @@ async def test_cancelling_undoes_the_state_a_machine_rests_in_and_those_it_left(
     await q.cancel_workflow(run)
     await q.wait_for_status(run)
     assert log == [2, 1]
+
+
+async def test_a_guard_has_one_idempotency_key_for_each_event(q):
+    keys = []
+
+    async def guard(ctx):
+        keys.append(ctx.idempotency_key)
+        if ctx.attempt == 1:
+            raise ConnectionError
+
+    run = await A.on("go", "a", guard=step(guard, max_attempts=2, backoff=0)).dispatch()
+    for _ in range(2):
+        with pytest.raises(EventRejected):
+            await q.machine_event(run, "go")
+    assert keys[0] == keys[1] != keys[2] == keys[3]

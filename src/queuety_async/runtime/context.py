@@ -67,8 +67,10 @@ class Context(Spending, Generic[Deps]):
     def idempotency_key(self) -> str:
         """Equal across the retries of one visit to a step or branch, and different for every other."""
         run, task = self._attempt.run, self._attempt.task
+        # One visit to a machine's state may ask the same guard about many events.
+        which = task.id if task.role == "guard" else task.index
         # The creation time keeps keys apart between databases that share an outside service.
-        return f"{run.id}-{int(run.created_at * 1e6):x}-{task.visit}-{task.role}-{task.index}"
+        return f"{run.id}-{int(run.created_at * 1e6):x}-{task.visit}-{task.role}-{which}"
 
     def key_for(self, label: str) -> str:
         """An idempotency key for one of several outside calls that this step makes."""
