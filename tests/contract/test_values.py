@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+import tracemalloc
 import uuid
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -259,6 +260,39 @@ async def test_state_limit_stops_a_fan_out_as_soon_as_its_outputs_pass_it(databa
         info = await fails(q, builder, {"items": [*range(50)]}, "InvalidPayload")
     assert called == [0, 1, 2, 3]
     assert "branches' outputs" in info.error.message
+
+
+async def test_state_limit_covers_the_copies_that_children_inherit(database):
+    builder = flow("w").start_workflows("items", flow("child").then(noop))
+    async with Queuety(database, capacity=Capacity(state_bytes=1000)) as q:
+        await ended(q, builder, {"items": [1, 2, 3], "doc": "x" * 300})
+        info = await fails(q, builder, {"items": [1, 2, 3, 4], "doc": "x" * 300}, "InvalidPayload")
+    assert "inherit_state" in info.error.message
+    assert info.budget["started_workflows"] == 0
+
+
+async def test_deepest_nesting_of_workflows_reads_back_and_one_more_is_refused(database):
+    builder = flow("w").then(noop)
+    for _ in range(50):
+        builder = flow("w").run_workflow(builder)
+    async with Queuety(database, worker=False) as client, Queuety(database) as q:
+        run_id = await client.dispatch(builder, {"n": 1})
+        assert await q.result(run_id) == {"n": 1}
+        await q.replay_workflow(await q.export_workflow(run_id))
+    with pytest.raises(ValueError, match="at most 50 deep"):
+        flow("w").start_workflows("items", builder)
+
+
+async def test_value_far_past_the_limit_is_refused_without_many_copies():
+    text = "x" * 10**7
+    async with Queuety(":memory:", capacity=Capacity(value_bytes=1000)) as q:
+        for value, copies in ((text, 0), ([text], 1)):
+            tracemalloc.start()
+            with pytest.raises(InvalidPayload, match="value_bytes"):
+                await q.dispatch(noop, {"v": value})
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < (copies + 0.5) * len(text)
 
 
 @pytest.mark.parametrize("depth", [3, 100])

@@ -11,6 +11,7 @@ from queuety_async.core import attempts, budgets, tasks
 from queuety_async.core.attempts import Claim
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Tx
+from queuety_async.definition.values import raised_by
 from queuety_async.errors import ClaimLost, InvalidPayload
 
 PROGRESS: Final = "progress"
@@ -112,7 +113,8 @@ def put_artifact(tx: Tx, claim: Claim, key: str, kind: str, form: str, content: 
     run, task = _claimed(tx, claim)
     if len(content) > tx.capacity.value_bytes:
         raise InvalidPayload(
-            f"Artifact {key!r} takes {len(content):,} bytes and the limit is {tx.capacity.value_bytes:,}."
+            f"Artifact {key!r} takes {len(content):,} bytes and the limit is {tx.capacity.value_bytes:,} "
+            f"{raised_by('value_bytes')}."
         )
     tx.artifacts[run.id, key] = (run.id, key, kind, form, metadata.decode(), tx.now, content)
     tx.log(run, "artifact", task.step, key)

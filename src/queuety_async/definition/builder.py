@@ -13,6 +13,9 @@ from queuety_async.definition.handlers import CallOptions, Function, registered
 from queuety_async.definition.mermaid import to_mermaid
 from queuety_async.definition.models import Delay, ForEach, Nested, Parallel, Repeat, Start, Then
 
+_DEEPEST = 50
+"""A definition holds its children's, and JSON that nests much deeper could be stored but not read back."""
+
 
 class RepeatOptions(TypedDict, total=False):
     """`max_iterations` jumps are allowed; then the run goes to `on_exhausted`, or fails."""
@@ -200,4 +203,6 @@ def _child(builder: object) -> WorkflowBuilder:
         raise TypeError(f"A child workflow is a builder from Queuety.workflow(), not {builder!r}.")
     if builder.dispatch_key is not None:
         raise ValueError("A child workflow cannot have an idempotency key: its parent starts it exactly once.")
+    if builder.definition.depth >= _DEEPEST:
+        raise ValueError(f"Workflows nest at most {_DEEPEST} deep. To go deeper, dispatch the child from a handler.")
     return builder

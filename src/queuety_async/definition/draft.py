@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, Self, TypeAlias
@@ -78,10 +79,11 @@ class Draft:
     def definition(self) -> Definition:
         """The finished definition. Raises `ValueError` for a mistake that spans steps."""
         taken = {step.name for step, named in self._steps if named}
+        numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
         steps = []
         for step, named in self._steps:
             if not named and step.name in taken:
-                candidates = (f"{step.name}_{number}" for number in itertools.count(2))
+                candidates = (f"{step.name}_{number}" for number in numbers[step.name])
                 step = step.model_copy(update={"name": next(c for c in candidates if c not in taken)})
             taken.add(step.name)
             steps.append(step)

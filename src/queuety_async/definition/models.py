@@ -313,5 +313,10 @@ class Definition(Model):
         """The index of each step by name. `END` is one past the last."""
         return {step.name: index for index, step in enumerate(self.steps)} | {END: len(self.steps)}
 
+    @cached_property
+    def depth(self) -> int:
+        """How many levels of child workflows it has."""
+        return max((step.workflow.depth + 1 for step in self.steps if isinstance(step, Nested | Start)), default=0)
+
     def step_name(self, index: int) -> str | None:
         return self.steps[index].name if index < len(self.steps) else None

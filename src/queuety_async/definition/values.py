@@ -19,6 +19,8 @@ from queuety_async.errors import InvalidPayload
 Encoded: TypeAlias = dict[str, bytes]
 
 _PARSER_DEPTH = 201
+_MARSHAL_OVERHEAD = 5
+"""marshal takes at most this many times the bytes of JSON."""
 
 
 class Capacity(BaseModel):
@@ -98,14 +100,16 @@ def _distinct(pairs: list[tuple[str, object]]) -> None:
         raise ValueError("two of its keys are the same as JSON strings, as 1 and '1' are")
 
 
-def _as_json(value: object, depth: int) -> bytes:
+def _as_json(value: object, depth: int, most: int) -> bytes:
+    """Raises `OverflowError` if the value is plainly past `most` bytes, before making several copies of it."""
     # pydantic's encoder is several times faster, but is only to be trusted with what reads back equal.
     try:
-        if type(value) is str:
-            return to_json(value)
-        marshal.dumps(value)  # type: ignore[arg-type]  # Refuses all but built-in types, such as an endless iterator.
+        # marshal refuses all but built-in types, such as an endless iterator.
+        least = len(value) if type(value) is str else len(marshal.dumps(value)) // _MARSHAL_OVERHEAD  # type: ignore[arg-type]
+        if least > most:
+            raise OverflowError
         encoded = to_json(value)
-        if _parse_within(encoded, depth - 1) == value:
+        if type(value) is str or _parse_within(encoded, depth - 1) == value:
             return encoded
     except ValueError:
         pass  # The careful encoder converts the value, or names the cause.
@@ -121,10 +125,12 @@ def encode(value: object, label: str, capacity: Capacity, key: str | None = None
     try:
         if type(value) is int:
             return b"%d" % value
-        encoded = _as_json(value, capacity.depth)
+        encoded = _as_json(value, capacity.depth, capacity.value_bytes)
         if len(encoded) <= capacity.value_bytes:
             return encoded
         cause = f"it takes {len(encoded):,} bytes and the limit is {capacity.value_bytes:,} {raised_by('value_bytes')}"
+    except OverflowError:
+        cause = f"it takes more than the limit of {capacity.value_bytes:,} bytes {raised_by('value_bytes')}"
     except RecursionError:
         cause = f"it nests more than {capacity.depth} deep {raised_by('depth')}"
     except UnicodeError:

@@ -11,7 +11,7 @@ from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.models import Start
-from queuety_async.definition.values import Encoded, decode, public, split
+from queuety_async.definition.values import Encoded, decode, public, raised_by, split
 
 STARTED: Final = "started:"
 """Prefix of the spaces, one for each start step, of the ranges of ids it started."""
@@ -37,8 +37,15 @@ class StartKind(Kind[Start], kind="start"):
         items = state.read_items(tx, run, step.items_key)
         budgets.check(run, "max_started_workflows", run.started + len(items), "this step would make it {}")
         budgets.check_transition(run)
-        ids = tx.new_ids(len(items))
         inherited = _inherited(run, step)
+        # Each child stores its own copy, and all of them go into one commit.
+        if (copies := len(items) * sum(map(len, [*inherited, *inherited.values()]))) > tx.capacity.state_bytes:
+            message = (
+                f"The {len(items):,} children would inherit {copies:,} bytes together and the limit is "
+                f"{tx.capacity.state_bytes:,} {raised_by('state_bytes')}. List the keys they need in inherit_state."
+            )
+            raise Failure(run, "InvalidPayload", message)
+        ids = tx.new_ids(len(items))
         children = []
         for index, item in enumerate(items):
             own = split(item) if isinstance(item, dict) else {step.payload_key: to_json(item)}
