@@ -15,8 +15,8 @@ async def outcomes(q, run_id):
     return [event.details["outcome"] for event in await q.workflow_timeline(run_id) if event.kind == "attempt"]
 
 
-async def test_killed_workers_step_and_its_limit_pass_to_a_live_worker(client, worker, gate):
-    first = await worker(lease=LEASE)
+async def test_killed_workers_step_and_its_limit_pass_to_a_live_worker(client, worker, gate, store):
+    first = await worker(lease=600 if store == "sqlite" else LEASE)  # On SQLite nobody waits for a lease.
     flow = Queuety.workflow("three").max_attempts(1).then(scripted.quick).then(scripted.exclusive).then(scripted.quick)
     run_id = await client.dispatch(flow, {"gate": str(gate)})
     await first.expect("began")

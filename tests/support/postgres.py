@@ -96,8 +96,18 @@ class Cluster:
 
     def start(self) -> None:
         """Return once the server accepts connections. Does nothing if it is running."""
-        if not self.running:
-            self._run("pg_ctl", "start", "-w", "-D", self._data, "-l", self._log)
+        if self.running:
+            return
+        self._run("pg_ctl", "start", "-w", "-D", self._data, "-l", self._log)
+        deadline = time.monotonic() + START_TIMEOUT
+        while self._bouncer:  # It turns clients away for a while after it has failed to reach the server.
+            try:
+                self._run("psql", "-Xc", "SELECT 1", self.url(pgbouncer=True))
+                break
+            except RuntimeError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
 
     def stop(self, *, crash: bool = False) -> None:
         """Drop every connection and stop. With `crash`, the next start has to recover from the WAL."""
