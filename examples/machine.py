@@ -61,7 +61,7 @@ async def main(database: Path) -> None:
             await q.machine_event(machine, "ask", {"question": " "})
         except EventRejected as error:
             print(error)
-        assert (await q.machine_status(machine)).current_state == "listening"
+        assert (info := await q.machine_status(machine)) and info.current_state == "listening"
 
         for question in ("refunds", "shipping"):
             await q.machine_event(machine, "ask", {"question": question})

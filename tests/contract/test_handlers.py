@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
 import runpy
 import threading
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import pytest
 from pydantic import BaseModel, Field
@@ -204,6 +205,21 @@ async def test_models_are_validated_on_the_way_in_and_stored_on_the_way_out(q):
     state = await run(q, flow("w").then(receipt).for_each("lines", twice, "doubled"), order)
     assert (state["year"], state["customer"], state["placed"]) == (2030, 9, "2030-01-02T00:00:00+00:00")
     assert state["doubled"]["results"][0]["output"] == {"quantity": 6}
+
+
+async def test_dataclasses_serve_as_models(q):
+    @dataclasses.dataclass
+    class Loan:
+        start: date
+        days: int = 14
+
+    @handler
+    async def extend(loan: Loan):
+        return Loan(loan.start.replace(year=2031), loan.days + 1)
+
+    builder = flow("w").then(extend)
+    assert await run(q, builder, Loan(date(2030, 1, 1))) == {"start": "2031-01-01", "days": 15}
+    assert "start" in (await fails(q, builder, {"days": 1}, "ValidationError")).error.message
 
 
 async def test_value_that_no_longer_fits_its_model_names_the_field_and_can_be_retried(q):

@@ -178,7 +178,7 @@ async def test_the_fake_records_dispatches_and_runs_nothing():
             await Queuety.dispatch(send, {"to": b"bytes"})
         await fake.advance(days=0)
     assert calls == []
-    fake.assert_dispatched(onboarding, {"tags": ["a"]})
+    fake.assert_dispatched(onboarding, {"tags": ("a",)})  # Compared as it would be stored.
     fake.assert_dispatched("onboarding", {"user": 2}, times=0)
     (job,) = fake.dispatched(send)
     assert (job.payload, job.queue, job.at) == ({"to": "a"}, "mail", fake.now + timedelta(seconds=60))

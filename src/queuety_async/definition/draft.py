@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
 from pydantic import BaseModel
 
@@ -16,7 +16,12 @@ from queuety_async.definition.arguments import NAME, TEXT, build, check
 from queuety_async.definition.handlers import Handler
 from queuety_async.definition.models import Definition, Step
 
-Payload: TypeAlias = Mapping[str, Any] | BaseModel | None
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+Payload: TypeAlias = Mapping[str, Any] | BaseModel | _Dataclass | None
 
 
 class Dispatcher(Protocol):

@@ -12,15 +12,17 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from queuety_async.definition.state import State
-from queuety_async.definition.values import decode, join
+from queuety_async.definition.values import decode, is_model, join
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _MOST_ARGUMENTS = 3
 
 
 def _mentions_model(annotation: object) -> bool:
-    is_model = isinstance(annotation, type) and not typing.get_origin(annotation) and issubclass(annotation, BaseModel)
-    return is_model or any(map(_mentions_model, typing.get_args(annotation)))
+    is_class = isinstance(annotation, type) and not typing.get_origin(annotation)
+    return (is_class and is_model(typing.cast(type, annotation))) or any(
+        map(_mentions_model, typing.get_args(annotation))
+    )
 
 
 def _keys_read(annotation: Any) -> list[str] | None:

@@ -47,6 +47,10 @@ def raised_by(option: str) -> str:
     return f"(raise it with Queuety(capacity=Capacity({option}=...)))"
 
 
+def is_model(kind: type) -> bool:
+    return issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
+
+
 def _plain(value: object) -> object:
     if hasattr(value, "get_secret_value"):
         raise TypeError(f"{type(value).__name__} is a secret; pass secrets to handlers through deps")
@@ -146,7 +150,7 @@ def encode_mapping(value: object, label: str, capacity: Capacity) -> Encoded:
     if type(value) is not dict:
         if value is None:
             return {}
-        if isinstance(value, BaseModel):
+        if is_model(type(value)):
             value = _plain(value)
         if not isinstance(value, Mapping):
             kind = type(value).__name__

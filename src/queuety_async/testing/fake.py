@@ -13,7 +13,7 @@ from queuety_async.core.dispatch import Order, dispatch
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Tx
 from queuety_async.definition.enums import Priority
-from queuety_async.definition.values import decode_mapping
+from queuety_async.definition.values import decode_mapping, encode_mapping
 from queuety_async.testing.memory import MemoryQueuety
 
 
@@ -66,11 +66,8 @@ class FakeQueuety(MemoryQueuety):
     def dispatched(self, target: Target | None = None, payload: Mapping[str, Any] | None = None) -> list[Dispatch]:
         """The runs started, oldest first: all, or those of a builder, handler or name whose payload has these items."""
         name = target if target is None or isinstance(target, str) else definition_of(target).name
-        return [
-            each
-            for each in self._recorded
-            if name in (None, each.name) and (payload or {}).items() <= each.payload.items()
-        ]
+        wanted = decode_mapping(encode_mapping(payload, "the payload", self._settings.capacity)).items()
+        return [each for each in self._recorded if name in (None, each.name) and wanted <= each.payload.items()]
 
     def assert_dispatched(self, target: Target, payload: Mapping[str, Any] | None = None, *, times: int = 1) -> None:
         """Raise `AssertionError`, listing what was dispatched, unless exactly `times` runs match."""
