@@ -17,7 +17,7 @@ from queuety_async.store.queries import Loader
 DEFINITION_TRUST: Final = 600.0
 """Seconds for which a stored definition is taken to be still there. Purging spares them far longer."""
 
-_MOST_RUNS = 2048
+_MOST_RUNS = 16_384
 _MOST_BYTES = 64 * 2**20
 _FEWEST_RUNS = 16
 _ROOMY = 64

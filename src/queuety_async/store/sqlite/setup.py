@@ -15,7 +15,6 @@ _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # On macOS, a plain fsync does not reach the disk.
     "journal_size_limit = 67108864",
-    "wal_autocheckpoint = 4000",
     "cache_size = -16000",
     "temp_store = MEMORY",
     "secure_delete = OFF",
