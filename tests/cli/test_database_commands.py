@@ -62,7 +62,10 @@ async def test_dispatch_prints_the_id_or_waits_for_the_state(q, queuety):
     assert (info.state["heard"], info.priority, info.budget["max_cost_units"]) == (1, "high", 3)
     assert await queuety.json(*arguments) == {"workflow_id": run}
     assert await queuety.json(*arguments, "--wait") == {"say": 1, "heard": 1}
-    await queuety("dispatch", "nobody", "--wait", "--timeout", "0.05", code=5)
+    waited = await queuety("dispatch", "nobody", "--wait", "--timeout", "0.05", code=5)
+    assert "is stalled. No live worker" in waited.stderr
+    assert "running (stalled)" in (await queuety("workflow", "list")).stdout
+    assert "must be a mapping" in (await queuety("dispatch", "nobody", "--payload", "[1]", code=2)).stderr
 
 
 @sqlite_only

@@ -107,20 +107,20 @@ async def test_exported_file_is_replayed_as_windows_saves_it(q, queuety, tmp_pat
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-16"))
     info = await q.workflow_status(int((await queuety("workflow", "replay", path)).stdout))
     assert (info.status, info.state) == ("paused", {"name": "Zoë", "n": 2})
-    assert "not JSON" in (await queuety("workflow", "replay", "-", input="nope", code=1)).stderr
+    assert "not JSON" in (await queuety("workflow", "replay", "-", input="nope", code=2)).stderr
 
 
 async def test_artifacts_are_listed_shown_and_saved(q, queuety, tmp_path):
     @handler
     async def keep(state, ctx):
         await ctx.put_artifact("image", b"\xff\x00\x1b")
-        await ctx.put_artifact("notes", "one\ntwo")
+        await ctx.put_artifact("notes", "one\r\n\ttwo\xa0€")
         await ctx.put_artifact("table", {"a": [1]})
 
     run = await q.dispatch(keep)
     await q.result(run)
     assert [each["key"] for each in await queuety.json("workflow", "artifacts", run)] == ["image", "notes", "table"]
-    assert (await queuety("workflow", "artifacts", run, "notes")).stdout == "one\ntwo\n"
+    assert (await queuety("workflow", "artifacts", run, "notes")).stdout == "one\n\ttwo\xa0€\n"
     assert json.loads((await queuety("workflow", "artifacts", run, "table")).stdout) == {"a": [1]}
     assert "--output" in (await queuety("workflow", "artifacts", run, "image", code=2)).stderr
     await queuety("workflow", "artifacts", run, "image", "-o", tmp_path / "image")
@@ -164,10 +164,10 @@ async def test_terminal_escapes_in_stored_text_are_shown_as_text(q, queuety):
         (["state-at", 1, 5], 2, "has made 0 transitions"),
         (["timeline", 1, "--after", "x"], 2, "cursor"),
         (["signal", 1, "go", "--data", "{a: 1}"], 2, "not JSON"),
-        (["signal", 1, "go", "--data", "NaN"], 1, "Cannot store"),
+        (["signal", 1, "go", "--data", "NaN"], 2, "Cannot store"),
         (["signal", 1, "go", "--data", "@missing.json"], 2, "Cannot read 'missing.json'"),
         (["signal", 1, ""], 2, "signal name"),
-        (["fork", 1, "--state", "[]"], 1, "must be a mapping"),
+        (["fork", 1, "--state", "[]"], 2, "must be a mapping"),
         (["retry", 1], 1, "only a failed run"),
         (["retry", 1, "--max-cost-units", 0], 2, "x>=1"),
         (["set-limits", 1], 2, "at least one limit"),

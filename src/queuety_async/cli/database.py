@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from queuety_async.cli import loading, output, parameters, resources
+from queuety_async.cli import inspecting, loading, output, parameters, resources
 from queuety_async.cli.commands import Exit, Problem, command
 
 if TYPE_CHECKING:
@@ -36,8 +36,9 @@ async def dispatch(q: Queuety, target: str, by_name: bool, wait: bool, timeout: 
         raise Problem("--timeout limits --wait, so give both.", Exit.USAGE)
     others = {name: value for name, value in options.items() if name not in parameters.LIMITS}
     run = await q.dispatch(loading.target_of(target, by_name), limits=parameters.given_limits(options), **others)
+    await inspecting.note_if_stalled(q, run)
     if wait:
-        click.echo(f"Waiting for workflow {run}.", err=True)
+        output.note(f"Waiting for workflow {run}.")
         output.show(await q.result(run, timeout=timeout), output.document)
     else:
         output.done(str(run), workflow_id=run)

@@ -31,6 +31,13 @@ def _write_new(path: Path, content: bytes) -> None:
         raise Problem(f"{str(path)!r} already exists. Give a new file's path.", Exit.USAGE) from None
 
 
+async def note_if_stalled(q: Queuety, workflow_id: int) -> None:
+    """A mistyped handler name or a forgotten worker would otherwise look like a slow run."""
+    info = await q.workflow_status(workflow_id)
+    if info and info.stalled_reason:
+        output.note(f"Workflow {workflow_id} is stalled. {info.stalled_reason}")
+
+
 @command("list")
 @click.option("--status", type=click.Choice(parameters.STATUSES))
 @click.option("--name", help="Only runs of this workflow or job.")
@@ -39,15 +46,12 @@ def _write_new(path: Path, content: bytes) -> None:
 async def list_(q: Queuety, status: str | None, name: str | None, limit: int, before: int | None) -> None:
     """List runs, newest first."""
 
+    def row(run: WorkflowInfo) -> tuple[object, ...]:
+        shown = f"{run.status} (stalled)" if run.stalled_reason else run.status
+        return run.workflow_id, run.name, shown, run.current_step_name, run.budget["cost_units"], run.updated_at
+
     def for_people(runs: list[WorkflowInfo]) -> None:
-        output.table(
-            ("id", "name", "status", "step", "cost", "updated"),
-            [
-                (r.workflow_id, r.name, r.status, r.current_step_name, r.budget["cost_units"], r.updated_at)
-                for r in runs
-            ],
-            "No runs.",
-        )
+        output.table(("id", "name", "status", "step", "cost", "updated"), map(row, runs), "No runs.")
 
     output.show(await q.list_workflows(status, name, limit, before, brief=not output.wants_json()), for_people)
 
@@ -153,6 +157,7 @@ async def watch(q: Queuety, workflow_id: int, timeout: float | None) -> None:
     import asyncio
     import time
 
+    await note_if_stalled(q, workflow_id)
     began, after, finished = time.monotonic(), None, False
     while True:
         async for event in _events(q, workflow_id, after):

@@ -13,13 +13,15 @@ import click
 T = TypeVar("T")
 
 JSON_WANTED: Final = "queuety.json"
+_HARMLESS = "\t\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}\N{ZWJ}\N{ZWNJ}"
+"""Ordinary in text, although Python does not call them printable."""
 
 
 def printable(text: str) -> str:
     """The text on one line, with control and direction characters spelled out."""
     if text.isprintable():
         return text
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    return "".join(each if each.isprintable() or each in _HARMLESS else repr(each)[1:-1] for each in text)
 
 
 def say(line: str = "") -> None:
@@ -27,8 +29,13 @@ def say(line: str = "") -> None:
     click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
+def note(line: str) -> None:
+    """For the person, on standard error, so that it stays out of a script's data."""
+    click.echo(printable(line), err=True)
+
+
 def say_lines(text: str, indent: str = "") -> None:
-    for line in text.removesuffix("\n").split("\n"):
+    for line in text.replace("\r\n", "\n").removesuffix("\n").split("\n"):
         say(indent + line)
 
 
