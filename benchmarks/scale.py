@@ -178,6 +178,38 @@ async def recovery(database, runs):
         check(await q.list_workflows("failed"), [])
 
 
+@handler
+async def note_lateness(state, ctx):
+    ctx.deps.append(time.time() - state["due"])
+
+
+@command
+@click.option("--pending", default=100_000)
+async def timers(database, pending):
+    """How late a timer's next step starts, beside this many pending timers."""
+    with process(park, database, pending) as child:
+        child.join()
+    lateness = []
+    builder = workflow("timer").delay(0.05).then(note_lateness)
+    async with Queuety(database, deps=lateness) as q:
+        for _ in range(200):
+            await finish(q, builder, {"due": time.time() + 0.05})
+        late = f"median {statistics.median(lateness) * 1000:.1f} ms late, at most {max(lateness) * 1000:.1f} ms"
+        print(f"{late}; {len(asyncio.all_tasks())} asyncio tasks")
+
+
+@main.command()
+def imports():
+    """Time to start Python and import the runtime, and to print the command's help."""
+    for arguments in (
+        ["-c", "pass"],
+        ["-c", "from queuety_async import Queuety"],
+        ["-m", "queuety_async.cli", "--help"],
+    ):
+        run = functools.partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
+        print(*arguments, asyncio.run(median_ms(functools.partial(asyncio.to_thread, run))))
+
+
 async def work(database):
     async with Queuety(database):
         await asyncio.Event().wait()
