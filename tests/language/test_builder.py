@@ -167,6 +167,15 @@ async def test_a_nested_run_gets_the_public_state_and_gives_back_its_own(q):
     assert await outcome(q, W.run_workflow(child, "got"), payload) == {"n": 1, "got": {"n": 5, "saw": ["n"]}}
 
 
+async def test_a_nested_run_takes_the_queue_priority_and_attempts_of_its_parents_dispatch(database):
+    parent = W.run_workflow(W.then(step(lambda: 1 / 0)))
+    async with MemoryQueuety(database, queues=["gpu"]) as q:
+        run = await q.dispatch(parent, queue="gpu", priority="urgent", max_attempts=1)
+        assert "ZeroDivisionError" in (await failure(q, run)).message
+        nested, _ = await q.list_workflows()
+    assert (nested.queue, nested.priority) == ("gpu", "urgent")
+
+
 async def test_a_nested_run_that_fails_or_is_cancelled_fails_its_parent(q):
     error = await failure(q, await W.run_workflow(W.run_workflow(W.then(refuse))).dispatch())
     assert error.type == "DependencyFailed"

@@ -7,8 +7,18 @@ from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import wait_runs
 from queuety_async.core.tx import Failure, Tx
+from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Nested
 from queuety_async.definition.values import public
+
+
+def _order(run: Run, step: Nested) -> dispatch.Order:
+    """Its steps are the parent's too, so what the parent's dispatch said about every step holds for them."""
+    order = dispatch.child_order(run, step.workflow, public(run.state))
+    order.origin.queue, order.origin.max_attempts = run.origin.queue, run.origin.max_attempts
+    if step.workflow.priority == Priority.NORMAL:
+        order.origin.priority = run.origin.priority
+    return order
 
 
 class NestedKind(Kind[Nested], kind="nested"):
@@ -20,7 +30,7 @@ class NestedKind(Kind[Nested], kind="nested"):
         elif child is None or child.outcome in ("failed", "cancelled"):
             ids = tx.new_ids(1)
             try:
-                child = dispatch.prepare(tx, dispatch.child_order(run, step.workflow, public(run.state)), run)
+                child = dispatch.prepare(tx, _order(run, step), run)
             except Failure as failure:
                 raise Failure(run, failure.kind, f"The nested workflow: {failure.message}") from None
             dispatch.launch(tx, [child], ids, run)
