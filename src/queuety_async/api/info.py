@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from queuety_async.core import budgets, cleanup, dependencies, effects, signals
+from queuety_async.core.events import error_fields
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import for_each, wait_signals
 from queuety_async.definition.enums import Priority, WaitMode, WorkflowStatus
@@ -63,7 +64,7 @@ def moment(seconds: float | None) -> datetime | None:
 
 
 def error_of(run: Run) -> ErrorInfo | None:
-    return ErrorInfo(type=run.error[0], message=run.error[1], step=run.error[2]) if run.error else None
+    return ErrorInfo(**error) if (error := error_fields(run.error)) else None
 
 
 def _gate(run: Run, wait: Wait) -> dict[str, Any]:

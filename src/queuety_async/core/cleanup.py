@@ -8,6 +8,7 @@ from pydantic_core import from_json, to_json
 
 from queuety_async.core import flow, tasks
 from queuety_async.core.data import SCRATCH
+from queuety_async.core.events import error_fields
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Tx
 from queuety_async.definition.models import Call
@@ -74,7 +75,7 @@ def call(run: Run, task: Task) -> Call:
 
 
 def arguments(run: Run) -> tuple[bytes, ...]:
-    return (to_json(run.error and dict(zip(("type", "message", "step"), run.error, strict=True))),)
+    return (to_json(error_fields(run.error)),)
 
 
 def pending(run: Run) -> int:

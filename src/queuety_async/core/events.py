@@ -47,5 +47,10 @@ FIELDS: Final[dict[str, tuple[str, ...]]] = {
 """The fields of each kind. `data`, `request` and each of `chunks` are JSON text."""
 
 
+def error_fields(error: Sequence[Any] | None) -> dict[str, Any] | None:
+    """Why a run failed, from its header."""
+    return dict(zip(("type", "message", "step"), error, strict=True)) if error else None
+
+
 def fields(event: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(FIELDS[event[0]], event[3:], strict=False))

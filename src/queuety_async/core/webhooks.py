@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from typing import Any, Final
 
 from queuety_async.core import budgets, dispatch
+from queuety_async.core.events import error_fields
 from queuety_async.core.run import Origin, Run, Wait
 from queuety_async.core.tx import Tx
 from queuety_async.definition.models import Call, Definition, Then
@@ -64,7 +65,7 @@ def _message(tx: Tx, run: Run, event: str, wait: Wait | None) -> dict[str, Any]:
         "idempotency_key": run.origin.key,
         "parent_workflow_id": run.parent,
         "budget": budgets.report(run),
-        "error": run.error and dict(zip(("type", "message", "step"), run.error, strict=True)),
+        "error": error_fields(run.error),
     }
     if wait:
         data |= {"gate": wait.gate, "wait_token": wait.token}
