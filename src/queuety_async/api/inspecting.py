@@ -38,13 +38,13 @@ def listing_query(statuses: int, named: bool) -> str:
         else "AND status IN ({0}, {0}) ORDER BY status DESC, id DESC"
     )
     filters = [choice.format(f"${first_status + n}") for n in range(statuses)] or ["ORDER BY id DESC"]
-    # One index range for each status, so that the cost does not depend on how many runs are stored.
+    # One index range for each status, so that the cost does not depend on how many runs are stored. No join back
+    # to the table: planned while that is small, it would read all of it.
     ranges = " UNION ALL ".join(
-        f"SELECT id FROM (SELECT id FROM queuety_runs WHERE id < $1 {chosen} LIMIT $2) p{n}"
+        f"SELECT * FROM (SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE id < $1 {chosen} LIMIT $2) p{n}"
         for n, chosen in enumerate(filters)
     )
-    joined = f"(SELECT id FROM ({ranges}) every ORDER BY id DESC LIMIT $2) ids CROSS JOIN queuety_runs r"
-    return f"SELECT {RUN_COLUMNS} FROM {joined} WHERE r.id = ids.id ORDER BY r.id DESC"
+    return f"SELECT * FROM ({ranges}) every ORDER BY id DESC LIMIT $2"
 
 
 class Inspecting(Api):
