@@ -13,6 +13,8 @@ import click
 
 from queuety_async import Context, Queuety, State, handler
 
+from .trial import check
+
 TOKENS = 100_000
 PINGS = 200
 CHILDREN = (1_000, 10_000)
@@ -46,6 +48,7 @@ def delays_of_a_client(database: str) -> list[float]:
 
 
 def show_latency(where: str, seconds: list[float]) -> None:
+    check(len(seconds), PINGS)
     cuts = statistics.quantiles(seconds, n=100, method="inclusive")
     print(f"latency to a reader in {where}: median {cuts[49] * 1000:.1f} ms, p99 {cuts[98] * 1000:.1f} ms")
 
@@ -53,11 +56,13 @@ def show_latency(where: str, seconds: list[float]) -> None:
 async def measure(database: str) -> None:
     async with Queuety(database) as q:
         began = time.perf_counter()
-        await q.result(await q.dispatch(tokens, {"count": TOKENS}))
+        await q.result(run := await q.dispatch(tokens, {"count": TOKENS}))
         print(f"one producer: {TOKENS / (time.perf_counter() - began):,.0f} chunks/s")
+        check(sum([1 async for _ in q.stream(run)]), TOKENS)
         began = time.perf_counter()
         read = sum([1 async for _ in q.stream(await q.dispatch(tokens, {"count": TOKENS}))])
         print(f"one producer and a live reader: {read / (time.perf_counter() - began):,.0f} chunks/s")
+        check(read, TOKENS)
         show_latency("the same process", await delays(q))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             show_latency("another process", await asyncio.wrap_future(pool.submit(delays_of_a_client, database)))
@@ -67,6 +72,7 @@ async def measure(database: str) -> None:
             began = time.perf_counter()
             run = await q.dispatch(tree, {"tasks": [{"count": 3}] * children})
             sizes = [len(chunk.cursor) async for chunk in q.stream(run, descendants=True)]
+            check(len(sizes), 3 * children)
             each = (time.perf_counter() - began) / children
             print(f"{children:,} children run and read: {each * 1e6:,.0f} µs each, longest cursor {max(sizes)} bytes")
 
