@@ -11,7 +11,7 @@ from queuety_async.store import writer
 
 pytestmark = pytest.mark.stores("postgres", "pgbouncer")
 
-OTHERS = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+HEIRS = "FROM pg_stat_activity WHERE application_name = 'heir'"
 
 
 @handler(name="outages.job")
@@ -134,7 +134,8 @@ async def test_server_restart_during_a_takeover_loses_no_run_hint_or_connection(
     doomed = await spawn(DOOMED, database)
     await doomed.expect("running")
     await doomed.kill()
-    async with Queuety(database, concurrency=10) as q:
+    named = database + "&application_name=heir" if store == "postgres" else database  # A pooler would keep the name.
+    async with Queuety(named, concurrency=10) as q:
         await asyncio.wait_for(under_way.wait(), 30)
         await asyncio.to_thread(cluster.stop, crash=True)
         restarted.set()
@@ -143,11 +144,11 @@ async def test_server_restart_during_a_takeover_loses_no_run_hint_or_connection(
             await q.result(run, timeout=60)
         assert calls == dict.fromkeys(range(250), 1)
         if store == "postgres":
-            await until(f"SELECT count(*) <= 6 {OTHERS}")
+            await until(f"SELECT count(*) BETWEEN 1 AND 6 {HEIRS}")
         async with Queuety(database, worker=False) as client:
             assert await client.result(await client.dispatch(job), timeout=30) == {"done": True}
     if store == "postgres":
-        await until(f"SELECT count(*) = 0 {OTHERS}")
+        await until(f"SELECT count(*) = 0 {HEIRS}")
 
 
 @pytest.mark.stores("postgres")
