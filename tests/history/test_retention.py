@@ -95,6 +95,22 @@ async def test_purge_spares_the_children_of_a_failed_run_that_is_still_kept():
         assert await q.purge(timedelta(days=5)) == 2
 
 
+async def test_purge_deletes_the_earlier_generations_of_a_workflow_that_starts_itself():
+    @handler
+    async def start_next(state):
+        await Queuety.dispatch(saga, {"left": state["left"] - 1})
+
+    @handler
+    async def route(state):
+        return {"_next_step": "start_next" if state["left"] else None}
+
+    saga = CHILD.compensate_with(work).then(route).wait_for_approval().then(start_next)
+    async with MemoryQueuety() as q:
+        await q.dispatch(saga, {"left": 3})
+        await q.advance()
+        assert await q.purge(0) == 3
+
+
 async def test_purge_spares_a_tree_cap_while_it_covers_a_live_run(q):
     root = await q.dispatch(Queuety.workflow("root").max_tree_cost_units(5).start_workflows("i", GATE), {"i": [1]})
     (child,) = (await q.result(root))["started_workflow_ids"]

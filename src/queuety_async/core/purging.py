@@ -29,9 +29,10 @@ def _is_needed(tx: Tx, run: Run, cutoff: float) -> bool:
     if any(_may_go_on(tx.find(each), cutoff) for each in _holders(run)):
         return True
     # Undoing a run undoes those nested in it, however deep, so they stay for as long as it may be undone.
-    parent = run.parent and tx.find(run.parent)
-    undoable = parent and cleanup.UNDO in run.data.spaces and cleanup.UNDO in parent.data.spaces
-    return bool(parent and undoable and _is_needed(tx, parent, cutoff))
+    parent = tx.find(run.parent) if run.parent and cleanup.UNDO in run.data.spaces else None
+    if parent is None or cleanup.UNDO not in parent.data.spaces or parent.definition.depth <= run.definition.depth:
+        return False
+    return _is_needed(tx, parent, cutoff)
 
 
 def purge(tx: Tx, run_ids: Sequence[int], cutoff: float) -> int:
