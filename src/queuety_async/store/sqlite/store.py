@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import sqlite3
-import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from queuety_async.core.journal import Changes
 from queuety_async.errors import IncompatibleDatabase, NotRunning
-from queuety_async.store.interface import PATIENCE, Row, Store
+from queuety_async.store.interface import Row, Store
 from queuety_async.store.sqlite import locks, setup, writing
 from queuety_async.store.sqlite.connection import Connection
+from queuety_async.store.sqlite.news import News
 
 T = TypeVar("T")
 
 DUE = "SELECT lane, rank, run FROM queuety_lanes WHERE lane = ? AND rank <= ? ORDER BY rank, run LIMIT ?"
 
-_POLL = 0.01
 _OPEN: dict[SqliteStore, tuple[Path, int]] = {}
 """The file and process of each open store. A fork inherits this, along with SQLite's belief that it has locks."""
-
-
-def _data_version(cursor: sqlite3.Cursor) -> int:
-    return int(cursor.execute("PRAGMA data_version").fetchall()[0][0])
 
 
 class SqliteStore(Store):
@@ -43,7 +37,7 @@ class SqliteStore(Store):
         self._last_id: int | None = None
         """The highest id as last seen; `commit` finds out if another process has moved on."""
         self._ids_given = 0
-        self._seen_version = -1
+        self._news = News()
 
     async def _connect(self, uri: str) -> Connection:
         try:
@@ -82,12 +76,7 @@ class SqliteStore(Store):
         if not ready:
             await self._in_turn(lambda cursor: setup.migrate(cursor, label))
         self._reader = await self._connect(path.as_uri())
-        stop = threading.Event()
-        arguments = (path, stop, asyncio.get_running_loop(), on_news)
-        poller = threading.Thread(target=_poll, args=arguments, name="queuety-news", daemon=True)
-        poller.start()
-        self._resources.callback(poller.join, 1)
-        self._resources.callback(stop.set)
+        self._resources.enter_context(self._news.watching(path, on_news))
 
     def _close_turn(self) -> None:
         if self._turn:
@@ -156,9 +145,7 @@ class SqliteStore(Store):
         return False  # A commit here either reports success or has been rolled back.
 
     async def has_news(self) -> bool:
-        # On the writer's connection, which does not count its own commits.
-        seen, self._seen_version = self._seen_version, await self._writer.run(_data_version)
-        return seen != self._seen_version
+        return await self._news.take(self._writer)
 
     async def enlist(self, worker: str) -> None:
         if directory := self._locks:
@@ -194,15 +181,3 @@ class SqliteStore(Store):
 
 def _last_id(cursor: sqlite3.Cursor) -> int:
     return int(cursor.execute("SELECT value FROM queuety_meta WHERE name = 'last_id'").fetchall()[0][0])
-
-
-def _poll(path: Path, stop: threading.Event, loop: asyncio.AbstractEventLoop, on_news: Callable[[], None]) -> None:
-    """Watch for commits off the event loop, where waking a hundred times a second costs little."""
-    seen = None
-    with contextlib.suppress(sqlite3.Error, RuntimeError):  # Without hints, the periodic survey still finds all.
-        uri = f"{path.as_uri()}?mode=rw"
-        with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=PATIENCE)) as connection:
-            cursor = connection.cursor()
-            while not stop.wait(_POLL):
-                if seen != (seen := _data_version(cursor)):
-                    loop.call_soon_threadsafe(on_news)
