@@ -210,6 +210,7 @@ class Fleet:
 @click.option("--seed", default=0, help="Chooses the workflows and the faults. Timing still varies.")
 @planted.option
 def main(store, kills, seed, plant):
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped too.
     random, covered, failures = Random(seed), Counter(), 0
     with tempfile.TemporaryDirectory() as folder, planted.planted(plant), contextlib.ExitStack() as stack:
         cluster = None if store == "sqlite" else stack.enter_context(Cluster())

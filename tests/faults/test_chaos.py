@@ -1,7 +1,6 @@
 """A short chaos run with real processes. It forks and has a server of its own, so it runs in a child."""
 
 import contextlib
-import signal
 import sys
 from pathlib import Path
 
@@ -24,7 +23,7 @@ async def chaos(spawn, store, database):
     yield run
     for child in children:
         with contextlib.suppress(ProcessLookupError):
-            child.send_signal(signal.SIGINT)  # Killing it would leave its server running.
+            child.terminate()  # Killing it would leave its server running.
         await child.wait()
 
 
