@@ -1,6 +1,7 @@
 """The servers and child processes that the other tests rely on do what those tests assume."""
 
 import signal
+import sys
 
 import asyncpg
 import pytest
@@ -50,3 +51,12 @@ async def test_a_child_that_dies_early_shows_its_error(spawn):
     child = await spawn("raise SystemExit('out of cheese')")
     with pytest.raises(AssertionError, match="out of cheese"):
         await child.expect("ready")
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.skipif(sys.platform != "linux", reason="Needs prlimit.")
+def test_server_takes_no_write_while_its_disk_is_full(cluster, database):
+    cluster.sql("CREATE TABLE before_full_disk AS SELECT 1")
+    with cluster.full_disk(), pytest.raises(RuntimeError, match="psql failed"):
+        cluster.sql("INSERT INTO before_full_disk VALUES (2)")
+    assert cluster.sql("SELECT count(*) FROM before_full_disk") == "1"

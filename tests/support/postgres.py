@@ -122,8 +122,9 @@ class Cluster:
     def full_disk(self) -> Iterator[None]:
         """No file of the server takes a write, so it panics and cannot recover until there is room. Linux only."""
         postmaster = (self._data / "postmaster.pid").read_text().split()[0]
+        others = self.sql("SELECT pid FROM pg_stat_activity").split()
         subprocess.run(["prlimit", "--pid", postmaster, "--fsize=0", "--core=0"], check=True, **_as_server_user())
-        for pid in self.sql("SELECT pid FROM pg_stat_activity").split():
+        for pid in others:
             # It fails for a process that has just ended.
             subprocess.run(["prlimit", "--pid", pid, "--fsize=0", "--core=0"], capture_output=True, **_as_server_user())
         try:
