@@ -87,8 +87,7 @@ def _describe(info: WorkflowInfo) -> None:
             "Ended": info.ended_at,
         }
     )
-    output.say("State:")
-    output.document(info.state, "  ")
+    output.state(info.state)
 
 
 @command("status")

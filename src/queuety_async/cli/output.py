@@ -75,6 +75,11 @@ def document(data: Any, indent: str = "") -> None:
     say_lines(as_json(data, 2, ascii_only=False), indent)
 
 
+def state(values: Mapping[str, Any]) -> None:
+    say("State:")
+    document(values, "  ")
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], empty: str) -> None:
     body = [[printable(cell(value)) for value in row] for row in rows]
     if not body:

@@ -112,8 +112,7 @@ def _print_machine(info: MachineInfo) -> None:
             "Events": ", ".join(info.available_events) or None,
         }
     )
-    output.say("State:")
-    output.document(info.state, "  ")
+    output.state(info.state)
 
 
 @command("status")

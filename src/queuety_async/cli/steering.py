@@ -12,9 +12,6 @@ from queuety_async.cli.commands import Exit, Problem, command
 if TYPE_CHECKING:
     from queuety_async import Queuety
 
-_answer_option = parameters.json_option("--data", "What goes with the answer.")
-_token_option = click.option("--token", help="The token that `status` shows, to answer only that visit to the gate.")
-
 
 def _report(verb: str, workflow_id: int) -> None:
     output.done(f"{verb} workflow {workflow_id}.", workflow_id=workflow_id)
@@ -32,34 +29,21 @@ async def signal(q: Queuety, workflow_id: int, name: str, data: Any, **options: 
     _report(f"Sent {name!r} to", workflow_id)
 
 
-@command("approve")
-@parameters.workflow_id
-@_answer_option
-@_token_option
-async def approve(q: Queuety, workflow_id: int, data: Any, token: str | None) -> None:
-    """Approve at the gate that is open now."""
-    await q.approve_workflow(workflow_id, data, token=token)
-    _report("Approved", workflow_id)
+def _answering(name: str, method: str, verb: str, help: str) -> click.Command:
+    @parameters.workflow_id
+    @parameters.json_option("--data", "What goes with the answer.")
+    @click.option("--token", help="The token that `status` shows, to answer only that visit to the gate.")
+    async def answer(q: Queuety, workflow_id: int, data: Any, token: str | None) -> None:
+        await getattr(q, method)(workflow_id, data, token=token)
+        _report(verb, workflow_id)
+
+    answer.__doc__ = help
+    return command(name)(answer)
 
 
-@command("reject")
-@parameters.workflow_id
-@_answer_option
-@_token_option
-async def reject(q: Queuety, workflow_id: int, data: Any, token: str | None) -> None:
-    """Reject at the gate that is open now."""
-    await q.reject_workflow(workflow_id, data, token=token)
-    _report("Rejected", workflow_id)
-
-
-@command("input")
-@parameters.workflow_id
-@_answer_option
-@_token_option
-async def input_(q: Queuety, workflow_id: int, data: Any, token: str | None) -> None:
-    """Answer the input gate that is open now."""
-    await q.submit_workflow_input(workflow_id, data, token=token)
-    _report("Answered", workflow_id)
+approve = _answering("approve", "approve_workflow", "Approved", "Approve at the gate that is open now.")
+reject = _answering("reject", "reject_workflow", "Rejected", "Reject at the gate that is open now.")
+input_ = _answering("input", "submit_workflow_input", "Answered", "Answer the input gate that is open now.")
 
 
 @command("cancel")
