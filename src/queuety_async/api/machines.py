@@ -15,11 +15,14 @@ from pydantic import BaseModel, ConfigDict
 
 from queuety_async.api.base import also_on_class, factory
 from queuety_async.api.dispatching import Dispatching
+from queuety_async.api.info import WorkflowInfo, describe
 from queuety_async.api.inspecting import Inspecting
 from queuety_async.api.orders import checked_key
 from queuety_async.api.steering import Steering
 from queuety_async.core.kinds import current
+from queuety_async.core.run import Run
 from queuety_async.core.steps import machine as machines
+from queuety_async.core.tx import Tx
 from queuety_async.definition.arguments import NAME, SECONDS, Duration, check, run_id
 from queuety_async.definition.draft import Payload
 from queuety_async.definition.enums import WorkflowStatus
@@ -65,6 +68,22 @@ class MachineInfo(BaseModel):
     updated_at: datetime
     ended_at: datetime | None
     stalled_reason: str | None
+
+
+def _machine_info(run: Run, info: WorkflowInfo) -> MachineInfo:
+    over = run.outcome or info.current_step_name is None
+    return MachineInfo(
+        **dict(info),
+        machine_id=run.id,
+        current_state=info.current_step_name,
+        available_events=[] if over else machines.accepted_events(current(run)[1]),
+    )
+
+
+def _glance(tx: Tx, machine_id: int) -> MachineInfo | None:
+    """Command: the status, unless work is waiting and may be stalled. Loading a long session for each event is slow."""
+    run = tx.run(machine_id)
+    return None if run.ready else _machine_info(run, describe(run))
 
 
 @contextlib.contextmanager
@@ -117,7 +136,7 @@ class Machines(Dispatching, Inspecting, Steering):
         if refusal:
             raise _REFUSALS[refusal[0]](refusal[1])
         with _already_sent():
-            if info := await self.machine_status(checked):
+            if info := await self._command(checked, _glance) or await self.machine_status(checked):
                 return info
         raise WorkflowNotFound(checked)
 
@@ -161,11 +180,4 @@ class Machines(Dispatching, Inspecting, Steering):
             return None
         if run.definition.form != "machine":
             return None
-        (info,) = await self._describe([run])
-        over = run.outcome or info.current_step_name is None
-        return MachineInfo(
-            **dict(info),
-            machine_id=run.id,
-            current_state=info.current_step_name,
-            available_events=[] if over else machines.accepted_events(current(run)[1]),
-        )
+        return _machine_info(run, *await self._describe([run]))

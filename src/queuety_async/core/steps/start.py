@@ -24,9 +24,12 @@ def _inherited(run: Run, step: Start) -> Encoded:
     if step.inherit_state is not True:
         return {key: shared[key] for key in step.inherit_state or () if key in shared}
     # Handing each generation the results of the one before would grow the state exponentially in a loop.
-    ranges = [decode(value) for value in run.data.space(STARTED + step.name).values()]
-    collected = run.data.space(COLLECTED).items()
-    own = {key for key, source in collected if any(low <= int(source) <= high for low, high in ranges)}
+    ranges = run.data.spaces.get(STARTED + step.name, {}).values()
+    own = {
+        key
+        for key, source in run.data.space(COLLECTED).items()
+        if any(low <= int(source) <= high for low, high in map(decode, reversed(ranges)))
+    }
     return {
         key: value for key, value in shared.items() if key not in {step.items_key, step.result_key} and key not in own
     }
