@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,12 @@ async def test_unusable_database_is_reported_without_its_password(queuety, tmp_p
     assert "not a usable SQLite" in (await queuety("status", "--db", tmp_path / "notes.txt", code=4)).stderr
     await queuety("status", "--db", tmp_path, code=4)
     assert "hunter2" not in (await queuety("status", "--db", "mysql://me:hunter2@/app", code=2)).stderr
+
+
+@sqlite_only
+async def test_ui_names_the_fix_for_a_port_in_use(q, queuety):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "another --host or --port" in (await queuety("ui", "--port", taken.getsockname()[1], code=1)).stderr
 
 
 async def test_dispatch_prints_the_id_or_waits_for_the_state(q, queuety):

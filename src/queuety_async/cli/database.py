@@ -90,7 +90,10 @@ async def ui(q: Queuety, host: str, port: int) -> None:
     """Serve the dashboard, and print its URL with a token."""
     from queuety_async import dashboard
 
-    await dashboard.serve(q, host=host, port=port)
+    try:
+        await dashboard.serve(q, host=host, port=port)
+    except OSError as error:
+        raise Problem(f"Cannot serve the dashboard: {error.strerror}. Try another --host or --port.") from None
 
 
 COMMANDS = (dispatch, status, purge, migrate, backup, ui)
