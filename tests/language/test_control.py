@@ -252,6 +252,17 @@ async def test_completed_nested_runs_are_undone_in_their_turn_at_any_depth_even_
     assert await q.purge(0) == 6
 
 
+async def test_a_wait_that_timed_out_is_not_undone_unless_a_nested_run_had_started(q):
+    log = []
+    builder = W.wait_for_signal("paid", timeout=1, on_timeout="b").compensate_with(notes(log, "refund"))
+    builder = builder.run_workflow(PARKED, name="b", timeout=1, on_timeout="c").compensate_with(notes(log, "b"))
+    builder = builder.run_workflow(PARKED, name="c", timeout=1, on_timeout="d")
+    run = await builder.compensate_with(notes(log, "c"), if_started=True).wait_for_approval(name="d").dispatch()
+    await q.advance(5)
+    await cancel(q, run)
+    assert log == ["c"]
+
+
 async def test_a_steps_own_compensation_replaces_those_of_its_nested_run(q):
     log = []
     child = W.then(count).compensate_with(notes(log, "inner"))

@@ -93,13 +93,13 @@ def weigh(tx: Tx, run: Run, output: Encoded, *, counted: bool = True) -> state.M
     return state.weigh(tx, run, output, counted)
 
 
-def complete(tx: Tx, run: Run, merge: state.Merge, jump: str | None = None) -> None:
+def complete(tx: Tx, run: Run, merge: state.Merge, jump: str | None = None, *, undoable: bool = True) -> None:
     """Make one transition: everything about it commits together, before the next step begins."""
     if run.waits or run.fan or run.claimed or run.ready:
         halt(tx, run, "done")
     state.apply(run, merge)
     run.transitions += 1
-    if run.definition.steps[run.step].undo:
+    if run.definition.steps[run.step].undo and undoable:
         cleanup.remember(run)
     following = successor(run, jump)
     if repeat.LAPS in run.data.spaces:

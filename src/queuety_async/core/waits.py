@@ -52,4 +52,5 @@ def time_out(tx: Tx, run: Run, step: Waiting, wait: Wait) -> None:
         raise Failure(run, "WaitTimeout", f"Step {step.name!r} waited {step.timeout:g} s in vain.")
     merge = flow.weigh(tx, run, {})
     close(tx, run, wait, "timeout")
-    flow.complete(tx, run, merge, step.on_timeout)
+    # What the step waited for never came, so there is nothing to undo, unless a nested run had begun.
+    flow.complete(tx, run, merge, step.on_timeout, undoable=step.undo_if_started and run.nested is not None)
