@@ -138,6 +138,14 @@ async def test_a_guard_that_raises_refuses_the_event_and_spares_the_machine(q):
     assert (await q.machine_event(machine, "go", Payment(amount=1))).state == {"amount": 1}
 
 
+async def test_a_guard_that_forgot_an_await_does_not_pass(q):
+    async def guard():
+        return asyncio.sleep(0, False)
+
+    with pytest.raises(EventRejected, match="`await` is missing"):
+        await q.machine_event(await guarded(step(guard)).dispatch(), "go")
+
+
 async def test_an_event_waits_for_a_running_action_only_until_its_timeout(q):
     held = Held(ready=True)
     machine = await A.action(held.handler).on("go", "b").state("b", "completed").dispatch()

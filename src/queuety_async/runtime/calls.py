@@ -111,6 +111,9 @@ def _is_whole_value(attempt: Attempt) -> bool:
 def _encode(attempt: Attempt, value: Any) -> Any:
     role, capacity = attempt.task.role, attempt.engine.settings.capacity
     if role != "step":
+        if inspect.iscoroutine(value):  # It would pass for true, or for a compensation that was carried out.
+            value.close()
+            raise NonRetryable("The handler returned a coroutine that never ran. An `await` is missing.")
         if role in ("condition", "guard"):
             return b"true" if value else b"false"
         if role in ("undo", "hook"):
