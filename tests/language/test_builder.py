@@ -176,6 +176,12 @@ async def test_a_nested_run_takes_the_queue_priority_and_attempts_of_its_parents
     assert (nested.queue, nested.priority) == ("gpu", "urgent")
 
 
+async def test_nested_results_in_a_loop_do_not_hold_those_of_earlier_laps(q):
+    look = W.then(step(lambda state: {"before": state.get("first", {}).get("n")}))
+    loop = ONE.run_workflow(look, "first").run_workflow(W.then(gives()), "second").repeat_until("a", "n", 4)
+    assert await outcome(q, loop) == {"n": 4, "first": {"n": 4, "before": 3}, "second": {"n": 4}}
+
+
 async def test_a_nested_run_that_fails_or_is_cancelled_fails_its_parent(q):
     error = await failure(q, await W.run_workflow(W.run_workflow(W.then(refuse))).dispatch())
     assert error.type == "DependencyFailed"

@@ -8,7 +8,7 @@ from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import start
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.arguments import LARGEST
-from queuety_async.definition.models import WaitForRuns, Waiting
+from queuety_async.definition.models import Nested, WaitForRuns, Waiting
 from queuety_async.definition.values import Encoded, decode, join, public, too_deep
 
 _DEEPEST = 190
@@ -55,6 +55,13 @@ def collect(tx: Tx, run: Run, step: Waiting, wait: Wait, *, single: bool, cancel
         if target is None or target.outcome != "completed":
             raise Failure(run, "DependencyFailed", f"Workflow {target_id} was rewound or purged after it completed.")
         states[str(target_id)] = public(target.state)
+    collected = run.data.space(start.COLLECTED)
+    if isinstance(step, Nested) and step.result_key in collected:
+        # In a loop, each result would otherwise hold the results of all the laps before it.
+        states = {
+            target: {key: value for key, value in result.items() if key not in collected or run.state.get(key) != value}
+            for target, result in states.items()
+        }
     output: Encoded = {}
     if step.result_key:
         joined = {key: join(value) for key, value in states.items()}
@@ -65,7 +72,7 @@ def collect(tx: Tx, run: Run, step: Waiting, wait: Wait, *, single: bool, cancel
         for result in states.values():
             output |= result
     merge = flow.weigh(tx, run, output)
-    if chosen and run.started:
+    if chosen and (run.started or (isinstance(step, Nested) and step.result_key)):
         # A merged key that the run already had was only handed back, not collected.
         for key in output:
             if step.result_key or key not in run.state:
