@@ -9,6 +9,7 @@ import runpy
 import threading
 from datetime import UTC, date, datetime
 
+import anyio
 import pytest
 from pydantic import BaseModel, Field
 
@@ -349,3 +350,11 @@ async def test_idempotency_key_survives_retry_workflow(q):
     await q.retry_workflow(info.workflow_id)
     await reaches(q, info.workflow_id, "completed")
     assert keys == [keys[0]] * 2
+
+
+async def test_plain_function_reaches_its_context_from_its_thread(q):
+    @handler
+    def spend(ctx):
+        anyio.from_thread.run(ctx.charge, 5)
+
+    assert (await ended(q, spend)).budget["cost_units"] == 6

@@ -5,6 +5,7 @@ import enum
 import itertools
 import tracemalloc
 import uuid
+from collections import deque
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -58,6 +59,7 @@ CONVERTED = {
     "at": (datetime(2030, 1, 2, 3, 4, tzinfo=UTC), "2030-01-02T03:04:00+00:00"),
     "day": (date(2030, 1, 2), "2030-01-02"),
     "tuple": ((1, (2,)), [1, [2]]),
+    "views": ([deque([1]), {"a": 2}.keys(), {"a": 2}.values()], [[1], ["a"], [2]]),
     "decimal": (Decimal("1.10"), "1.10"),
     "uuid": (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
     "enum": (Colour.RED, "red"),
@@ -74,6 +76,7 @@ UNSTORABLE = {
     "bytes": [b"abc"],
     "secret": SecretStr("hunter2"),
     "secret in a model": Login(password="hunter2"),
+    "secret in a deque": deque([SecretStr("hunter2")]),
     "object": object(),
     "function": print,
     "cycle": cycle(),

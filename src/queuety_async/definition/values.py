@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import marshal
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Awaitable, Iterable, Iterator, KeysView, Mapping, ValuesView
 from datetime import date, time
 from enum import Enum
 from typing import Any, TypeAlias
@@ -65,10 +66,12 @@ def _plain(value: object) -> object:
         return value.isoformat()
     if isinstance(value, Enum):
         return value.value
-    if isinstance(value, set | frozenset):
+    if isinstance(value, set | frozenset | deque | KeysView | ValuesView):
         return list(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Awaitable):
+        raise TypeError("it is an awaitable; an `await` is missing")
     if isinstance(value, Iterator):
         raise TypeError("an iterator is not JSON; make it a list")
     return to_jsonable_python(value)
