@@ -130,6 +130,12 @@ async def test_unique_name_is_freed_by_cancelling_and_holds_within_one_call(clie
     assert await client.dispatch(double, {"n": 3}, unique="report") > first
 
 
+async def test_builders_own_dispatch_takes_the_same_options(q):
+    run = await Queuety.workflow("later").then(double).dispatch(delay=60, queue="slow", priority="low")
+    info = await q.workflow_status(run)
+    assert (info.status, info.queue, info.priority) == ("waiting_for_timer", "slow", "low")
+
+
 async def test_retried_job_takes_its_unique_name_again(q):
     first = await q.dispatch(Queuety.workflow("gate").wait_for_approval(), unique="report")
     await q.reject_workflow(first)

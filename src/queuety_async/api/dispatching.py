@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from queuety_async.api.base import Api, also_on_class
-from queuety_async.api.orders import DispatchOptions, Target, make_order
+from queuety_async.api.orders import Target, make_order
 from queuety_async.core.dispatch import Order
 from queuety_async.core.dispatch import dispatch as create_runs
 from queuety_async.core.tx import Tx
-from queuety_async.definition.draft import Payload
+from queuety_async.definition.draft import DispatchOptions, Payload
+from queuety_async.definition.values import raised_by
 from queuety_async.runtime.attempt import CURRENT
 from queuety_async.store import borrowed
+
+T = TypeVar("T")
 
 _BETWEEN_YIELDS = 1000
 
@@ -49,14 +53,20 @@ class Dispatching(Api):
     ) -> list[int]:
         """Start one run for each payload in one commit, all or none, and return the ids in order."""
         settings = self._engine.settings
-        orders = []
-        for payload in payloads:
-            orders.append(make_order(settings, target, payload, options))
-            if len(orders) > settings.capacity.items:
-                raise ValueError(f"dispatch_many takes at most {settings.capacity.items:,} payloads.")
+        orders = await self._orders(payloads, lambda payload: make_order(settings, target, payload, options))
+        return await self._place(orders, connection) if orders else []
+
+    async def _orders(self, sources: Iterable[T], make: Callable[[T], Order]) -> list[Order]:
+        most = self._engine.settings.capacity.items
+        orders: list[Order] = []
+        known = operator.length_hint(sources)
+        for source in sources:
+            if known > most or len(orders) == most:
+                raise ValueError(f"One call starts at most {most:,} runs {raised_by('items')}.")
+            orders.append(make(source))
             if not len(orders) % _BETWEEN_YIELDS:
                 await asyncio.sleep(0)
-        return await self._place(orders, connection) if orders else []
+        return orders
 
     async def _place(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import TypeAlias
@@ -13,7 +12,7 @@ from queuety_async.api.base import also_on_class
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.info import error_of, moment
 from queuety_async.api.inspecting import Inspecting
-from queuety_async.api.orders import DispatchOptions, Target, checked_key, make_order
+from queuety_async.api.orders import Target, checked_key, make_order
 from queuety_async.api.queues import Queues
 from queuety_async.api.schedules import Schedules
 from queuety_async.api.steering import Steering
@@ -22,7 +21,7 @@ from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Origin
 from queuety_async.core.steps import batch
 from queuety_async.definition.arguments import NAME, build, check
-from queuety_async.definition.draft import Payload
+from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.enums import END, Priority, WorkflowStatus
 from queuety_async.definition.handlers import Function, registered
 from queuety_async.definition.models import Batch, Call, Definition, Then
@@ -105,14 +104,7 @@ class Jobs(Dispatching, Inspecting, Steering):
                 raise ValueError("A job in a batch or chain has no idempotency key of its own. Give one to the call.")
             return order
 
-        orders = []
-        for job in jobs:
-            orders.append(order_for(job))
-            if len(orders) > settings.capacity.items:
-                raise ValueError(f"One call takes at most {settings.capacity.items:,} jobs.")
-            if not len(orders) % 1000:
-                await asyncio.sleep(0)
-        return orders
+        return await self._orders(jobs, order_for)
 
     @also_on_class
     async def create_batch(

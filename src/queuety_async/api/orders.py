@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TypeAlias, TypedDict
 
@@ -12,8 +12,8 @@ from pydantic_core import to_json
 
 from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Origin
-from queuety_async.definition.arguments import COUNT, NAME, SECONDS, Duration, build, check, run_id
-from queuety_async.definition.draft import Draft, Payload
+from queuety_async.definition.arguments import COUNT, NAME, SECONDS, build, check, only, run_id
+from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Function, named_job, registered
 from queuety_async.definition.models import Definition, Limits
@@ -22,24 +22,6 @@ from queuety_async.runtime.settings import Settings
 
 Target: TypeAlias = Draft | Function | str
 """A builder, a handler (which runs as a job), or a handler's name."""
-
-
-class DispatchOptions(TypedDict, total=False):
-    """How and when a run starts.
-
-    `limits` overrides budgets. `queue` and `max_attempts` override those of every step. `delay` or `at`
-    (an aware datetime) and `after` (runs that must complete) hold back the first step. While a run with
-    the same `unique` name is unfinished, its id is returned instead; `True` names it by target and payload.
-    """
-
-    limits: Mapping[str, int | None] | None
-    queue: str | None
-    priority: Priority | str | None
-    delay: Duration | None
-    at: datetime | None
-    max_attempts: int | None
-    unique: bool | str
-    after: int | Sequence[int] | None
 
 
 def definition_of(target: Target) -> Definition:
@@ -66,8 +48,7 @@ class LimitOptions(TypedDict, total=False):
 def checked_limits(limits: Mapping[str, Any]) -> dict[str, int | None]:
     if not isinstance(limits, Mapping):
         raise TypeError("limits is a mapping, as in limits={'max_cost_units': 40}.")
-    if unknown := limits.keys() - Limits.model_fields.keys():
-        raise TypeError(f"Unknown limit {min(unknown)!r}. The limits are {', '.join(Limits.model_fields)}.")
+    only(limits, Limits.model_fields, "limit")
     build(Limits, "limit", **limits)
     return dict(limits)
 

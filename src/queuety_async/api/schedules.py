@@ -11,13 +11,13 @@ from pydantic import BaseModel, ConfigDict
 
 from queuety_async.api.base import Api
 from queuety_async.api.info import moment
-from queuety_async.api.orders import DispatchOptions, Target, make_order
+from queuety_async.api.orders import Target, make_order
 from queuety_async.core import schedules
 from queuety_async.core.records import Record
 from queuety_async.core.schedules import CatchUp, Overlap
 from queuety_async.core.ticks import Cron
 from queuety_async.definition.arguments import NAME, PERIOD, Duration, check
-from queuety_async.definition.draft import Payload
+from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.enums import Priority
 
 _SHORTEST_INTERVAL = 0.01

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, Protocol, Self, TypeAlias, TypedDict, Unpack
 
 from pydantic import BaseModel
 
-from queuety_async.definition.arguments import NAME, TEXT, build, check
+from queuety_async.definition.arguments import NAME, TEXT, Duration, build, check
+from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Handler
 from queuety_async.definition.models import Definition, Step
 
@@ -24,6 +26,24 @@ class _Dataclass(Protocol):
 Payload: TypeAlias = Mapping[str, Any] | BaseModel | _Dataclass | None
 
 
+class DispatchOptions(TypedDict, total=False):
+    """How and when a run starts.
+
+    `limits` overrides budgets. `queue` and `max_attempts` override those of every step. `delay` or `at`
+    (an aware datetime) and `after` (runs that must complete) hold back the first step. While a run with
+    the same `unique` name is unfinished, its id is returned instead; `True` names it by target and payload.
+    """
+
+    limits: Mapping[str, int | None] | None
+    queue: str | None
+    priority: Priority | str | None
+    delay: Duration | None
+    at: datetime | None
+    max_attempts: int | None
+    unique: bool | str
+    after: int | Sequence[int] | None
+
+
 class Dispatcher(Protocol):
     async def dispatch(
         self,
@@ -31,7 +51,8 @@ class Dispatcher(Protocol):
         payload: Payload = None,
         *,
         idempotency_key: str | None = None,
-        limits: Mapping[str, int | None] | None = None,
+        connection: Any = None,
+        **options: Unpack[DispatchOptions],
     ) -> int: ...
 
 
@@ -105,8 +126,11 @@ class Draft:
         payload: Payload = None,
         *,
         idempotency_key: str | None = None,
-        limits: Mapping[str, int | None] | None = None,
+        connection: Any = None,
+        **options: Unpack[DispatchOptions],
     ) -> int:
-        """Start a run and return its id. The run is on disk when this returns."""
+        """Start a run, as `Queuety.dispatch` does, and return its id. The run is on disk when this returns."""
         self.checked_definition()
-        return await self._runtime().dispatch(self, payload, idempotency_key=idempotency_key, limits=limits)
+        return await self._runtime().dispatch(
+            self, payload, idempotency_key=idempotency_key, connection=connection, **options
+        )
