@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import click
 import httpx
 
 from queuety_async import NonRetryable, Queuety, handler
+from queuety_async.core import rollups
 
 from .growth import count, double, workflow
 from .scale import PARKED, chat
@@ -27,6 +29,8 @@ from .trial import check
 COMMAND = (sys.executable, "-m", "queuety_async.cli")
 BATCH = 1000
 NAMES = 100
+HANDLERS = 20
+WINDOWS = ("5m", "1h", "24h", "7d")
 
 
 @handler
@@ -71,12 +75,32 @@ async def fill(database, runs):
             await q.result(await q.dispatch(builder, payload))
 
 
+def made_up_counts():
+    """Those of a busy handler whose attempts take anything from 1 ms to 100 s."""
+    durations = {str(n): random.randint(1, 1000) for n in range(-30, 21)}
+    attempts = sum(durations.values())
+    return {rollups.OK: attempts - 50, rollups.FAILED: 50, rollups.COST: 3 * attempts, **durations}
+
+
+async def fill_week(q):
+    """Give every handler counts in every bar of every window, through the command that workers use."""
+    now = time.time()
+    starts = {interval * ring.width for ring in rollups.RINGS for interval in ring.intervals(now, ring.window)}
+    tallies = {
+        start // rollups.RINGS[0].width: {f"task-{n}": made_up_counts() for n in range(HANDLERS)} for start in starts
+    }
+    await q._engine.writer.call(None, rollups.fold, tallies)
+    week = (await q.handler_activity(7 * 86400)).handlers[f"task-{HANDLERS - 1}"]
+    check(all(bucket.succeeded for bucket in week.buckets[:-1]), True)
+
+
 async def pages(database):
     """Each page's label, address and a piece of text that it must show."""
     async with Queuety(database, worker=False) as q:
         large = {name: (await q.list_workflows(name=name, brief=True))[0].workflow_id for name in LARGE}
         failed = (await q.list_workflows("failed", limit=1))[0].workflow_id
         await q.schedules.add("nightly", count, cron="0 0 29 2 *")
+        await fill_week(q)
     newest = max(large.values())
     print(f"{newest:,} runs")
     filters = {
@@ -91,7 +115,7 @@ async def pages(database):
         "?name=unheard-of": "No run matches",
         "inbox": "Approval needed",
         "inbox?skip=900": "Approval needed",
-        "metrics?window=7d": "Throughput",
+        **{f"metrics?window={window}": f"task-{HANDLERS - 1}" for window in WINDOWS},
         "queues": "unserved",
         "workers": "No worker",
         "schedules": "nightly",

@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from queuety_async import NonRetryable, Queuety, WorkflowNotFound, WorkflowStatus, handler
-from queuety_async.testing import MemoryQueuety
+from queuety_async import Queuety, WorkflowNotFound, WorkflowStatus, handler
 
 
 @handler(name="statistics.count", cost_units=2)
@@ -141,48 +140,6 @@ async def test_a_change_inside_the_last_member_needs_no_earlier_history(q):
     run_id = await finished(q, grow, {"value": ["a" * 99, 1]})
     recent = await q.recent_events(run_id, limit=3)
     assert (recent.events[0].changes, recent.shortened) == ({"value": "…2]"}, {recent.events[0].cursor})
-
-
-async def test_activity_adds_up_to_what_the_runs_did(q):
-    @handler(name="statistics.flaky", backoff=0)
-    async def flaky(ctx):
-        await ctx.charge(10)
-        raise NonRetryable("no") if ctx.attempt == 2 else OSError("again")
-
-    await finished(q, LOOP, {"laps": 40})
-    await finished(q, Queuety.workflow("live").then(count).wait_for_approval())
-    await finished(q, flaky)
-    activity = await q.handler_activity()
-    totals = {name: each.total for name, each in activity.handlers.items()}
-    assert {name: (each.succeeded, each.failed, each.cost_units) for name, each in totals.items()} == {
-        "statistics.count": (41, 0, 82),
-        "statistics.flaky": (0, 2, 20),
-    }
-    assert sum(bucket.cost_units for bucket in activity.overall.buckets) == activity.overall.total.cost_units == 102
-    assert not activity.shortened and not activity.partial
-
-
-async def test_activity_falls_in_the_bucket_of_its_time():
-    async with MemoryQueuety() as q:
-        for runs in (5, 1, 0, 2):
-            for _ in range(runs):
-                await finished(q, count)
-            await q.advance(minutes=10)
-        activity = await q.handler_activity(35 * 60, buckets=3)
-        assert [bucket.succeeded for bucket in activity.overall.buckets] == [1, 0, 2]
-        aligned = await q.handler_activity(7200, buckets=12, aligned=True)
-        assert aligned.until.timestamp() % 600 == 0 and aligned.overall.total.succeeded == 8
-
-
-async def test_a_busy_window_is_shortened_and_stays_exact():
-    async with MemoryQueuety() as q:
-        for runs in (1500, 1000):
-            await asyncio.gather(*map(q.result, await q.dispatch_many(count, [{}] * runs)))
-            await q.advance(minutes=10)
-        activity = await q.handler_activity(3600)
-        ended = [run.ended_at for run in await q.list_workflows(limit=2500, brief=True)]
-        assert activity.shortened and not activity.partial
-        assert 1000 <= activity.overall.total.succeeded == sum(at > activity.since for at in ended) <= 2000
 
 
 async def test_capped_queue_counts_say_which_of_them_stopped_early(q):

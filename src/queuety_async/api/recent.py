@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any, Final
 
 from pydantic_core import from_json, to_json
@@ -15,12 +14,13 @@ from queuety_async.api.timeline import TimelineEvent, _Translator
 from queuety_async.core.data import STATE
 from queuety_async.core.run import Run
 from queuety_async.core.steps.for_each import OUTPUTS
-from queuety_async.store.interface import Row
 from queuety_async.store.queries import ENTRY_PAGE, Loader
 
 EXCERPT: Final = 2000
 """Characters of JSON kept of each value."""
 
+_MOST_ENTRIES = 4000
+_MOST_BYTES = 1_500_000
 _PAGE_BYTES = 250_000
 
 
@@ -35,37 +35,18 @@ class RecentEvents(Reading):
     """Pass it as `before` to read further back; `None` once the dispatch is reached."""
 
 
-@dataclass(slots=True)
-class Allowance:
-    """How much more of the journal one call may read, and how many entries to ask for next."""
-
-    entries: int = 4000
-    size: int = 1_500_000
-    page: int = 4
-
-    @property
-    def left(self) -> bool:
-        return self.entries > 0 and self.size > 0
-
-    def spend(self, rows: Sequence[Row]) -> None:
-        """Count rows that end with an entry. Pages grow while entries are small: one may be of megabytes."""
-        size = sum(len(row[-1]) for row in rows)
-        self.entries -= len(rows)
-        self.size -= size
-        self.page = max(1, min(self.page * 4, 1000, _PAGE_BYTES * len(rows) // (size + 1)))
-
-
-async def backwards(
-    reader: Loader, run_id: int, last: int, allowance: Allowance
-) -> AsyncGenerator[tuple[int, list[Any]]]:
+async def _backwards(reader: Loader, run_id: int, last: int) -> AsyncGenerator[tuple[int, list[Any]]]:
     """A run's entries from `last` down, each with its events, while the allowance lasts."""
-    while last > 0 and allowance.left:
-        first = last - allowance.page + 1
-        rows = await reader.fetch(ENTRY_PAGE, run_id, first, last)
-        allowance.spend(rows)
+    entries, size, page = 0, 0, 4
+    while last > 0 and entries < _MOST_ENTRIES and size < _MOST_BYTES:
+        rows = await reader.fetch(ENTRY_PAGE, run_id, last - page + 1, last)
         for seq, entry in reversed(rows):
             yield seq, from_json(entry)
-        last = first - 1 if rows else 0
+        last = last - page if rows else 0
+        taken = sum(len(entry) for _, entry in rows)
+        entries, size = entries + len(rows), size + taken
+        # Pages grow while entries are small: one may be of megabytes.
+        page = max(1, min(page * 4, 1000, _PAGE_BYTES * len(rows) // (taken + 1)))
 
 
 def beginning(text: str | bytes, length: int) -> Any:
@@ -101,7 +82,7 @@ async def read(reader: Loader, run: Run, before: str | None, limit: int, chunks:
     end = (run.version + 1, 0) if before is None else timeline.position_of(before)
     found: list[tuple[past.Position, past.Event]] = []
     reached, count = end, 0
-    async with aclosing(backwards(reader, run.id, min(end[0], run.version), Allowance())) as entries:
+    async with aclosing(_backwards(reader, run.id, min(end[0], run.version))) as entries:
         async for seq, events in entries:
             for index in reversed(range(min(len(events), end[1]) if seq == end[0] else len(events))):
                 event = events[index]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 from itertools import islice
 from typing import Any, Final
 
@@ -35,7 +37,7 @@ NAMES: Final = """
 GATED: Final = "SELECT run FROM queuety_lanes WHERE lane = $2 ORDER BY rank, run LIMIT $1"
 GATED_COUNT: Final = f"SELECT count(*) FROM ({GATED}) few"
 
-_MOST_BUCKETS = 1000
+_FLUSH_PATIENCE = 1.0
 _STATE_EXCERPT = 10_000
 _SMALL_RUN = 500_000
 
@@ -98,16 +100,15 @@ class Statistics(Dispatching, Inspecting, Steering):
         run = await self._load(workflow_id, data=False)
         return await recent.read(self._engine.reader, run, before, check(COUNT, limit, "limit"), chunks)
 
-    async def handler_activity(self, window: Duration = 3600, *, buckets: int = 40, aligned: bool = False) -> Activity:
-        """Attempts, their duration and their cost over the last `window`, by handler.
+    async def handler_activity(self, window: Duration = 3600) -> Activity:
+        """Attempts, their duration and their cost over the last `window`, of at most 7 days, by handler.
 
-        It reads at most the 2,000 runs that ended last, the 200 newest of each live status, and 4,000 of
-        their commits. The result says whether that shortened the window or left anything out. With
-        `aligned`, the window ends with the present bucket, so that repeated calls fill the same buckets.
+        The window is widened to whole buckets: 5 seconds for up to 5 minutes, a minute for up to an hour, 30
+        minutes for up to a day, and else 3 hours. Other processes' last 5 seconds may be missing, and stay
+        so if they crash. Purging runs does not change the figures.
         """
-        if check(COUNT, buckets, "buckets") > _MOST_BUCKETS:
-            raise ValueError(f"buckets is at most {_MOST_BUCKETS}, not {buckets}.")
-        seconds, until = check(PERIOD, window, "window"), self._engine.settings.clock()
-        if aligned:
-            until += -until % (seconds / buckets)
-        return await activity.read(self._engine.reader, until, seconds, buckets)
+        seconds, engine = check(PERIOD, window, "window"), self._engine
+        engine.tallies.flush()
+        with contextlib.suppress(TimeoutError):  # A database that takes no writes can still be read.
+            await asyncio.wait_for(engine.tallies.stored.wait(), _FLUSH_PATIENCE)
+        return await activity.read(engine.reader, engine.settings.clock(), seconds)

@@ -61,7 +61,7 @@ async def inbox(q: Queuety, request: Request) -> Response:
 
 async def metrics(q: Queuety, request: Request) -> Response:
     query = queries.MetricsQuery.of(request)
-    activity = await q.handler_activity(queries.WINDOWS[query.window], buckets=60, aligned=True)
+    activity = await q.handler_activity(queries.WINDOWS[query.window])
     chosen = activity.handlers.get(query.handler) if query.handler else activity.overall
     busiest = sorted(activity.handlers.items(), key=lambda item: -item[1].total.succeeded - item[1].total.failed)
     return await page(

@@ -25,6 +25,7 @@ from queuety_async.runtime.executor import Executor
 from queuety_async.runtime.lookout import Lookout
 from queuety_async.runtime.scheduler import Scheduler
 from queuety_async.runtime.settings import Settings
+from queuety_async.runtime.tallies import Tallies
 from queuety_async.runtime.telemetry import Telemetry
 from queuety_async.runtime.threads import Threads
 from queuety_async.runtime.waiters import Waiters
@@ -58,6 +59,7 @@ class Engine:
         self.writer = Writer(store, self.cache, self)
         self.writer_task: asyncio.Task[None] | None = None
         self.telemetry = Telemetry(settings)
+        self.tallies = Tallies(self.writer, self.cache)
         self.threads = Threads()
         self.waiters = Waiters()
         self.executor = Executor(self)
@@ -95,6 +97,7 @@ class Engine:
                 group.start_soon(self.telemetry.keep_counting, self.reader)
                 group.start_soon(self._write)
                 group.start_soon(self.lookout.serve)
+                group.start_soon(self.tallies.serve)
                 if self.settings.worker and self.settings.retention is not None:
                     group.start_soon(retention.serve, self)
                 self.lookout.hint()
@@ -133,6 +136,7 @@ class Engine:
             # A batch already in hand may still claim. Once it is through, no more handlers start.
             await asyncio.wait_for(self.writer.insist(None, lambda tx: None), _LAST_COMMIT / 2)
         await self.executor.drain(self.settings.shutdown_grace)
+        self.tallies.flush()  # It shares the last commit.
         with contextlib.suppress(TimeoutError, QueuetyError):
             await asyncio.wait_for(
                 self.writer.insist(None, control.put_record, WORKER + self.worker, None), _LAST_COMMIT
@@ -197,6 +201,7 @@ class Engine:
 
     def publish(self, tx: Tx, changes: Changes) -> None:
         executor, waiters, telemetry = self.executor, self.waiters, self.telemetry
+        self.tallies.committed(tx)
         for run, task in tx.claims:
             executor.start(run, task)
         for run_id, run in tx.runs.items():
