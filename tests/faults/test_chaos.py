@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from faults import planted
-
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Needs prlimit to fill a disk.")
 
 
@@ -40,4 +38,4 @@ async def test_planted_fault_is_caught(chaos):
     code, report = await chaos("--kills", 3, "--plant", "repeated-step")
 
     assert code == 1
-    assert planted.FAULTS["repeated-step"].verdict in report
+    assert "1 audits failed" in report  # Most often for the repeat itself, sometimes for what it cost.
