@@ -61,8 +61,7 @@ def docs(session: nox.Session) -> None:
 def installed(session: nox.Session, resolution: str) -> None:
     """Run the tests against a built wheel, with the newest and the oldest dependencies that it allows."""
     extras = ",".join(PROJECT["project"]["optional-dependencies"])
-    session.install(*nox.project.dependency_groups(PROJECT, "dev"))
-    session.install(f"--resolution={resolution}", "--upgrade", f".[{extras}]")
+    session.install(f"--resolution={resolution}", f".[{extras}]", *nox.project.dependency_groups(PROJECT, "dev"))
     session.run("pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
 
 
