@@ -8,13 +8,14 @@ import functools
 import runpy
 import threading
 from datetime import UTC, date, datetime
+from unittest.mock import AsyncMock
 
 import anyio
 import pytest
 from pydantic import BaseModel, Field
 
 from contract.parts import PATIENCE, count, echo, ended, fails, flow, noop, reaches, run, script, scripted
-from queuety_async import END, HandlerConflict, Queuety, handler
+from queuety_async import END, Context, HandlerConflict, Queuety, handler
 
 
 async def test_handler_stays_the_function_that_was_written():
@@ -358,3 +359,34 @@ async def test_plain_function_reaches_its_context_from_its_thread(q):
         anyio.from_thread.run(ctx.charge, 5)
 
     assert (await ended(q, spend)).budget["cost_units"] == 6
+
+
+async def test_plain_function_calls_its_context_without_await(q):
+    calls = []
+
+    @handler
+    def spend(ctx):
+        ctx.once("paid", lambda: calls.append(ctx.charge(5)))
+        ctx.put_artifact("note", "kept")
+        ctx.emit("chunk")
+        ctx.progress(1)
+        return {"got": ctx.wait_for_signal("wait", "go"), "left": ctx.remaining_cost_units()}
+
+    run_id = await q.dispatch(flow("w").then(spend).max_cost_units(10))
+    assert (await reaches(q, run_id, "waiting_for_signal")).budget["cost_units"] == 5
+    await q.signal(run_id, "go", 7)
+    assert (await q.result(run_id, timeout=PATIENCE), len(calls)) == ({"got": 7, "left": 4}, 1)
+    await fails(q, flow("w").then(spend).max_cost_units(4), kind="BudgetExceeded")
+
+
+async def test_context_works_from_a_handlers_own_event_loop_and_can_be_mocked(q):
+    async def pay(ctx):
+        await ctx.charge(5)
+
+    @handler
+    def spend(ctx):
+        asyncio.run(pay(ctx))
+
+    assert (await ended(q, spend)).budget["cost_units"] == 6
+    await pay(stand_in := AsyncMock(spec=Context))
+    stand_in.charge.assert_awaited_once_with(5)

@@ -21,6 +21,7 @@ from queuety_async.definition.values import check_key, decode, encode
 from queuety_async.errors import ClaimLost, NonRetryable, WaitTimeout
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.spending import Spending
+from queuety_async.runtime.threads import from_any_thread
 from queuety_async.store.deciding import Command
 
 Deps = TypeVar("Deps", default=Any)
@@ -92,6 +93,7 @@ class Context(Spending, Generic[Deps]):
         self._keys.add(key)
         return self._attempt.memos.get(key)
 
+    @from_any_thread
     async def once(self, key: str, fn: Callable[..., Any], *args: Any) -> Any:
         """Call `fn(*args)` and commit its value; later attempts at this visit get the value without the call.
 
@@ -137,6 +139,7 @@ class Context(Spending, Generic[Deps]):
         self._parking = signals.Request(key, signal, seconds, shown)
         raise Parked
 
+    @from_any_thread
     async def wait_for_signal(self, key: str, signal: str, *, timeout: Duration | None = None) -> Any:
         """Return a signal's data, or raise `WaitTimeout`.
 
@@ -145,6 +148,7 @@ class Context(Spending, Generic[Deps]):
         """
         return await self._wait(key, check_key(signal, "signal name", self._capacity), timeout)
 
+    @from_any_thread
     async def wait_for_decision(
         self, key: str, request: Any = None, *, timeout: Duration | None = None
     ) -> dict[str, Any]:
@@ -156,6 +160,7 @@ class Context(Spending, Generic[Deps]):
         decision: dict[str, Any] = await self._wait(key, None, timeout, shown)
         return decision
 
+    @from_any_thread
     async def emit(self, chunk: Any) -> None:
         """Add a chunk to the run's stream. Chunks commit in order, in the background, before the step does."""
         await self._emit(chunk)
@@ -180,6 +185,7 @@ class Context(Spending, Generic[Deps]):
             self._flushed.set()
         effects.emit(tx, self._attempt.claim, buffer)
 
+    @from_any_thread
     async def put_artifact(
         self, key: str, content: Any, *, kind: str | None = None, metadata: Mapping[str, Any] | None = None
     ) -> None:
@@ -197,6 +203,7 @@ class Context(Spending, Generic[Deps]):
         claim = self._attempt.claim
         await self._writer.insist(claim.run, effects.put_artifact, claim, key, kind, form, stored, details)
 
+    @from_any_thread
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Show how far the handler has come in the run's status. On disk on return."""
         report = build(_Progress, "progress", done=done, total=total, message=message)

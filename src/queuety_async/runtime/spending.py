@@ -13,6 +13,7 @@ from queuety_async.core.tx import Tx
 from queuety_async.definition.arguments import UNITS, check
 from queuety_async.errors import BudgetExceeded
 from queuety_async.runtime.attempt import Attempt
+from queuety_async.runtime.threads import from_any_thread
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
 
@@ -39,6 +40,7 @@ class Spending:
     def _reservations(self) -> list[_Reservation]:
         return [each for each in _OPEN.get() if each.attempt is self._attempt]
 
+    @from_any_thread
     async def charge(self, units: int) -> None:
         """Record real spend on top of the declared cost. It is on disk on return, and stays if the attempt fails.
 
@@ -122,6 +124,7 @@ class Spending:
         if isinstance(request.verdict, str):
             raise BudgetExceeded(request.verdict)
 
+    @from_any_thread
     async def remaining_cost_units(self) -> int | None:
         """What this handler may still spend under the tightest limit, or `None` if there is none."""
         claim = self._attempt.claim

@@ -1,17 +1,20 @@
-"""Running plain functions off the event loop."""
+"""Running plain functions off the event loop, and letting them call back into it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from types import MethodType
+from typing import Any, TypeVar, cast
 
 import anyio
 import anyio.to_thread
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
 class Threads:
@@ -36,3 +39,27 @@ class Threads:
             with contextlib.suppress(Exception):
                 await thread
             raise
+
+
+class _FromAnyThread:
+    def __init__(self, method: Callable[..., Coroutine[Any, Any, Any]]) -> None:
+        @functools.wraps(method)
+        def call(context: Any, /, *args: Any, **kwargs: Any) -> Any:
+            coroutine, loop = method(context, *args, **kwargs), context._attempt.engine.loop
+            running = asyncio._get_running_loop()
+            if running is loop:
+                return coroutine
+            future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+            return asyncio.wrap_future(future) if running else future.result()
+
+        self.__wrapped__ = method
+        self._call = call
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        # The class shows the coroutine function, so that a mock made from it has async methods.
+        return self.__wrapped__ if instance is None else MethodType(self._call, instance)
+
+
+def from_any_thread(method: F) -> F:
+    """For a context's async method. Where nothing could await it, the call itself waits and returns the result."""
+    return cast(F, _FromAnyThread(method))
