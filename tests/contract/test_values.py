@@ -356,3 +356,20 @@ async def test_longest_names_work_everywhere_at_once(q):
     builder = flow(name).version(name).delay(0.001).then(long_named).then(count)
     assert await run(q, builder) == {"ran": True, "n": 1}
     assert len(await q.list_workflows(name=name)) == 1
+
+
+async def test_value_that_repeats_one_object_is_refused_before_it_is_written_out():
+    repeated = ["x" * 2**16] * 2048
+    doubled = [0]
+    for _ in range(25):
+        doubled = [doubled, doubled]
+    day = date(2030, 1, 1)
+    async with Queuety(":memory:", capacity=Capacity(value_bytes=2**17)) as q:
+        for value in (repeated, doubled, [day, doubled], deque(repeated), Point(repeated), [{repeated[0]: day}] * 2048):
+            tracemalloc.start()
+            with pytest.raises(InvalidPayload, match=r"'v'.*value_bytes"):
+                await q.dispatch(noop, {"v": value})
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < 2**23
+        assert await run(q, noop, {"v": [[day]] * 3}) == {"v": [["2030-01-01"]] * 3}

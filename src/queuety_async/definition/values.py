@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import marshal
 from collections import deque
 from collections.abc import Awaitable, Iterable, Iterator, KeysView, Mapping, ValuesView
 from datetime import date, time
@@ -15,13 +14,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from queuety_async.definition.arguments import TEXT, Count, check
+from queuety_async.definition.sizing import check_built_in, converted
 from queuety_async.errors import InvalidPayload
 
 Encoded: TypeAlias = dict[str, bytes]
 
 _PARSER_DEPTH = 201
-_MARSHAL_OVERHEAD = 5
-"""marshal takes at most this many times the bytes of JSON."""
 
 
 class Capacity(BaseModel):
@@ -78,7 +76,7 @@ def _plain(value: object) -> object:
 
 
 # The standard encoder, because pydantic's writes NaN, bytes and secrets without complaint.
-_dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain).encode
+_dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 decode = from_json
 
@@ -111,16 +109,13 @@ def _as_json(value: object, depth: int, most: int) -> bytes:
     """Raises `OverflowError` if the value is plainly past `most` bytes, before making several copies of it."""
     # pydantic's encoder is several times faster, but is only to be trusted with what reads back equal.
     try:
-        # marshal refuses all but built-in types, such as an endless iterator.
-        least = len(value) if type(value) is str else len(marshal.dumps(value)) // _MARSHAL_OVERHEAD  # type: ignore[arg-type]
-        if least > most:
-            raise OverflowError
+        check_built_in(value, most)
         encoded = to_json(value)
         if type(value) is str or _parse_within(encoded, depth - 1) == value:
             return encoded
     except ValueError:
         pass  # The careful encoder converts the value, or names the cause.
-    encoded = _dump(value).encode()
+    encoded = _dump(converted(value, most, _plain)).encode()
     if too_deep(encoded, depth):
         raise RecursionError
     json.loads(encoded, object_pairs_hook=_distinct)
