@@ -2,7 +2,7 @@
 
 import pytest
 
-from contract.parts import count, echo, ended, fails, flow, reaches, run, script, scripted, size
+from contract.parts import count, echo, ended, fails, flow, noop, reaches, run, script, scripted, size
 from queuety_async import Queuety, handler
 
 FIVE = [{key: 1} for key in "abcde"]
@@ -102,3 +102,20 @@ async def test_group_outlives_its_pruned_ids(q):
     assert len((await run(q, builder.wait_for_agent_group(), {"items": [1, 2]}))["agent_results"]) == 2
     info = await fails(q, builder.wait_for_agents(), {"items": [1]}, "DependencyFailed")
     assert "'agent_workflow_ids'" in info.error.message and "pruned" in info.error.message
+
+
+async def test_loop_flag_stays_while_a_loop_can_read_it(q):
+    counting = flow("w").prune_state_after(1).then(count, "add").then(noop).repeat_until("add", "n", 3)
+    assert await run(q, counting.max_transitions(9)) == {"n": 3}
+    assert await run(q, counting.then(noop).max_transitions(10)) == {}
+    builder, payload = script({"more": True}, None)
+    info = await fails(q, builder.repeat_while("s1", "more", max_iterations=2).prune_state_after(1), payload)
+    assert (info.error.type, info.state) == ("MaxIterationsExceeded", {"more": True})
+
+
+async def test_flag_pruned_on_a_detour_fails_the_loop_with_the_cause(q):
+    builder, payload = script({"done": True, "_next_step": "detour"})
+    payload["_script"]["detour"] = {"_next_step": "check"}
+    builder = builder.repeat_until("s0", "done", name="check", max_iterations=2).then(scripted, "detour")
+    info = await fails(q, builder.prune_state_after(1), payload, "InvalidState")
+    assert "'done' was pruned" in info.error.message

@@ -17,7 +17,8 @@ from queuety_async.core.run import Origin, Run
 from queuety_async.core.steps import repeat
 from queuety_async.definition.arguments import Count, Name, explain
 from queuety_async.definition.enums import Priority
-from queuety_async.definition.models import Call, Definition, Limits, MachineState, Then
+from queuety_async.definition.models import Definition, Limits
+from queuety_async.definition.steps import Call, MachineState, Then
 from queuety_async.definition.values import Capacity, decode_mapping, encode_mapping, public, split, storable
 from queuety_async.errors import InvalidPayload
 
@@ -125,7 +126,7 @@ class Export(BaseModel):
         whole = capacity.model_copy(update={"value_bytes": capacity.state_bytes})
         payload = encode_mapping(self.state, "the export's state", whole)
         # Someone may have deleted a key from the file's state, and pruning must not look for it.
-        prunable = {"_", *public(payload)}
+        prunable = {"_", *public(payload), *("_" + flag for flag in self.definition.loop_flags)}
         self.pruning = {key: ordinal for key, ordinal in self.pruning.items() if key in prunable}
         limits = {name: getattr(self.budget, name) for name in Limits.model_fields}
         origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts)

@@ -24,7 +24,8 @@ from queuety_async.definition.arguments import NAME, build, check
 from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.enums import END, Priority, WorkflowStatus
 from queuety_async.definition.handlers import Function, registered
-from queuety_async.definition.models import Batch, Call, Definition, Then
+from queuety_async.definition.models import Definition
+from queuety_async.definition.steps import Batch, Call, Then
 from queuety_async.errors import ErrorInfo
 
 Job: TypeAlias = Target | tuple[Target, Payload]

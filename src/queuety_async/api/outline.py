@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict
 from queuety_async.api.info import WorkflowInfo, moment
 from queuety_async.core import signals, tasks
 from queuety_async.core.run import HUMAN_GATES, Run, Wait
-from queuety_async.definition.mermaid import edges
 from queuety_async.definition.values import decode
 
 
@@ -116,7 +115,7 @@ def _pending(run: Run) -> list[Pending]:
 
 def outline(run: Run, info: WorkflowInfo) -> WorkflowOutline:
     steps = [StepOutline(name=step.name, kind=step.kind, jumps=[]) for step in run.definition.steps]
-    for source, target, label in edges(run.definition):
+    for source, target, label in run.definition.edges():
         steps[source].jumps.append((target, label))
     info.state = {}
     if run.fan:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from queuety_async.core.run import Run, Task, Wait
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import Call, Step
+from queuety_async.definition.steps import Call, Step
 
 S = TypeVar("S", bound=Step)
 

@@ -12,7 +12,7 @@ from queuety_async.core.run import Run, Task, Wait
 from queuety_async.core.state import Merge
 from queuety_async.core.steps import wait_signals
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import ForEach
+from queuety_async.definition.steps import ForEach
 from queuety_async.definition.values import Encoded, decode, join, raised_by
 from queuety_async.errors import InvalidPayload, NotWaiting, WorkflowFinished
 

@@ -13,7 +13,10 @@ from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.values import Encoded, decode, raised_by
 
 PRUNING: Final = "pruning"
-"""For each public key that a step wrote, the ordinal of that step. Under `_` is the latest ordinal."""
+"""For each public key that a step wrote, the ordinal of that step. Under `_` is the latest ordinal.
+
+A loop's flag that was pruned leaves its name behind, after a `_`.
+"""
 
 Merge = tuple[Encoded, Sequence[str], int, int, bool]
 """The values to set, the keys to remove, the public and whole size after that, and whether it is a counted step."""
@@ -27,7 +30,12 @@ def reported_bytes(public_bytes: int) -> int:
 def _expired(run: Run, output: Encoded, keep: int) -> list[str]:
     writers = run.data.space(PRUNING)
     oldest = int(writers.get("_", 0)) + 1 - keep
-    return [key for key, ordinal in writers.items() if int(ordinal) <= oldest and key not in output and key != "_"]
+    flags = run.definition.loop_flags
+    return [
+        key
+        for key, ordinal in writers.items()
+        if int(ordinal) <= oldest and key not in output and key[:1] != "_" and run.step not in flags.get(key, ())
+    ]
 
 
 def weigh(tx: Tx, run: Run, output: Encoded, counted: bool = False) -> Merge:
@@ -75,6 +83,8 @@ def apply(run: Run, merge: Merge) -> None:
         for key in removed:
             data.pop(STATE, key)
             data.pop(PRUNING, key)
+            if key in run.definition.loop_flags:
+                data.put(PRUNING, "_" + key, b"0")
         for key, value in output.items():
             data.put(STATE, key, value)
 
@@ -97,6 +107,17 @@ def read(run: Run, key: str, purpose: str) -> Any:
     if key not in run.state:
         raise Failure(run, "InvalidState", f"The state has no key {key!r} for {purpose}.{pruning_hint(run)}")
     return decode(run.state[key])
+
+
+def read_flag(run: Run, key: str) -> Any:
+    """The value that a loop tests. One that was never written is `None`."""
+    if key not in run.state and run.data.get(PRUNING, "_" + key):
+        message = (
+            f"The loop's flag {key!r} was pruned while `_next_step` had the run outside the loop. "
+            f"Write it again before the check, or make it private: '_{key}'."
+        )
+        raise Failure(run, "InvalidState", message)
+    return decode(run.state.get(key, b"null"))
 
 
 def read_items(tx: Tx, run: Run, key: str) -> list[Any]:

@@ -10,7 +10,7 @@ from queuety_async.core.kinds import KINDS, current
 from queuety_async.core.run import CLEANUP_ROLES, Role, Run, Task
 from queuety_async.core.tx import Failure, Missing, Tx
 from queuety_async.definition.handlers import REGISTRY
-from queuety_async.definition.models import Call
+from queuety_async.definition.steps import Call
 
 CRASHES_BEFORE_SOLO: Final = 2
 

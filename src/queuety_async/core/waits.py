@@ -9,7 +9,7 @@ from queuety_async.core import flow, webhooks
 from queuety_async.core.kinds import current
 from queuety_async.core.run import HUMAN_GATES, Run, Wait, WaitType
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import Waiting
+from queuety_async.definition.steps import Waiting
 
 _LISTED = 100
 

@@ -14,7 +14,8 @@ from queuety_async.core import budgets, dispatch
 from queuety_async.core.events import error_fields
 from queuety_async.core.run import Origin, Run, Wait
 from queuety_async.core.tx import Tx
-from queuety_async.definition.models import Call, Definition, Then
+from queuety_async.definition.models import Definition
+from queuety_async.definition.steps import Call, Then
 from queuety_async.definition.values import Capacity, split
 
 HANDLER: Final = "queuety.webhook"

@@ -11,7 +11,8 @@ from queuety_async.definition.builder_waits import WaitMethods, WaitOptions, can
 from queuety_async.definition.enums import ForEachMode
 from queuety_async.definition.handlers import CallOptions, Function, registered
 from queuety_async.definition.mermaid import to_mermaid
-from queuety_async.definition.models import Delay, ForEach, Nested, Parallel, Repeat, Start, Then
+from queuety_async.definition.models import Nested, Start
+from queuety_async.definition.steps import Delay, ForEach, Parallel, Repeat, Then
 
 _DEEPEST = 50
 """A definition holds its children's, and JSON that nests much deeper could be stored but not read back."""

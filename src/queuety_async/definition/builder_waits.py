@@ -9,7 +9,7 @@ from typing import Any, Self, TypedDict, Unpack
 from queuety_async.definition.arguments import Duration, only
 from queuety_async.definition.draft import Draft
 from queuety_async.definition.enums import WaitMode
-from queuety_async.definition.models import Gate, Step, WaitForRuns, WaitForSignals
+from queuety_async.definition.steps import Gate, Step, WaitForRuns, WaitForSignals
 from queuety_async.definition.values import Capacity, decode, encode
 
 

@@ -16,7 +16,8 @@ from pydantic import BaseModel
 from queuety_async.definition.arguments import NAME, TEXT, Duration, build, check
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Handler
-from queuety_async.definition.models import Definition, Step
+from queuety_async.definition.models import Definition
+from queuety_async.definition.steps import Step
 
 
 class _Dataclass(Protocol):

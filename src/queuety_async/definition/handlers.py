@@ -12,8 +12,9 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypedDict, TypeVar, overload
 
 from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check, only
-from queuety_async.definition.models import Call, Definition, Then
+from queuety_async.definition.models import Definition
 from queuety_async.definition.signature import Signature
+from queuety_async.definition.steps import Call, Then
 from queuety_async.errors import HandlerConflict
 
 Function: TypeAlias = Callable[..., Any]

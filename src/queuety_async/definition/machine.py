@@ -8,7 +8,8 @@ from queuety_async.definition.arguments import NAME, build, check
 from queuety_async.definition.builder_options import OptionMethods
 from queuety_async.definition.handlers import CallOptions, Function, registered
 from queuety_async.definition.mermaid import to_mermaid
-from queuety_async.definition.models import Definition, Edge, MachineState
+from queuety_async.definition.models import Definition
+from queuety_async.definition.steps import Edge, MachineState
 
 
 class MachineBuilder(OptionMethods):

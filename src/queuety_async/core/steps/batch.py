@@ -11,7 +11,7 @@ from queuety_async.core import cleanup, control, dependencies, flow, state
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Tx
-from queuety_async.definition.models import Batch
+from queuety_async.definition.steps import Batch
 from queuety_async.definition.values import Encoded, split
 
 JOBS: Final = "jobs"

@@ -6,7 +6,7 @@ from queuety_async.core import flow, waits
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Tx
-from queuety_async.definition.models import Delay
+from queuety_async.definition.steps import Delay
 
 
 class DelayKind(Kind[Delay], kind="delay"):

@@ -11,7 +11,7 @@ from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import Call, ForEach
+from queuety_async.definition.steps import Call, ForEach
 from queuety_async.definition.values import Encoded, decode, join, join_list
 
 OUTPUTS: Final = SCRATCH + "outputs"

@@ -6,7 +6,7 @@ from queuety_async.core import waits
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Tx
-from queuety_async.definition.models import Gate
+from queuety_async.definition.steps import Gate
 
 
 class GateKind(Kind[Gate], kind="gate"):

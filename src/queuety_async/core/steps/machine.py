@@ -14,7 +14,7 @@ from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import Kind, current
 from queuety_async.core.run import Role, Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import Call, MachineState
+from queuety_async.definition.steps import Call, MachineState
 from queuety_async.definition.values import Encoded, decode, public, split
 from queuety_async.errors import EventRejected
 

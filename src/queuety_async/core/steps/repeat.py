@@ -8,8 +8,8 @@ from queuety_async.core import flow, state, tasks
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.mermaid import edges
-from queuety_async.definition.models import Call, Definition, Repeat
+from queuety_async.definition.models import Definition
+from queuety_async.definition.steps import Call, Repeat
 from queuety_async.definition.values import decode
 
 LAPS: Final = "laps"
@@ -19,7 +19,7 @@ LAPS: Final = "laps"
 def _outside(definition: Definition, repeat: int, target: int) -> set[int]:
     """The steps before and after a loop. One that only the loop leads to, such as a reminder, is part of it."""
     reached = {repeat} if target == 0 else {0, repeat}
-    jumps = [(source, following) for source, following, _ in edges(definition) if following != target]
+    jumps = [(source, following) for source, following, _ in definition.edges() if following != target]
     while more := {following for source, following in jumps if source in reached} - reached:
         reached |= more
     return reached - {repeat}
@@ -57,8 +57,7 @@ class RepeatKind(Kind[Repeat], kind="repeat"):
         if step.condition:
             tasks.start(tx, run, "condition", step.condition)
         else:
-            value = decode(run.state.get(step.state_key or "", b"null"))
-            _decide(tx, run, step, state.same(value, decode(step.expected)))
+            _decide(tx, run, step, state.same(state.read_flag(run, step.state_key or ""), decode(step.expected)))
 
     def call(self, step: Repeat, task: Task) -> Call:
         assert step.condition

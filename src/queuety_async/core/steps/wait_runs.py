@@ -8,7 +8,8 @@ from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import start
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.arguments import LARGEST
-from queuety_async.definition.models import Nested, WaitForRuns, Waiting
+from queuety_async.definition.models import Nested
+from queuety_async.definition.steps import WaitForRuns, Waiting
 from queuety_async.definition.values import Encoded, decode, join, public, too_deep
 
 _DEEPEST = 190

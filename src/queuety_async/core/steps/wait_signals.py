@@ -8,7 +8,7 @@ from queuety_async.core import flow, signals, state, waits
 from queuety_async.core.kinds import Kind, current
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import WaitForSignals
+from queuety_async.definition.steps import WaitForSignals
 from queuety_async.definition.values import Encoded, decode, join, public, split
 
 Matched = dict[str, tuple[str, bytes]]
