@@ -437,3 +437,19 @@ async def test_set_limits_changes_the_budgets_of_a_live_run(q):
         await q.signal(run, "go")
     assert await q.result(raised) == {"n": 2}
     assert (await failure(q, lowered)).type == "BudgetExceeded"
+
+
+async def test_compensations_get_back_values_that_grew_shrank_came_and_went(q):
+    log, left = [], []
+
+    async def lap(state):
+        n = state["n"] + 1
+        output = {"n": n, "log": [*state["log"][: 999 if n % 40 else 1], "é" * 50], f"k{n % 3}": n}
+        left.append(output)
+        return output
+
+    flow = W.then(step(lap), "top").compensate_with(records(log)).repeat_until("top", "n", 120).prune_state_after(1)
+    run = await flow.wait_for_signal("go").dispatch({"n": 0, "log": []})
+    await q.wait_for_status(run, "waiting_for_signal")
+    await cancel(q, run)
+    assert log == left[::-1]

@@ -11,7 +11,7 @@ from queuety_async.core.data import SCRATCH
 from queuety_async.core.events import error_fields
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Tx
-from queuety_async.definition.models import Call
+from queuety_async.definition.steps import Call
 
 UNDO: Final = "undo"
 """A stack of steps to compensate: step and visit, then where the journal has the state it left, if it finished.
@@ -105,6 +105,7 @@ def advance(tx: Tx, run: Run) -> None:
     if not run.outcome or run.finished or run.claimed or run.ready or run.idle:
         return
     if not pending(run):
+        run.trail = None
         flow.finish(tx, run)
         return
     # What is being undone must have stopped first: cancelled handlers, and a nested run's own cleanup.

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from queuety_async.core.data import Data
 from queuety_async.core.run import Origin, Run, origin_row
 from queuety_async.core.tx import ArtifactRow, Tx
 from queuety_async.definition.models import Definition
@@ -179,20 +178,6 @@ def events(entries: Iterable[str], *, from_snapshot: bool = False) -> Iterator[S
     for entry in entries:
         yield from from_json(entry)[-1 if from_snapshot else 0 :]
         from_snapshot = False
-
-
-def data_at(events: Iterable[Sequence[Any]], transition: int) -> Data:
-    """A run's data just after a transition. Transition 0 is its dispatch."""
-
-    def until_then() -> Iterator[Sequence[Any]]:
-        for event in events:
-            yield event
-            if (event[0] == "step" and event[5] == transition) or (event[0] == "dispatched" and not transition):
-                return
-
-    data = Data()
-    data.replay(until_then())
-    return data
 
 
 def load(row: RunRow, definition: Definition, entries: Sequence[str], known: Run | None = None) -> Run:

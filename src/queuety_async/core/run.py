@@ -11,7 +11,9 @@ from pydantic_core import from_json, to_json
 
 from queuety_async.core import lanes
 from queuety_async.core.data import STATE, Data
-from queuety_async.definition.models import Call, Definition
+from queuety_async.core.trail import Trail
+from queuety_async.definition.models import Definition
+from queuety_async.definition.steps import Call
 from queuety_async.definition.values import Encoded
 
 Role: TypeAlias = Literal["step", "branch", "reducer", "condition", "guard", "undo", "hook"]
@@ -168,6 +170,8 @@ class Run:
     calls: dict[int, Call] = field(default_factory=dict)
     items: list[Any] | None = None
     """The current fan-out's items, decoded once."""
+    trail: Trail | None = None
+    """Where the compensations in hand find their states."""
 
     @property
     def state(self) -> Encoded:

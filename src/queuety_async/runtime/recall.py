@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from queuety_async.core import effects, journal, tasks
-from queuety_async.core.data import STATE
 from queuety_async.core.events import fields
+from queuety_async.core.trail import Trail
 from queuety_async.definition.values import decode
 from queuety_async.errors import StoreUnavailable
 from queuety_async.runtime.attempt import Attempt
@@ -28,8 +28,11 @@ async def _entries(attempt: Attempt, first: int, last: int) -> list[str]:
 async def state_left(attempt: Attempt) -> Mapping[str, bytes]:
     """The state that the step being compensated left behind."""
     first, last, transition = attempt.state_position or []
-    events = journal.events(await _entries(attempt, first, last), from_snapshot=first > 1)
-    return journal.data_at(events, transition).space(STATE)
+    run = attempt.run
+    if not (run.trail and run.trail.reaches(first, transition)):
+        events = journal.events(await _entries(attempt, first, last), from_snapshot=first > 1)
+        run.trail = Trail(first, events, transition)
+    return run.trail.back_to(transition)
 
 
 async def chunks(attempt: Attempt) -> list[Any]:
