@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from queuety_async.api.base import Api, also_on_class, optional_seconds
 from queuety_async.api.info import WorkflowInfo, describe, error_of
@@ -15,7 +15,10 @@ from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.values import Encoded, decode_mapping, public
 from queuety_async.errors import WorkflowCancelled, WorkflowFailed, WorkflowNotFound
 from queuety_async.runtime.attempt import CURRENT
+from queuety_async.runtime.deadlocks import unless_stuck
 from queuety_async.store.queries import RUN_COLUMNS, pages
+
+T = TypeVar("T")
 
 
 def _final_state(run: Run) -> Encoded | None:
@@ -53,13 +56,14 @@ class Inspecting(Api):
         """Wait for the run to finish and return its public state.
 
         Raises `WorkflowFailed`, `WorkflowCancelled`, `WorkflowNotFound` or `TimeoutError`. Giving up leaves
-        the run alone. Inside a handler, that handler's slot is free meanwhile.
+        the run alone. Inside a handler, that handler's slot is free meanwhile, but not its place in a
+        concurrency limit: without a timeout, a wait that can never be served for want of it raises `NonRetryable`.
         """
         seconds = optional_seconds(timeout, "timeout")
         caller = CURRENT.get()
         if caller and caller.engine is self._engine and caller.claim.run == workflow_id and not caller.report:
             raise ValueError(f"A handler of workflow {workflow_id} cannot wait for its own run: that would never end.")
-        return decode_mapping(await self._engine.until(run_id(workflow_id), _final_state, seconds, for_end=True))
+        return decode_mapping(await self._until(run_id(workflow_id), _final_state, seconds, for_end=True))
 
     @also_on_class
     async def wait_for_status(
@@ -71,7 +75,7 @@ class Inspecting(Api):
         def look(run: Run) -> WorkflowInfo | None:
             return describe(run) if run.finished or (not run.outcome and run.status in wanted) else None
 
-        return await self._engine.until(run_id(workflow_id), look, optional_seconds(timeout, "timeout"))
+        return await self._until(run_id(workflow_id), look, optional_seconds(timeout, "timeout"))
 
     @also_on_class
     async def workflow_status(self, workflow_id: int) -> WorkflowInfo | None:
@@ -108,6 +112,15 @@ class Inspecting(Api):
     async def workers(self) -> list[WorkerInfo]:
         """The live workers on this database."""
         return await live_workers(self._engine)
+
+    async def _until(
+        self, workflow_id: int, look: Callable[[Run], T | None], timeout: float | None, *, for_end: bool = False
+    ) -> T:
+        engine = self._engine
+        if timeout is not None or CURRENT.get() is None:
+            return await engine.until(workflow_id, look, timeout, for_end=for_end)
+        async with unless_stuck(engine, [workflow_id]):
+            return await engine.until(workflow_id, look, for_end=for_end)
 
     async def _load(self, workflow_id: int, *, data: bool = True) -> Run:
         """A private copy of the run as last committed."""

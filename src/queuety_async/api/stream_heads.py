@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from queuety_async.core.run import Run
 from queuety_async.definition.models import Definition
 from queuety_async.errors import NotRunning, StoreUnavailable
+from queuety_async.runtime.deadlocks import unless_stuck
 from queuety_async.runtime.engine import Engine
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Heads:
         self._engine = engine
         self._watches: dict[int, asyncio.Future[None]] = {}
         self._moved: dict[int, Head | None] = {}
+        self._heard: dict[int, int] = {}
         self._news = asyncio.Event()
 
     def _check_running(self) -> None:
@@ -70,8 +72,10 @@ class Heads:
             self._engine.lookout.observe(run_id)
 
     def _hear(self, run: Run) -> None:
-        self._moved[run.id] = Head.of(run)
-        self._news.set()
+        if self._heard.get(run.id) != run.version:  # A commit that only read the run is no news.
+            self._heard[run.id] = run.version
+            self._moved[run.id] = Head.of(run)
+            self._news.set()
 
     def _lose(self, run_id: int, watch: asyncio.Future[None]) -> None:
         if not watch.cancelled() and watch.exception():
@@ -81,6 +85,7 @@ class Heads:
     def forget(self, run_id: int) -> None:
         if watch := self._watches.pop(run_id, None):
             watch.cancel()
+            self._heard.pop(run_id, None)
             self._engine.waiters.remove(run_id, watch)
 
     async def moved(self) -> dict[int, Head | None]:
@@ -88,7 +93,7 @@ class Heads:
         self._check_running()
         if not self._moved:
             self._news.clear()
-            async with self._engine.executor.slot_lent():
+            async with self._engine.executor.slot_lent(), unless_stuck(self._engine, self._watches):
                 await self._news.wait()
             self._check_running()
         moved, self._moved = self._moved, {}

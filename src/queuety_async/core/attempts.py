@@ -9,7 +9,7 @@ from queuety_async.core import budgets, cleanup, limits, signals, tasks
 from queuety_async.core.kinds import current
 from queuety_async.core.run import CLEANUP_ROLES, Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import Call
+from queuety_async.definition.steps import Call
 
 CRASHES_BEFORE_FAILURE: Final = 5
 LONGEST_BACKOFF: Final = 300.0
@@ -90,7 +90,7 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     outcome: str = result.outcome
     error, retry = result.error, result.retry
     if task.limits:
-        limits.release(tx, task)
+        limits.release(tx, run, task)
     if task.id in run.revoked:
         outcome = "revoked"
     elif task.breach:

@@ -33,8 +33,7 @@ def check(tx: Tx, run: Run, wait: Wait) -> None:
             if not other or not blocked or dependencies.verdict(blocked) is not None:
                 free.append(run_id)
                 continue
-            done = other.data.space(dependencies.OUTCOMES)
-            open_targets = [target for target in dependencies.targets(other) if str(target) not in done]
+            open_targets = dependencies.open_targets(other)
             lacking[run_id] = len(open_targets) if blocked.mode == "settled" else blocked.needed - blocked.succeeded
             for target in open_targets:
                 waiters[target].append(run_id)

@@ -13,7 +13,7 @@ from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import KINDS
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import WaitForRuns
+from queuety_async.definition.steps import WaitForRuns
 
 WATCHERS: Final = "watchers"
 """The token of each waiter's wait, by the waiter's id."""
@@ -27,6 +27,12 @@ OUTCOMES: Final = SCRATCH + "outcomes"
 def targets(run: Run) -> list[int]:
     ids: list[int] = from_json(run.data.get(TARGETS, "") or b"[]")
     return ids
+
+
+def open_targets(run: Run) -> list[int]:
+    """The awaited runs that have yet to finish."""
+    done = run.data.space(OUTCOMES)
+    return [target for target in targets(run) if str(target) not in done]
 
 
 def outcomes(run: Run) -> dict[int, tuple[float, str]]:
@@ -134,10 +140,8 @@ def wait_before_start(tx: Tx, run: Run) -> None:
 
 
 def cancel_remaining(tx: Tx, run: Run) -> None:
-    done = run.data.space(OUTCOMES)
-    for target in targets(run):
-        if str(target) not in done:
-            tx.then(control.cancel_quietly, target, False, False)
+    for target in open_targets(run):
+        tx.then(control.cancel_quietly, target, False, False)
 
 
 def abandon(tx: Tx, run: Run) -> None:

@@ -15,7 +15,7 @@ from queuety_async.core import lanes
 from queuety_async.core.records import Record
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import Call
+from queuety_async.definition.steps import Call
 from queuety_async.definition.values import decode
 
 PREFIX: Final = "limit:"
@@ -119,11 +119,25 @@ def admit(tx: Tx, run: Run, task: Task, shared: list[Limit]) -> bool:
     return True
 
 
-def release(tx: Tx, task: Task) -> None:
+def note_waiting(tx: Tx, run: Run, task: Task) -> None:
+    """List the task, until it is released, among the holders that have waited for other runs."""
+    for name, _ in task.limits or ():
+        tx.record(name).value.setdefault("waiting", {})[f"{run.id}:{task.id}"] = run.id
+
+
+def waiting_holders(record: Record) -> list[int]:
+    """The runs that hold a limit's places, if it is full and every holder is on that list."""
+    waiting = record.value.get("waiting", {}) if record.closed_until == NEVER else {}
+    return [*waiting.values()] if waiting and len(waiting) == record.value["used"] else []
+
+
+def release(tx: Tx, run: Run, task: Task) -> None:
     """The records must be loaded: see `attempts.find`."""
     for name, weight in task.limits or ():
         record = tx.record(name)
         record.value["used"] -= weight
+        if "waiting" in record.value:
+            record.value["waiting"].pop(f"{run.id}:{task.id}", None)
         reopen(tx, record)
     task.limits = None
 

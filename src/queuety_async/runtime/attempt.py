@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from queuety_async.core.attempts import Claim, Report
 from queuety_async.core.run import Run, Task
-from queuety_async.definition.models import Call
+from queuety_async.definition.steps import Call
 
 if TYPE_CHECKING:
+    from queuety_async.runtime.deadlocks import Waits
     from queuety_async.runtime.engine import Engine
 
 
@@ -36,6 +37,7 @@ class Attempt:
     interrupted: Literal["revoked", "timeout", "stopping"] | None = None
     holds_slot: bool = True
     lenders: int = 0
+    waits: Waits | None = None
     report: Report | None = None
     span: Any = None
     ended_at: float = 0.0

@@ -1,0 +1,88 @@
+"""Ending a handler's wait for other runs once it can never be served. Short waits cost no commit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Collection
+
+from queuety_async.core.deadlocks import note_awaited
+from queuety_async.errors import NonRetryable, QueuetyError
+from queuety_async.runtime.attempt import CURRENT, Attempt
+from queuety_async.runtime.engine import Engine
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 1.0
+
+
+class Waits:
+    """The open waits of one attempt, and the task that tells the store about them."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._open: dict[asyncio.Timeout, Collection[int]] = {}
+        self._noted: list[int] = []
+        self._teller: asyncio.Task[None] | None = None
+
+    def add(self, scope: asyncio.Timeout, run_ids: Collection[int]) -> None:
+        self._open[scope] = run_ids
+        self._changed()
+
+    def remove(self, scope: asyncio.Timeout) -> None:
+        self._open.pop(scope, None)
+        self._changed()
+
+    def _changed(self) -> None:
+        if not self._open:
+            if self._teller:
+                self._teller.cancel()
+            self._teller = None
+            if self._noted:
+                self._note([]).cancel()  # It still commits.
+        elif not self._teller or self._teller.done():
+            self._teller = asyncio.create_task(self._tell())
+
+    def _awaited(self) -> list[int]:
+        return sorted({run_id for run_ids in self._open.values() for run_id in run_ids})
+
+    def _note(self, awaited: list[int]) -> asyncio.Future[str | None]:
+        self._noted, claim = awaited, self._attempt.claim
+        return self._attempt.engine.writer.insist(claim.run, note_awaited, claim, awaited)
+
+    async def _tell(self) -> None:
+        """Only a handler that holds a place keeps asking. The others just say what they wait for."""
+        attempt, pause = self._attempt, _FIRST_PAUSE
+        with contextlib.suppress(QueuetyError):  # The runtime has stopped, which ends the waits too.
+            while not attempt.report and (attempt.task.limits or self._awaited() != self._noted):
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                if await self._note(self._awaited()):
+                    while self._open:
+                        self._open.popitem()[0].reschedule(0)
+
+
+@contextlib.asynccontextmanager
+async def unless_stuck(engine: Engine, run_ids: Collection[int]) -> AsyncIterator[None]:
+    """Around an unbounded wait for these runs. Raises `NonRetryable` if they need the calling handler's place."""
+    attempt = CURRENT.get()
+    if attempt is None or attempt.engine is not engine or not run_ids or attempt.claim.run in run_ids:
+        yield
+        return
+    waits = attempt.waits = attempt.waits or Waits(attempt)
+    scope = asyncio.timeout(None)
+    try:
+        async with scope:
+            waits.add(scope, run_ids)
+            try:
+                yield
+            finally:
+                waits.remove(scope)
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        call = attempt.call
+        limit = f"group {call.concurrency_group!r}" if call.concurrency_group else f"limit of {call.handler!r}"
+        raise NonRetryable(
+            f"Workflow {min(run_ids)} can never finish while this handler waits for it: it needs a place in the "
+            f"concurrency {limit}, and every place is held by a handler that is waiting. Wait with a "
+            "wait_for_workflow step or dispatch(after=...), which hold no place, or use separate groups."
+        ) from None

@@ -1,0 +1,84 @@
+"""A handler that waits for work which needs the place it holds."""
+
+import asyncio
+
+import pytest
+
+from queuety_async import Queuety, WorkflowFailed, handler
+
+
+@handler(name="deadlocks.inner", concurrency_group="one")
+async def inner():
+    pass
+
+
+@handler(name="deadlocks.relay")
+async def relay():
+    await Queuety.result(await Queuety.dispatch(inner))
+
+
+PARENT = Queuety.workflow("parent").run_workflow(Queuety.workflow("nested").then(inner))
+
+
+async def read_stream(q, run_id):
+    async for _ in q.stream(run_id):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("target", "wait"),
+    [
+        (inner, lambda q, run_id: q.result(run_id)),
+        (PARENT, lambda q, run_id: q.wait_for_status(run_id)),
+        (relay, read_stream),
+    ],
+    ids=["result of a job", "status of its parent", "stream of a handler that waits for it"],
+)
+async def test_wait_that_needs_the_handlers_own_place_fails_with_the_cause(q, target, wait):
+    started = []
+
+    @handler(concurrency_group="one")
+    async def holder():
+        started.append(await Queuety.dispatch(target))
+        await wait(q, started[0])
+
+    with pytest.raises(WorkflowFailed, match=r"group 'one'.*wait_for_workflow"):
+        await q.result(await q.dispatch(holder), timeout=30)
+    assert len(started) == 1
+    await q.result(started[0], timeout=30)
+
+
+async def test_only_one_holder_fails_when_all_in_two_runtimes_wait(q, database, door):
+    @handler(concurrency_limit=2)
+    async def work(state):
+        if "outer" in state:
+            await door(state["outer"])
+            await asyncio.gather(*map(Queuety.result, await Queuety.dispatch_many(work, [{}, {}])))
+
+    async with Queuety(database) as other:
+        ids = [await runtime.dispatch(work, {"outer": n}) for n, runtime in enumerate((q, other))]
+        await door.reached(2)
+        await door.open()
+        ended = [await q.wait_for_status(each, timeout=30) for each in ids]
+    assert sorted(info.status for info in ended) == ["completed", "failed"]
+
+
+async def test_wait_goes_on_while_another_holder_is_working(q, door, results):
+    @handler(concurrency_limit=2)
+    async def work(state):
+        await door(state["name"])
+        if state["name"] == "waiter":
+            await Queuety.result(await Queuety.dispatch(work, {"name": "awaited"}))
+
+    @handler(concurrency_group="one")
+    async def stuck():
+        await Queuety.result(await Queuety.dispatch(relay))
+
+    ids = await q.dispatch_many(work, [{"name": "worker"}, {"name": "waiter"}])
+    await door.reached(2)
+    await door.open("waiter")
+    # By the time this later wait is found out, the first has been examined.
+    assert (await q.wait_for_status(await q.dispatch(stuck), timeout=30)).status == "failed"
+    assert "awaited" not in door.entered
+    await door.open()
+    await results(q, ids)
