@@ -53,7 +53,9 @@ class Heads:
         self.open(_UNSERVED)
 
     def reconsider(self) -> None:
-        """Forget what is closed or paused."""
+        """Forget what is closed or paused, and the lanes not served here, which nothing else would cross off."""
+        for lane in self._aside.get(_UNSERVED, ()):
+            self.ranks.pop(lane, None)
         self._order = [_entry(lane, rank) for lane, rank in self.ranks.items()]
         heapq.heapify(self._order)
         self._aside, self._closed, self._openings, self._paused = {}, {}, [], ()

@@ -177,6 +177,7 @@ class Scheduler:
                 self._heads.close(limit.name, limit.closed_until)
             elif runs and lane not in moved and not (limit and limit.name in tx.reopened):
                 self._heads.move(lane, None)  # Nothing came of it, so leave it to the next survey and do not spin.
+                self._appetite.pop(lane, None)
                 continue
             for run_id in tx.runs.keys() & runs:
                 if (rank := tx.runs[run_id].stored_lanes.get(lane)) is not None:
@@ -197,10 +198,10 @@ class Scheduler:
         self._written = {}
 
     def surveyed(self, heads: Sequence[Row], records: Sequence[Row], now: float) -> None:
+        self._heads.reconsider()
         for lane, rank in heads:
             if rank is not None:
                 self._note_lane(lane, rank)
-        self._heads.reconsider()
         self.records_due = {}
         for row in (*records, *self._written.values()):
             self._note_record(*row)
