@@ -10,7 +10,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 from contract.parts import HELD, count, echo, ended, fails, flow, noop, reaches, run
 from queuety_async import Capacity, InvalidPayload, NonRetryable, Queuety, handler
@@ -373,3 +373,20 @@ async def test_value_that_repeats_one_object_is_refused_before_it_is_written_out
             tracemalloc.stop()
             assert peak < 2**23
         assert await run(q, noop, {"v": [[day]] * 3}) == {"v": [["2030-01-01"]] * 3}
+
+
+async def test_model_that_repeats_one_list_is_refused_before_it_is_dumped():
+    class Table(BaseModel):
+        rows: list
+        cache: list = Field(default=[], exclude=True)
+
+    rows = [[0] * 2**12] * 2**11
+    async with Queuety(":memory:", capacity=Capacity(value_bytes=2**17)) as q:
+        for payload in (Table(rows=rows), {"v": Table(rows=[Table(rows=rows)])}):
+            tracemalloc.start()
+            with pytest.raises(InvalidPayload, match="value_bytes"):
+                await q.dispatch(noop, payload)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < 2**23
+        assert await run(q, noop, Table(rows=[1], cache=rows)) == {"rows": [1]}

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from pydantic import BaseModel
+
 _PICKLE_RATIO, _PICKLE_FRAME = 3, 16
 """A pickle takes at most this many times the bytes of JSON, and this many more."""
+_ROOM_FOR_MODELS = 2**20
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class _Gauge:
@@ -29,21 +34,46 @@ class _BuiltInsOnly(pickle.Pickler):
         raise ValueError
 
 
+class _Fields(pickle.Pickler):
+    __slots__ = ()
+
+    def reducer_override(self, value: object) -> Any:
+        if value is tuple:  # Which the reductions below name.
+            return NotImplemented
+        if not isinstance(value, BaseModel):
+            return tuple, ()
+        fields = type(value).__pydantic_fields__
+        kept = [item for name, item in vars(value).items() if name in fields and not fields[name].exclude]
+        return tuple, (kept, value.__pydantic_extra__)
+
+
+def _stream(kind: type[pickle.Pickler], value: object, most: int) -> None:
+    """pickle is the one fast encoder that streams. Without its memo, it writes an object as often as JSON would."""
+    gauge = _Gauge()
+    gauge.room = _PICKLE_RATIO * most + _PICKLE_FRAME
+    pickler = kind(gauge, 4)
+    pickler.fast = True
+    pickler.dump(value)
+
+
+def check_model(model: BaseModel, most: int) -> None:
+    """Raise `OverflowError` before dumping copies out what the fields repeat. Only roughly, as serializers may vary."""
+    if not model.__pydantic_extra__ and _SCALARS.issuperset(map(type, vars(model).values())):
+        return
+    with contextlib.suppress(ValueError, RecursionError):  # A cycle, which dumping names.
+        _stream(_Fields, model, max(most, _ROOM_FOR_MODELS))
+
+
 def check_built_in(value: object, most: int) -> None:
     """Raise `OverflowError` if the value is plainly past `most` bytes, and `ValueError` if it needs converting."""
     if type(value) is str:
         if len(value) > most:
             raise OverflowError
-    elif value is not None and type(value) not in (bool, float):
-        gauge = _Gauge()
-        gauge.room = _PICKLE_RATIO * most + _PICKLE_FRAME
-        # The one fast encoder that streams. Without its memo, it writes an object as often as JSON would.
-        pickler = _BuiltInsOnly(gauge, 4)
-        pickler.fast = True
-        pickler.dump(value)
+    elif type(value) not in _SCALARS:
+        _stream(_BuiltInsOnly, value, most)
 
 
-def converted(value: object, most: int, convert: Callable[[object], object]) -> object:
+def converted(value: object, most: int, convert: Callable[[object, int], object]) -> object:
     """The value in JSON's types, or `OverflowError` if it is plainly past `most` bytes. Each object is visited once."""
     # The originals are kept too, so that no id is used twice.
     seen: dict[int, tuple[object, tuple[object, int] | None]] = {}
@@ -65,7 +95,7 @@ def converted(value: object, most: int, convert: Callable[[object], object]) -> 
             size += sum([len(key) for key in value if isinstance(key, str)])
             result: tuple[object, int] = dict(zip(value, members, strict=True)), size
         else:
-            result = visit_all(value) if isinstance(value, list | tuple) else visit(convert(value))
+            result = visit_all(value) if isinstance(value, list | tuple) else visit(convert(value, most))
         seen[id(value)] = value, result
         return result
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from queuety_async.definition.arguments import TEXT, Count, check
-from queuety_async.definition.sizing import check_built_in, converted
+from queuety_async.definition.sizing import check_built_in, check_model, converted
 from queuety_async.errors import InvalidPayload
 
 Encoded: TypeAlias = dict[str, bytes]
@@ -50,12 +50,13 @@ def is_model(kind: type) -> bool:
     return issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
 
 
-def _plain(value: object) -> object:
+def _plain(value: object, most: int) -> object:
     if hasattr(value, "get_secret_value"):
         raise TypeError(f"{type(value).__name__} is a secret; pass secrets to handlers through deps")
     if isinstance(value, bytes | bytearray | memoryview):
         raise TypeError("bytes are not JSON; encode them as text or keep them in an artifact")
     if isinstance(value, BaseModel):
+        check_model(value, most)
         # Python mode, so that secrets and NaN inside the model still come through here.
         return value.model_dump(by_alias=True, round_trip=True, serialize_as_any=True)
     if isinstance(value, Mapping):
@@ -122,6 +123,10 @@ def _as_json(value: object, depth: int, most: int) -> bytes:
     return encoded
 
 
+def _too_large(capacity: Capacity) -> str:
+    return f"it takes more than the limit of {capacity.value_bytes:,} bytes {raised_by('value_bytes')}"
+
+
 def encode(value: object, label: str, capacity: Capacity, key: str | None = None) -> bytes:
     """Encode one value, or raise `InvalidPayload` naming `label` and `key`."""
     try:
@@ -132,7 +137,7 @@ def encode(value: object, label: str, capacity: Capacity, key: str | None = None
             return encoded
         cause = f"it takes {len(encoded):,} bytes and the limit is {capacity.value_bytes:,} {raised_by('value_bytes')}"
     except OverflowError:
-        cause = f"it takes more than the limit of {capacity.value_bytes:,} bytes {raised_by('value_bytes')}"
+        cause = _too_large(capacity)
     except RecursionError:
         cause = f"it nests more than {capacity.depth} deep {raised_by('depth')}"
     except UnicodeError:
@@ -149,7 +154,10 @@ def encode_mapping(value: object, label: str, capacity: Capacity) -> Encoded:
         if value is None:
             return {}
         if is_model(type(value)):
-            value = _plain(value)
+            try:
+                value = _plain(value, capacity.value_bytes)
+            except OverflowError:
+                raise InvalidPayload(f"Cannot store {label}: {_too_large(capacity)}.") from None
         if not isinstance(value, Mapping):
             kind = type(value).__name__
             raise InvalidPayload(f"Cannot store {label}: it must be a mapping, a model or None, not {kind}.")
