@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from queuety_async import BudgetExceeded, Queuety, WorkflowFailed, handler
+from queuety_async import BudgetExceeded, Queuety, WorkflowCancelled, WorkflowFailed, handler
 
 
 async def budget(q, run):
@@ -422,3 +422,27 @@ async def test_spans_and_metrics_carry_real_charges(database):
     (scope,) = metrics.get_metrics_data().resource_metrics[0].scope_metrics
     (cost,) = [metric for metric in scope.metrics if "cost" in metric.name]
     assert sum(point.value for point in cost.data.data_points) == 9
+
+
+@pytest.mark.parametrize("limit", ["max_cost_units", "max_tree_cost_units"])
+@pytest.mark.parametrize("role", ["compensate_with", "on_cancel"])
+async def test_cleanup_runs_whatever_it_declares_but_cannot_reserve_past_a_cap(q, limit, role):
+    @handler(cost_units=4)
+    async def step(state):
+        pass
+
+    @handler(cost_units=1000)
+    async def runaway(state, ctx):
+        for _ in range(10):
+            async with ctx.reserve(3):
+                await ctx.charge(3)
+
+    builder = getattr(q.workflow("w").then(step), role)(runaway).wait_for_signal("never")
+    run = await q.dispatch(getattr(builder, limit)(12))
+    await q.wait_for_status(run, "waiting_for_signal")
+    await q.cancel_workflow(run)
+    with pytest.raises(WorkflowCancelled):
+        await q.result(run, timeout=30)
+    info = await q.workflow_status(run)
+    assert info.budget["cost_units"] == 10
+    assert [each.type for each in info.cleanup_failures] == ["BudgetExceeded"]

@@ -54,7 +54,7 @@ def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> boo
     run, task = _claimed(tx, claim)
     if task.id in run.revoked:
         raise ClaimLost(f"This attempt at workflow {claim.run} was cancelled.")
-    verdict = bool(run.outcome) or budgets.fits(tx, run, task, units, enclosing + stuck)
+    verdict = budgets.fits(tx, run, task, units, enclosing + stuck)
     if verdict:
         budgets.stop_waiting(tx, run, task, stuck)
     if verdict is True:
