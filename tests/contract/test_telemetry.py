@@ -169,9 +169,10 @@ async def test_metrics_count_runs_steps_cost_time_and_waits(q, seen):
     await finish(q, done)
     await finish(q, failed, fail=True)
     await q.cancel_workflow(cancelled)
+    assert seen.total("queuety.run.waiting") == 1
     runs = {tuple(sorted(point.attributes.values())): point.value for point in seen.points("queuety.runs")}
     assert runs == {("completed", "w"): 1, ("completed", "held"): 1, ("failed", "held"): 1, ("cancelled", "held"): 1}
-    assert [seen.total(f"queuety.{name}") for name in ("steps", "cost_units", "run.waiting")] == [5, 8, 1]
+    assert [seen.total(f"queuety.{name}") for name in ("steps", "cost_units")] == [5, 8]
     assert seen.total("queuety.step.duration", "count") == seen.total("queuety.queue.delay", "count") == 5
     assert 0 <= seen.total("queuety.queue.delay", "sum") < 3600
     assert not any("queuety.workflow.id" in point.attributes for point in seen.points())

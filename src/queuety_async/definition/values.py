@@ -130,7 +130,7 @@ def _too_large(capacity: Capacity) -> str:
 def encode(value: object, label: str, capacity: Capacity, key: str | None = None) -> bytes:
     """Encode one value, or raise `InvalidPayload` naming `label` and `key`."""
     try:
-        if type(value) is int:
+        if type(value) is int and value.bit_length() < 1000:  # The parser has a limit on digits.
             return b"%d" % value
         encoded = _as_json(value, capacity.depth, capacity.value_bytes)
         if len(encoded) <= capacity.value_bytes:
