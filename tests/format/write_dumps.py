@@ -10,6 +10,7 @@ import os
 import socket
 import sqlite3
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from support.postgres import Cluster
 
 
 async def fill(database):
-    socket.gethostname = lambda: "host"
+    socket.gethostname, sys.tracebacklimit = lambda: "host", 0  # Nothing of this machine goes into the dump.
     q = MemoryQueuety(database, deps={"writing": True}, now=flows.WRITTEN_AT, lease=0.5)
     await q.start()
     ids = {name: await q.dispatch(*run, idempotency_key=name) for name, run in flows.RUNS.items()}
@@ -57,7 +58,9 @@ def main():
             dump.writelines(f"{statement}\n" for statement in connection.iterdump())
     with Cluster() as cluster, open(here / f"{FORMAT}.postgres.sql", "x") as dump:
         write(url := cluster.new_database())
-        text = subprocess.check_output(["pg_dump", "--inserts", "--no-owner", "--no-privileges", url], text=True)
+        # Without its heartbeat, the worker is dead whatever the clock of the machine that restores the dump.
+        options = ["--inserts", "--no-owner", "--no-privileges", "--exclude-table-data=queuety_heartbeats"]
+        text = subprocess.check_output(["pg_dump", *options, url], text=True)
         dump.writelines(line for line in text.splitlines(keepends=True) if line.strip() and line[0] not in "-\\")
 
 
