@@ -55,7 +55,7 @@ class Engine:
         self.worker = uuid.uuid4().hex[:12]
         self.random = random.Random()
         self.reader = Loader(store.read)
-        self.cache = Cache(store)
+        self.cache = Cache(store, worker=settings.worker)
         self.writer = Writer(store, self.cache, self)
         self.writer_task: asyncio.Task[None] | None = None
         self.telemetry = Telemetry(settings)
@@ -122,6 +122,7 @@ class Engine:
             self.waiters.fail_all(
                 lambda: NotRunning("The runtime stopped. The run is stored and goes on at the next start.")
             )
+            self.cache.runs.clear()  # A stopped runtime may live on in its owner.
             await asyncio.wait([self.loop.create_task(self.store.close())], timeout=_CLOSING)
             if not self._ready.done():
                 self._ready.set_exception(failure or NotRunning("The runtime was cancelled while starting."))

@@ -25,8 +25,9 @@ _MOST_RECORDS = 4096
 
 
 class Cache:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, worker: bool = False) -> None:
         self._store = store
+        self._worker = worker
         self._loader = Loader(store.fetch)
         self.runs: OrderedDict[int, Run] = OrderedDict()
         self.records: dict[str, Record] = {}
@@ -70,7 +71,9 @@ class Cache:
             self._loader.remember(definition)
         runs, sizes = self.runs, self._sizes
         for run_id, run in tx.runs.items():
-            if run.finished and not run.parent and len(runs) > _ROOMY and run_id not in in_use:
+            # A run that is new in a client is about to be moved by some worker.
+            done_with = not run.parent if run.finished else not self._worker and run.version == 1
+            if done_with and len(runs) > _ROOMY and run_id not in in_use:
                 # Under load, dropping these while they are young spares the garbage collector most of its work.
                 runs.pop(run_id, None)
                 self._bytes -= sizes.pop(run_id, 0)
