@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import runpy
 import threading
+import time
 from datetime import UTC, date, datetime
 from unittest.mock import AsyncMock
 
@@ -390,3 +391,14 @@ async def test_context_works_from_a_handlers_own_event_loop_and_can_be_mocked(q)
     assert (await ended(q, spend)).budget["cost_units"] == 6
     await pay(stand_in := AsyncMock(spec=Context))
     stand_in.charge.assert_awaited_once_with(5)
+
+
+async def test_handler_is_not_blamed_for_a_loop_that_many_short_ones_hold_up(database, caplog):
+    @handler
+    async def brief(state):
+        time.sleep(0.002)
+
+    async with Queuety(database, concurrency=600) as q:
+        for run_id in await q.dispatch_many(brief, [{}] * 600):
+            await q.result(run_id)
+    assert "is blocking" not in caplog.text

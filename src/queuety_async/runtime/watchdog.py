@@ -25,6 +25,10 @@ class Watchdog:
     def stop(self) -> None:
         self._stop.set()
 
+    def _still_running(self, task: object) -> bool:
+        """A loop that is late because of many short handlers is not the fault of the one that happens to be on."""
+        return not self._answered.wait(self._patience / 4) and asyncio.current_task(self._engine.loop) is task
+
     def _watch(self) -> None:
         engine = self._engine
         with contextlib.suppress(RuntimeError):  # The loop was closed without a `stop`.
@@ -38,7 +42,8 @@ class Watchdog:
                     task = asyncio.current_task(engine.loop)
                     if task is not engine.writer_task:
                         engine.store.stalled()
-                    if not warned and task and (attempt := engine.executor.coroutines.get(task)):
+                    attempt = engine.executor.coroutines.get(task) if task and not warned else None
+                    if attempt and self._still_running(task):
                         warned = True
                         log.warning(
                             "Step %r of workflow %d is blocking the event loop. Await its I/O, or make "
