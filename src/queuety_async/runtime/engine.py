@@ -203,17 +203,18 @@ class Engine:
     def publish(self, tx: Tx, changes: Changes) -> None:
         executor, waiters, telemetry = self.executor, self.waiters, self.telemetry
         self.tallies.committed(tx)
-        for run, task in tx.claims:
-            executor.start(run, task)
         for run_id, run in tx.runs.items():
             if run_id in tx.deleted:
                 continue
-            executor.reconcile(run, run_id)
+            if run_id in executor.by_run:
+                executor.reconcile(run, run_id)
             if run_id in waiters.by_run:
                 waiters.show(run, run_id)
             if telemetry.enabled:
                 telemetry.committed(run)
             run.events = []
+        for run, task in tx.claims:
+            executor.start(run, task)
         for run_id in tx.absent | tx.deleted:
             executor.reconcile(None, run_id)
             if run_id in waiters.by_run:

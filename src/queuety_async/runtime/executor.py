@@ -55,7 +55,7 @@ class Executor:
     def start(self, run: Run, task: Task) -> None:
         claim = Claim(run.id, task.id, task.starts)
         position = None
-        if task.id not in run.claimed:  # Revoked in the very commit that claimed it.
+        if revoked := task.id not in run.claimed:  # In the very commit that claimed it.
             arguments: tuple[bytes, ...] = ()
         elif task.role == "undo":
             arguments, position = (), cleanup.state_position(run, task)
@@ -71,7 +71,10 @@ class Executor:
         attempt = Attempt(
             self._engine, claim, run, task, call, task.attempt, run.state, arguments, memos, position, solo
         )
+        if revoked:
+            attempt.interrupt("revoked")
         self.by_run.setdefault(run.id, {})[claim] = attempt
+        self.versions[run.id] = run.version
         self.busy += 1
         if solo:
             self._solo = attempt
@@ -138,13 +141,15 @@ class Executor:
             attempt.holds_slot = True
             self.busy += 1
 
-    @contextlib.asynccontextmanager
-    async def slot_lent(self) -> AsyncIterator[None]:
-        """Free the calling handler's slot while it waits for something that may need one."""
+    def slot_lent(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Free the calling handler's slot, if any, while it waits for something that may need one."""
         attempt = CURRENT.get()
         if attempt is None or attempt.engine is not self._engine or attempt.report:
-            yield
-            return
+            return contextlib.nullcontext()
+        return self._lending(attempt)
+
+    @contextlib.asynccontextmanager
+    async def _lending(self, attempt: Attempt) -> AsyncIterator[None]:
         attempt.lenders += 1
         self._free_slot(attempt)
         self._engine.writer.kick()
