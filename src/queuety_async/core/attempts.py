@@ -114,7 +114,6 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     if run.fan or run.ready or outcome != "ok":
         tx.then(tasks.offer, run)
     if outcome == "ok":
-        run.calls.pop(task.id, None)
         if task.role in CLEANUP_ROLES:
             run.data.drop(tasks.memo_space(task))
             cleanup.done(tx, run, task, None)
@@ -145,7 +144,6 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     elif task.role in CLEANUP_ROLES:
         cleanup.done(tx, run, task, error)
     else:
-        run.calls.pop(task.id, None)
         cleanup.note_begun(run)
         if error[0] == "BudgetExceeded":
             raise Failure(run, error[0], error[1])

@@ -52,6 +52,8 @@ class Task:
     breach: str | None = None
     limits: list[tuple[str, int]] | None = None
     """The shared limits it occupies, with its weight in each."""
+    call: Call | None = field(default=None, init=False)
+    """Not stored. See `tasks.call_of`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -167,7 +169,6 @@ class Run:
     snapshot_at: int = 0
     streak: float = 0.0
     """When it last got a slot by waiting its turn."""
-    calls: dict[int, Call] = field(default_factory=dict)
     items: list[Any] | None = None
     """The current fan-out's items, decoded once."""
     trail: Trail | None = None
@@ -246,11 +247,10 @@ class Run:
         self.stored_head = head
         self.stored_lanes = self.lanes()
         self.events = []
-        self.calls = {}
 
 
 def _names(model: type) -> list[str]:
-    return [each.name for each in fields(model)]
+    return [each.name for each in fields(model) if each.init]
 
 
 _SCALARS = _names(Run)[_names(Run).index("outcome") : _names(Run).index("cost")]

@@ -20,11 +20,10 @@ _FUNDS_RECHECK = 0.1
 
 
 def call_of(run: Run, task: Task) -> Call:
-    call = run.calls.get(task.id)
-    if call is None:
+    if task.call is None:
         step = task.role not in CLEANUP_ROLES and run.definition.steps[task.step]
-        call = KINDS[step.kind].call(step, task) if step else cleanup.call(run, task)
-    return call
+        task.call = KINDS[step.kind].call(step, task) if step else cleanup.call(run, task)
+    return task.call
 
 
 def queue_of(run: Run, call: Call) -> str:
@@ -36,7 +35,7 @@ def queue_of(run: Run, call: Call) -> str:
 def add(tx: Tx, run: Run, role: Role, call: Call, index: int = 0) -> Task:
     run.task_count += 1
     task = Task(run.task_count, role, run.step, run.visit, index)
-    run.calls[task.id] = call
+    task.call = call
     make_ready(tx, run, task)
     return task
 
@@ -112,7 +111,7 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
         run.streak = tx.now
     if run.definition.form == "named_job" and call.handler in REGISTRY:
         run.definition = REGISTRY[call.handler].job
-        run.calls = {}
+        task.call = None
         call = call_of(run, task)
         task.lane = ""
     queue = queue_of(run, call)
@@ -158,7 +157,7 @@ def revoke_all(tx: Tx, run: Run) -> None:
     for task in run.claimed.values():
         release_funds(tx, run, task)
     run.revoked.update(run.claimed)
-    for held in (run.claimed, run.ready, run.idle, run.calls):
+    for held in (run.claimed, run.ready, run.idle):
         held.clear()
 
 

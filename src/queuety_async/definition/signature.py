@@ -79,7 +79,8 @@ class Signature:
         self, state: Mapping[str, bytes], extra: Sequence[bytes], context: object
     ) -> tuple[list[Any], dict[str, Any]]:
         """The arguments of one call. Raises pydantic's `ValidationError` if a value does not fit its model."""
-        arguments: list[Any] = [State(state), *map(decode, extra)][: self._accepted]
+        arguments: list[Any] = [State(state), *map(decode, extra)] if extra else [State(state)]
+        del arguments[self._accepted :]
         for position, (adapter, keys) in self._models.items():
             if position == 0:
                 read = state if keys is None else {key: state[key] for key in keys if key in state}
