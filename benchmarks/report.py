@@ -87,7 +87,9 @@ def markdown(results: dict) -> str:
         seen = {m["durability"] for m in measurements if m["system"] == name and "durability" in m}
         checked = f" Checked: {'; '.join(sorted(seen))}." if seen else ""
         lines.append(f"- {SYSTEMS[name].title}: {SYSTEMS[name].settings}{checked}")
-    for m in measurements:
+    # One remark for each system and workload, however often it was repeated, with a failure winning.
+    latest = {(m["system"], m["store"], m["workload"]): m for m in sorted(measurements, key=lambda m: "error" in m)}
+    for m in latest.values():
         if remark := m.get("error") or m.get("shortfall") or m.get("note"):
             mark = "† " if m.get("shortfall") else ""
             asked = f" of {options['backlog']:,}" if m["workload"] == "backlog" else ""
