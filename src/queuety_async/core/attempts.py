@@ -128,7 +128,7 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
         event[-1] = cost
         result.totals = (run.transitions, run.cost.spent)
         if task.role == "branch":
-            event[2], run.data.ops = event[2] + run.data.ops, []  # So that the timeline finds its output.
+            event[2], run.data.ops = [*event[2], *run.data.ops], []  # So that the timeline finds its output.
     elif outcome == "parked":
         signals.park(tx, run, task, result.output)
     elif error is None:

@@ -150,9 +150,10 @@ class Tx:
 
     def log(self, run: Run, kind: str, *fields: Any) -> list[Any]:
         """Journal an event (see `events.FIELDS`), together with the data changed since the last one."""
-        data = run.data
-        event = [kind, self.now, data.ops, *fields]
-        data.ops = []
+        ops = run.data.ops or ()
+        if ops:
+            run.data.ops = []
+        event = [kind, self.now, ops, *fields]
         run.events.append(event)
         self.changes += 1
         return event

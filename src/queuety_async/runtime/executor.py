@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from queuety_async.core import attempts, cleanup, tasks
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _LAST_WORDS = 1.0
 """Seconds that handlers cancelled by `stop` get for their `finally` blocks."""
+_NO_MEMOS: Mapping[str, bytes] = MappingProxyType({})
 
 
 class Executor:
@@ -65,7 +67,7 @@ class Executor:
             step = run.definition.steps[task.step]
             arguments = KINDS[step.kind].arguments(run, step, task)
         data = run.data
-        memos = dict(data.space(tasks.memo_space(task))) if len(data.spaces) > 1 else {}
+        memos = dict(data.space(tasks.memo_space(task))) if len(data.spaces) > 1 else _NO_MEMOS
         solo = task.crashes >= tasks.CRASHES_BEFORE_SOLO
         call = tasks.call_of(run, task)
         attempt = Attempt(

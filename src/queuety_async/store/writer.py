@@ -182,10 +182,10 @@ class Writer:
             log.warning("The database is available again.")
             self.fault = None
         journal.confirm(tx, changes)
-        batch, self._batch = self._batch, []
-        for command in batch:
+        for command in self._batch:
             if command.on_done:
                 command.on_done(command)
+        self._batch = []  # Freed before the next handlers are made, which spares the garbage collector a pass.
         self._host.publish(tx, changes)
         self._cache.committed(tx, changes, self._host.runs_in_use())
 
