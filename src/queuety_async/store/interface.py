@@ -62,7 +62,8 @@ class Store(ABC):
     async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
         """For each `(lane, highest rank, most rows)`, its first rows as `(lane, rank, run)`.
 
-        Called after `lock`. The runs are locked too, and those that others have locked may be skipped.
+        Called after `lock`. The runs are locked too, and those that others have locked may be skipped. The lane
+        of a shared limit ends at such a run instead, or those behind it would take its turn.
         """
 
     @abstractmethod

@@ -31,7 +31,7 @@ _LONGEST_GAP = 0.032
 """Seconds between hints. The gap widens while this process keeps committing and no other does."""
 _POLL = 0.06
 _WATCH = 0.02
-"""Seconds between looks at the open transactions of callers."""
+"""Seconds between looks at the open transactions of callers, or at a run that another has locked."""
 _WHILE_LISTENING = 2.0
 """Seconds between reads of the counter that only show whether the listening connection still works."""
 _AFTER_FAULT = 0.25
@@ -72,6 +72,10 @@ class News:
         if not self._transactions:
             self._wake.set()
         self._transactions.add(transaction)
+
+    def expect(self) -> None:
+        """Look again shortly: a lock that is let go without a commit sends no hint."""
+        asyncio.get_running_loop().call_later(_WATCH, self._heard)
 
     async def flush(self) -> None:
         """Send the last hint and end."""

@@ -12,6 +12,7 @@ from typing import Any, Final
 import asyncpg
 
 from queuety_async.core.journal import Changes
+from queuety_async.core.lanes import LIMITED
 from queuety_async.errors import IncompatibleDatabase, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import DEFINITION_TRUST
 from queuety_async.store.interface import PATIENCE, Conflict, Row, Store
@@ -19,13 +20,15 @@ from queuety_async.store.postgres import address, dialect, heartbeat, setup, wri
 from queuety_async.store.postgres.connection import DRIVER_ERRORS, Connection, Lost, Pool, Refused, Silent, sort_error
 from queuety_async.store.postgres.news import News
 
-DUE: Final = """
+DUE: Final = f"""
     SELECT found.* FROM unnest($1::text[], $2::text::int8[], $3::text::int8[]) wanted(lane, rank, most), LATERAL (
-        SELECT l.lane, l.rank, l.run FROM (
+        SELECT l.lane, l.rank, l.run, r.id IS NULL FROM (
             SELECT * FROM queuety_lanes WHERE lane = wanted.lane AND rank <= wanted.rank ORDER BY rank, run OFFSET 0
-        ) l, LATERAL (SELECT FROM queuety_runs WHERE id = l.run FOR UPDATE SKIP LOCKED) r
+        ) l LEFT JOIN LATERAL (SELECT id FROM queuety_runs WHERE id = l.run FOR UPDATE SKIP LOCKED) r ON true
+        WHERE r.id IS NOT NULL OR left(l.lane, 1) = '{LIMITED}'
         LIMIT wanted.most
     ) found"""
+"""The last column marks a run that another has locked. Those are listed only in the lanes of shared limits."""
 _NEW_IDS = "SELECT nextval('queuety_ids') FROM generate_series(1, $1::int)"
 _FORGET_WRITER = "DELETE FROM queuety_writers WHERE id = $1 AND fenced = 0"
 _FORGET_THE_LONG_GONE = """
@@ -109,7 +112,15 @@ class PostgresStore(Store):
 
     async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
         lanes, ranks, counts = zip(*wanted, strict=True)
-        return await self.fetch(DUE, lanes, dialect.numbers(ranks), dialect.numbers(counts))
+        rows, blocked = [], set()
+        for lane, rank, run, locked in await self.fetch(DUE, lanes, dialect.numbers(ranks), dialect.numbers(counts)):
+            if locked:
+                blocked.add(lane)
+            elif lane not in blocked:
+                rows.append((lane, rank, run))
+        if blocked:
+            self._news.expect()
+        return rows
 
     async def new_ids(self, count: int) -> Sequence[int]:
         return [row[0] for row in await self.fetch(_NEW_IDS, count)]
