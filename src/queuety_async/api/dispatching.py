@@ -14,7 +14,6 @@ from queuety_async.core.dispatch import dispatch as create_runs
 from queuety_async.core.tx import Tx
 from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.values import raised_by
-from queuety_async.runtime.attempt import CURRENT
 from queuety_async.store import borrowed
 
 T = TypeVar("T")
@@ -76,8 +75,8 @@ class Dispatching(Api):
     ) -> list[int]:
         """Commit the orders under one dispatch span."""
         engine = self._engine
-        attempt = CURRENT.get()
-        parent = attempt.run if attempt and attempt.engine is engine and not attempt.report else None
+        attempt = engine.executor.caller()
+        parent = attempt.run if attempt else None
         parent_id = parent.id if parent else None
         with engine.telemetry.dispatching(orders[0].definition) as (trace, span):
             for order in orders:

@@ -60,8 +60,8 @@ class Inspecting(Api):
         concurrency limit: without a timeout, a wait that can never be served for want of it raises `NonRetryable`.
         """
         seconds = optional_seconds(timeout, "timeout")
-        caller = CURRENT.get()
-        if caller and caller.engine is self._engine and caller.claim.run == workflow_id and not caller.report:
+        caller = self._engine.executor.caller()
+        if caller and caller.claim.run == workflow_id:
             raise ValueError(f"A handler of workflow {workflow_id} cannot wait for its own run: that would never end.")
         return decode_mapping(await self._until(run_id(workflow_id), _final_state, seconds, for_end=True))
 

@@ -37,7 +37,6 @@ from queuety_async.errors import (
     StoreUnavailable,
     WorkflowNotFound,
 )
-from queuety_async.runtime.attempt import CURRENT
 
 _REFUSALS = {error.__name__: error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
 _VERDICT_MARGIN = 60.0
@@ -118,7 +117,7 @@ class Machines(Dispatching, Inspecting, Steering):
         """
         engine, checked = self._engine, run_id(machine_id)
         settings, seconds = engine.settings, check(SECONDS, timeout, "timeout")
-        if (attempt := CURRENT.get()) and attempt.engine is engine and attempt.run.id == checked and not attempt.report:
+        if (attempt := engine.executor.caller()) and attempt.run.id == checked:
             raise EventRejected("A machine's own handler cannot wait for it. Return {'_event': name} from the action.")
         sent = machines.Event(
             check(NAME, event, "event"),

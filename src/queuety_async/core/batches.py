@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from queuety_async.core import dependencies, dispatch
 from queuety_async.core.dispatch import Order
 from queuety_async.core.steps import batch
-from queuety_async.core.tx import Failure, Missing, Tx
+from queuety_async.core.tx import Missing, Tx, refusing
 
 
 def _admit(tx: Tx, orders: Sequence[Order], parent_id: int | None, key: str | None) -> int | None:
@@ -20,11 +20,9 @@ def _admit(tx: Tx, orders: Sequence[Order], parent_id: int | None, key: str | No
     tx.need([parent_id] if parent_id else ())
     if len(tx.ids) < len(orders):
         raise Missing(ids=len(orders))
-    try:
+    with refusing():
         for order in orders:
             dispatch.prepare(tx, order)
-    except Failure as failure:
-        raise failure.refusal() from None
     return None
 
 

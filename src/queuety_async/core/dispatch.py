@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from queuety_async.core import budgets, flow, state
 from queuety_async.core.run import Ledger, Origin, Run
-from queuety_async.core.tx import Failure, Missing, Tx
+from queuety_async.core.tx import Missing, Tx, refusing
 from queuety_async.definition.models import Definition
 from queuety_async.definition.values import Encoded
 
@@ -83,10 +83,8 @@ def dispatch(tx: Tx, orders: Sequence[Order], parent_id: int | None = None) -> l
     if keys or names or len(tx.ids) < len(orders):
         raise Missing(runs=[parent_id] if parent_id else (), records=names, keys=keys, ids=len(orders))
     parent = tx.find(parent_id) if parent_id else None
-    try:
+    with refusing():
         prepared = [None if _existing(tx, order.origin) else prepare(tx, order, parent) for order in orders]
-    except Failure as failure:
-        raise failure.refusal() from None
     ids, new_runs, new_ids = [], [], []
     for order, run in zip(orders, prepared, strict=True):
         origin = order.origin

@@ -10,7 +10,7 @@ from queuety_async.core.data import STATE, Data
 from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Origin, Run
 from queuety_async.core.steps import machine, repeat, start
-from queuety_async.core.tx import Failure, Tx
+from queuety_async.core.tx import Tx, refusing
 from queuety_async.definition.values import Encoded
 from queuety_async.errors import WorkflowFinished
 
@@ -56,11 +56,9 @@ def rewind(tx: Tx, run_id: int, step: int, past: Data) -> None:
     if run.compensated:
         done = "cancelled" if run.outcome == "cancelled" else "compensated"
         raise WorkflowFinished(f"Workflow {run_id} was {done}, so it cannot be rewound. Fork it instead.")
-    try:
+    with refusing():
         # On a stand-in, so that a limit lowered since then refuses the call instead of failing the run.
         state.weigh(tx, Run(0, run.definition, Origin(), None, tx.now, limits=run.limits), past.spaces[STATE])
-    except Failure as failure:
-        raise failure.refusal() from None
     dependencies.abandon(tx, run)
     control.reopen(tx, run)
     state.replace(tx, run, past.spaces[STATE])
@@ -76,10 +74,8 @@ def begin_at(outset: Outset, tx: Tx, orders: Sequence[Order], parent_id: int | N
     (order,) = orders
     parent = tx.find(parent_id) if parent_id else None
     tx.need(order.origin.caps or ())
-    try:
+    with refusing():
         run = dispatch.prepare(tx, order, parent)
-    except Failure as failure:
-        raise failure.refusal() from None
     ids = tx.new_ids(1)
     _set_spaces(run, outset.spaces)
     if outset.acted:

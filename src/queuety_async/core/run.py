@@ -192,10 +192,6 @@ class Run:
     def queue(self) -> str:
         return self.origin.queue or self.definition.queue
 
-    @property
-    def cost_units(self) -> int:
-        return self.cost.spent
-
     def lanes(self) -> dict[str, int]:
         """The rank this run should have in each lane."""
         rows = {}

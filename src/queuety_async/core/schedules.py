@@ -14,7 +14,7 @@ from queuety_async.core import dispatch, traces
 from queuety_async.core.records import Record
 from queuety_async.core.run import Origin
 from queuety_async.core.ticks import Cron, Interval
-from queuety_async.core.tx import Failure, Missing, Tx
+from queuety_async.core.tx import Failure, Missing, Tx, refusing
 from queuety_async.definition.models import Definition
 from queuety_async.definition.values import storable
 
@@ -83,10 +83,8 @@ def _write(record: Record, plan: Plan, place: Place) -> None:
 def add(tx: Tx, name: str, plan: Plan) -> None:
     """Command: create or replace a schedule. It keeps its next tick unless its timing changes."""
     record = tx.record(PREFIX + name)
-    try:
+    with refusing():
         dispatch.prepare(tx, plan.order(tx.now))
-    except Failure as failure:
-        raise failure.refusal() from None
     old, place = read(record) if record.value else (None, Place(0, 0))
     if old is None or (old.cron, old.every, old.timezone) != (plan.cron, plan.every, plan.timezone):
         place.start = max(tx.now, place.last_at or 0)

@@ -11,7 +11,7 @@ from queuety_async.core.kinds import current
 from queuety_async.core.run import Run, Task, Wait
 from queuety_async.core.state import Merge
 from queuety_async.core.steps import wait_signals
-from queuety_async.core.tx import Failure, Tx
+from queuety_async.core.tx import Failure, Tx, refusing
 from queuety_async.definition.steps import ForEach
 from queuety_async.definition.values import Encoded, decode, join, raised_by
 from queuety_async.errors import InvalidPayload, NotWaiting, WorkflowFinished
@@ -70,7 +70,7 @@ def _receptive(tx: Tx, run: Run, awaited: bool) -> None:
 
 def weigh_for_caller(tx: Tx, run: Run, output: Encoded, jump: str | None = None) -> Merge:
     """Like `flow.weigh`, but a breach is the caller's error, and the run keeps waiting."""
-    try:
+    with refusing():
         merge = flow.weigh(tx, run, output)
         index = flow.successor(run, jump)
         following = run.definition.steps[index : index + 1]
@@ -78,8 +78,6 @@ def weigh_for_caller(tx: Tx, run: Run, output: Encoded, jump: str | None = None)
             key = following[0].items_key
             items = None if key in merge[1] else decode(output.get(key) or run.state.get(key, b"null"))
             budgets.check_items(run, len(items) if isinstance(items, list) else 0)
-    except Failure as failure:
-        raise failure.refusal() from None
     return merge
 
 

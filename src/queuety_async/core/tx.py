@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Concatenate, ParamSpec, TypeAlias
@@ -40,9 +41,14 @@ class Failure(Exception):
         self.kind = kind
         self.message = message
 
-    def refusal(self) -> Exception:
-        """The same cause as an error for the caller whose request would have failed the run."""
-        return (BudgetExceeded if self.kind == "BudgetExceeded" else InvalidPayload)(self.message)
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Turn what would fail a run into an error for the caller whose request it was."""
+    try:
+        yield
+    except Failure as failure:
+        raise (BudgetExceeded if failure.kind == "BudgetExceeded" else InvalidPayload)(failure.message) from None
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Collection
 
 from queuety_async.core.deadlocks import note_awaited
 from queuety_async.errors import NonRetryable, QueuetyError
-from queuety_async.runtime.attempt import CURRENT, Attempt
+from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.engine import Engine
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 1.0
@@ -63,8 +63,8 @@ class Waits:
 @contextlib.asynccontextmanager
 async def unless_stuck(engine: Engine, run_ids: Collection[int]) -> AsyncIterator[None]:
     """Around an unbounded wait for these runs. Raises `NonRetryable` if they need the calling handler's place."""
-    attempt = CURRENT.get()
-    if attempt is None or attempt.engine is not engine or not run_ids or attempt.claim.run in run_ids:
+    attempt = engine.executor.caller()
+    if attempt is None or not run_ids or attempt.claim.run in run_ids:
         yield
         return
     waits = attempt.waits = attempt.waits or Waits(attempt)

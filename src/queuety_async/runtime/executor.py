@@ -51,6 +51,11 @@ class Executor:
         """Whether a handler here has a claim on the run that stood when last seen."""
         return any(not attempt.interrupted for attempt in self.by_run.get(run_id, {}).values())
 
+    def caller(self) -> Attempt | None:
+        """The attempt whose handler is calling, if it runs here and has not ended."""
+        attempt = CURRENT.get()
+        return attempt if attempt and attempt.engine is self._engine and not attempt.report else None
+
     def attempts(self) -> Iterator[Attempt]:
         return (attempt for running in [*self.by_run.values()] for attempt in [*running.values()])
 
@@ -145,10 +150,8 @@ class Executor:
 
     def slot_lent(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Free the calling handler's slot, if any, while it waits for something that may need one."""
-        attempt = CURRENT.get()
-        if attempt is None or attempt.engine is not self._engine or attempt.report:
-            return contextlib.nullcontext()
-        return self._lending(attempt)
+        attempt = self.caller()
+        return self._lending(attempt) if attempt else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
     async def _lending(self, attempt: Attempt) -> AsyncIterator[None]:

@@ -13,7 +13,7 @@ from queuety_async.core import budgets, cleanup, flow, signals, state, tasks, ti
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import Kind, current
 from queuety_async.core.run import Role, Run, Task
-from queuety_async.core.tx import Failure, Tx
+from queuety_async.core.tx import Failure, Tx, refusing
 from queuety_async.definition.steps import Call, MachineState
 from queuety_async.definition.values import Encoded, decode, public, split
 from queuety_async.errors import EventRejected
@@ -78,10 +78,8 @@ def send(tx: Tx, run_id: int, event: Event) -> bool | None:
     step: MachineState = current(run)[1]
     if event.name not in accepted_events(step):
         raise EventRejected(_unaccepted(step, event.name))
-    try:
+    with refusing():
         return _try_edges(tx, run, step, event, 0)
-    except Failure as failure:
-        raise failure.refusal() from None
 
 
 def withdraw(tx: Tx, run_id: int, ticket: str) -> list[str]:
