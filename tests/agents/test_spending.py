@@ -446,3 +446,88 @@ async def test_cleanup_runs_whatever_it_declares_but_cannot_reserve_past_a_cap(q
     info = await q.workflow_status(run)
     assert info.budget["cost_units"] == 10
     assert [each.type for each in info.cleanup_failures] == ["BudgetExceeded"]
+
+
+async def test_no_free_step_starts_once_a_cap_is_passed(database):
+    @handler
+    async def spend(ctx):
+        await ctx.charge(30)
+
+    agent = Queuety.workflow("agent").then(spend, cost_units=0)
+    team = (
+        Queuety.workflow("team").max_tree_cost_units(100).start_agents("tasks", agent).wait_for_agents(mode="settled")
+    )
+    async with Queuety(database, concurrency=1) as q:
+        run = await q.dispatch(team, {"tasks": [*range(20)]})
+        await q.result(run, timeout=30)
+        retried = (await q.list_workflows("failed"))[0].workflow_id
+        await q.retry_workflow(retried)
+        assert (await failure(q, retried)).type == "BudgetExceeded"
+        assert (await budget(q, run))["tree_cost_units"] == 120
+
+
+async def test_reservation_is_waited_for_again_once_its_holders_child_was_served(q):
+    brief_open, brief_over, child_done, let_go = (asyncio.Event() for _ in range(4))
+
+    @handler
+    async def brief(ctx):
+        async with ctx.reserve(20):
+            brief_open.set()
+            await brief_over.wait()
+
+    async def reserve_and_then(ctx, units, event):
+        async def enter():
+            async with ctx.reserve(units):
+                pass
+
+        async def refused():
+            await let_it_be_refused(ctx)
+            event.set()
+
+        await asyncio.gather(enter(), refused())
+
+    @handler
+    async def child(ctx):
+        await reserve_and_then(ctx, 30, brief_over)
+
+    @handler
+    async def holder(ctx):
+        await brief_open.wait()
+        async with ctx.reserve(60):
+            await q.result(await q.dispatch(child))
+            child_done.set()
+            await let_go.wait()
+
+    @handler
+    async def sibling(ctx):
+        await child_done.wait()
+        await reserve_and_then(ctx, 50, let_go)
+
+    @handler
+    async def root():
+        return [await q.dispatch(each) for each in (brief, holder, sibling)]
+
+    for run in (await q.result(await q.dispatch(root, limits={"max_tree_cost_units": 100})))["result"]:
+        assert (await q.wait_for_status(run, timeout=30)).error is None
+
+
+@pytest.mark.parametrize(("declared", "reserved"), [(60, 0), (1, 60)])
+async def test_run_that_needs_the_funds_of_a_sibling_awaiting_it_is_refused(q, declared, reserved):
+    @handler(cost_units=60)
+    async def research():
+        pass
+
+    @handler(cost_units=declared)
+    async def write(state, ctx):
+        async with ctx.reserve(reserved):
+            await q.signal(state["other"], "go")
+            await q.wait_for_status(state["other"])
+
+    @handler
+    async def root():
+        other = await q.dispatch(Queuety.workflow("research").wait_for_signal("go").then(research))
+        return [other, await q.dispatch(write, {"other": other})]
+
+    other, writer = (await q.result(await q.dispatch(root, limits={"max_tree_cost_units": 100})))["result"]
+    assert (await failure(q, other)).type == "BudgetExceeded"
+    await q.result(writer, timeout=30)

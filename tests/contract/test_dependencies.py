@@ -270,3 +270,21 @@ async def test_planner_goes_on_with_a_quorum_of_its_agents(q):
     await finish(q, a)
     info = await reaches(q, run_id, "completed")
     assert (info.state["summary"], info.budget["cost_units"]) == (["a", "c"], 6)
+
+
+async def test_children_inherit_a_collected_key_once_the_parent_has_rewritten_it(q):
+    seen = []
+
+    @handler
+    async def write(state):
+        seen.append(state.get("draft"))
+        return {"draft": "by a child"}
+
+    @handler
+    async def edit(state):
+        lap = state.get("lap", 0) + 1
+        return {"draft": f"edit {lap}", "lap": lap}
+
+    started = W.start_workflows("t", flow("writer").then(write), name="start", group_key="g")
+    await run(q, started.wait_for_workflow_group("g").then(edit).repeat_until("start", "lap", 3), {"t": [1]})
+    assert seen == [None, "edit 1", "edit 2"]

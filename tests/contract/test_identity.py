@@ -187,3 +187,9 @@ async def test_renamed_handler_strands_no_run_once_it_has_the_alias(database, st
 
     async with q:
         assert await q.result(run_id, timeout=PATIENCE) == {"attempt": 1}
+
+
+async def test_dispatch_many_refuses_a_key_that_would_drop_payloads(q):
+    with pytest.raises(ValueError, match="only the first payload"):
+        await q.dispatch_many(Queuety.workflow("keyed").wait_for_signal("go").idempotency_key("k"), [{}, {}])
+    assert await q.list_workflows() == []

@@ -272,3 +272,43 @@ async def test_batch_refuses_a_rewind_and_a_fork(q):
     for call in (q.rewind_workflow(batch, 0), q.fork_workflow(batch)):
         with pytest.raises(InvalidTransition, match="is a batch"):
             await call
+
+
+RACE = (
+    Queuety.workflow("race")
+    .start_agents("t", Queuety.workflow("runner").wait_for_signal("go"), name="start")
+    .wait_for_agents(mode="any", cancel_remaining=True, name="wait")
+)
+
+
+async def runners(q):
+    return sorted(info.status for info in await q.list_workflows(name="runner"))
+
+
+async def test_rewind_cancels_the_remaining_runs_only_if_it_forgets_them(q):
+    run = await q.dispatch(RACE, {"t": [1]})
+    await q.rewind_workflow(run, "wait")
+    assert await runners(q) == ["waiting_for_signal"]
+    await q.rewind_workflow(run, "start")
+    assert await runners(q) == ["cancelled", "waiting_for_signal"]
+
+
+async def test_fork_cancels_its_own_remaining_runs_and_none_of_the_originals(q):
+    run = await q.dispatch(RACE, {"t": [1]})
+    await q.cancel_workflow(await q.fork_workflow(run))
+    assert await runners(q) == ["waiting_for_signal"]
+    await q.cancel_workflow(await q.fork_workflow(run, at_step="start"))
+    assert await runners(q) == ["cancelled", "waiting_for_signal"]
+
+
+async def test_fork_made_in_a_capped_handler_is_under_both_caps(q):
+    root = Queuety.workflow("root").max_tree_cost_units(10).start_workflows("t", THREE)
+    (original,) = (await q.result(await q.dispatch(root, {"t": [1]})))["started_workflow_ids"]
+    await q.result(original)
+
+    @handler
+    async def fork():
+        return await q.fork_workflow(original, at_step="a")
+
+    copy = (await q.result(await q.dispatch(fork, limits={"max_tree_cost_units": 100})))["result"]
+    assert "is 10," in (await q.wait_for_status(copy)).error.message

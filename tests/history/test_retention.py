@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-from queuety_async import NonRetryable, Queuety, WorkflowNotFound, handler
+from queuety_async import NonRetryable, Queuety, WorkflowFinished, WorkflowNotFound, handler
 from queuety_async.testing import MemoryQueuety
 
 
@@ -236,3 +236,32 @@ async def test_backup_on_postgres_names_pg_dump(q, tmp_path):
     with pytest.raises(ValueError, match="pg_dump"):
         await q.backup(tmp_path / "copy.db")
     assert not os.listdir(tmp_path)
+
+
+async def test_run_whose_tree_cap_was_purged_cannot_spend_again(database):
+    async with MemoryQueuety(database) as q:
+        child = Queuety.workflow("child").delay(100).then(work, cost_units=20)
+        root = await q.dispatch(q.workflow("root").max_tree_cost_units(10).start_workflows("t", child), {"t": [1]})
+        await q.advance(100)
+        assert await q.purge(50) == 1
+        (failed,) = await stored(q)
+        for call in (q.retry_workflow, q.fork_workflow, lambda run: q.rewind_workflow(run, 0)):
+            with pytest.raises(WorkflowFinished, match=f"workflow {root}, whose tree cap"):
+                await call(failed)
+
+
+@pytest.mark.parametrize("purges", ["at once", "one by one"])
+async def test_cascade_reaches_a_live_descendant_across_purged_runs(database, purges):
+    flow = GATE
+    for _ in range(5):
+        flow = Queuety.workflow("link").delay(10).start_workflows("t", flow, inherit_state=["t"])
+    async with MemoryQueuety(database) as q:
+        root = await q.dispatch(flow.wait_for_approval(), {"t": [1]})
+        for _ in range(5):
+            await q.advance(10)
+            if purges == "one by one":
+                await q.purge(0)
+        await q.purge(0)
+        _, _, leaf = sorted(await stored(q))
+        await q.cancel_workflow(root, cascade=True)
+        assert (await q.workflow_status(leaf)).status == "cancelled"

@@ -213,3 +213,20 @@ async def test_missing_httpx_names_the_install(q, subscriber, monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
     with pytest.raises(MissingExtra, match=r"queuety-async\[webhooks\]"):
         await q.webhooks.add("ops", subscriber.url)
+
+
+async def test_message_has_the_cost_of_the_last_step(q, subscriber):
+    await q.webhooks.add("ops", subscriber.url, secret=SECRET)
+    await q.dispatch(Queuety.workflow("paid").then(work, cost_units=5).then(work, cost_units=2))
+    assert (await subscriber.message())["data"]["budget"]["cost_units"] == 7
+
+
+async def test_delivery_runs_where_workers_serve_only_the_handlers_queue(database, subscriber):
+    @handler(queue="gpu")
+    async def render():
+        pass
+
+    async with Queuety(database, queues=["gpu"]) as q:
+        await q.webhooks.add("ops", subscriber.url, secret=SECRET)
+        await q.dispatch(Queuety.workflow("render").then(render))
+        assert (await subscriber.message())["type"] == "workflow.completed"

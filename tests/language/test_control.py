@@ -453,3 +453,23 @@ async def test_compensations_get_back_values_that_grew_shrank_came_and_went(q):
     await q.wait_for_status(run, "waiting_for_signal")
     await cancel(q, run)
     assert log == left[::-1]
+
+
+@pytest.mark.parametrize("cascade", [True, False])
+async def test_cancelled_handler_starts_no_child_behind_a_cascade(q, cascade):
+    held = Held()
+
+    async def spawn():
+        try:
+            await held.handler()
+        finally:
+            await q.dispatch(Queuety.workflow("late").wait_for_signal("go"))
+
+    async def hook():
+        await q.dispatch(Queuety.workflow("notice").wait_for_signal("go"))
+
+    run = await q.dispatch(W.then(step(spawn)).on_cancel(step(hook)))
+    await held.started.wait()
+    await cancel(q, run, cascade=cascade)
+    assert len(await q.list_workflows(name="late")) == (0 if cascade else 1)
+    assert len(await q.list_workflows(name="notice")) == 1

@@ -207,7 +207,7 @@ async def test_a_deadline_covers_running_waiting_and_paused_runs(q):
     assert {(await failure(q, run)).type for run in runs} == {"DeadlineExceeded"}
     assert log == ["late"] * 5
     assert held.cancelled.is_set()
-    assert (await q.list_workflows(name="parked"))[1].status == "cancelled"
+    assert (await q.list_workflows(name="parked"))[1].status == "failed"
 
 
 async def test_a_deadline_leaves_a_run_that_has_ended_alone(q):

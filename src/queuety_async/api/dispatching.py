@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, Unpack
 
 from queuety_async.api.base import Api, also_on_class
 from queuety_async.api.orders import Target, make_order
+from queuety_async.core.control import unless_cascaded
 from queuety_async.core.dispatch import Order
 from queuety_async.core.dispatch import dispatch as create_runs
 from queuety_async.core.tx import Tx
@@ -53,6 +55,11 @@ class Dispatching(Api):
         """Start one run for each payload in one commit, all or none, and return the ids in order."""
         settings = self._engine.settings
         orders = await self._orders(payloads, lambda payload: make_order(settings, target, payload, options))
+        if len(orders) > 1 and orders[0].origin.key is not None:
+            raise ValueError(
+                "This builder has an idempotency key, so only the first payload would run. "
+                "Remove the key, or call dispatch with a key for each payload."
+            )
         return await self._place(orders, connection) if orders else []
 
     async def _orders(self, sources: Iterable[T], make: Callable[[T], Order]) -> list[Order]:
@@ -78,6 +85,8 @@ class Dispatching(Api):
         attempt = engine.executor.caller()
         parent = attempt.run if attempt else None
         parent_id = parent.id if parent else None
+        if attempt:
+            command = functools.partial(unless_cascaded, command, attempt.claim.task)
         with engine.telemetry.dispatching(orders[0].definition) as (trace, span):
             for order in orders:
                 order.origin.trace = parent.origin.trace if parent and not span.is_recording() else trace

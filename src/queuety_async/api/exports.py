@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Final, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -49,16 +49,6 @@ def export(run: Run, timeline: Sequence[TimelineEvent]) -> dict[str, Any]:
         "acted": acted(run.data),
         "timeline": [event.model_dump(mode="json") for event in timeline],
     }
-
-
-def _parts(value: object) -> Iterator[BaseModel]:
-    """Every model in a definition: itself, its steps and calls, and those of the workflows it starts."""
-    if isinstance(value, BaseModel):
-        yield value
-        value = tuple(getattr(value, name) for name in type(value).model_fields)
-    if isinstance(value, tuple):
-        for member in value:
-            yield from _parts(member)
 
 
 def _check_shape(definition: Definition) -> None:
@@ -107,7 +97,7 @@ class Export(BaseModel):
             raise ValueError(f"current_step is {self.current_step}, and there are {len(self.definition.steps)} steps")
         if unknown := self.laps.keys() - {step.name for step in self.definition.steps}:
             raise ValueError(f"laps names {min(unknown)!r}, which is no step")
-        for part in _parts(self.definition):
+        for part in self.definition.parts:
             if isinstance(part, Definition):
                 _check_shape(part)
             elif isinstance(part, Call) and part.handler == webhooks.HANDLER:
@@ -115,7 +105,7 @@ class Export(BaseModel):
         return self
 
     def require_handlers(self, known: Collection[str]) -> None:
-        named = {part.handler for part in _parts(self.definition) if isinstance(part, Call)}
+        named = {part.handler for part in self.definition.parts if isinstance(part, Call)}
         if unknown := sorted(named.difference(known)):
             raise _refusal(
                 f"no live worker has the handlers {', '.join(map(repr, unknown[:10]))}; start one that imports them"

@@ -40,7 +40,7 @@ class WebhookInfo(BaseModel):
     workflows: Annotated[list[Name], Field(min_length=1)] | None
     """The names of the workflows it hears of; `None` is all."""
     queue: Name | None
-    """Where its deliveries run; `None` is the queue of the run they are about."""
+    """Where its deliveries run; `None` is a queue of the run they are about."""
     max_attempts: Count
     backoff: Delays
     timeout: Period

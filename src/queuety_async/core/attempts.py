@@ -145,6 +145,8 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
         cleanup.done(tx, run, task, error)
     else:
         cleanup.note_begun(run)
+        if error[0] == "WaitTimeout":
+            signals.forget_timeout(run, task)
         if error[0] == "BudgetExceeded":
             raise Failure(run, error[0], error[1])
         kind, step = current(run)

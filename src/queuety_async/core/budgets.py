@@ -7,11 +7,13 @@ pinned: it cannot come back first, so nobody waits for it, and waiters cannot de
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from operator import itemgetter
 
-from queuety_async.core.run import Ledger, Run, Task
+from queuety_async.core.run import Ledger, Origin, Run, Task
 from queuety_async.core.state import reported_bytes
 from queuety_async.core.tx import Failure, Tx
+from queuety_async.errors import WorkflowFinished
 
 TREE_LIMIT = "max_tree_cost_units"
 
@@ -53,6 +55,15 @@ def ledgers(tx: Tx, run: Run) -> list[tuple[Ledger, Run, str]]:
         if (owner := tx.find(cap)) and owner.tree:
             found.append((owner.tree, owner, TREE_LIMIT))
     return found
+
+
+def require_caps(tx: Tx, origin: Origin, action: str) -> None:
+    """Refuse to let a run spend again once a cap over it has been purged, and its count with it."""
+    if gone := [cap for cap in origin.caps or () if not tx.find(cap)]:
+        raise WorkflowFinished(
+            f"This run cannot be {action}: workflow {gone[0]}, whose tree cap covered it, was purged. "
+            "Dispatch a new run."
+        )
 
 
 def post(tx: Tx, run: Run, spent: int = 0, held: int = 0, reserved: int = 0, pinned: int = 0) -> None:
@@ -104,26 +115,57 @@ def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool |
 
     `enclosing` is what the reservations around this and the task's other waiting requests still hold.
     """
-    if not units or not is_limited(run) or not _shortfall(tx, run, units, counting="all"):
+    # Work that declares no cost can still charge, so it does not start either once a limit is passed.
+    if not is_limited(run) or not _shortfall(tx, run, units, counting="all" if units else None):
         return True
     if reason := _shortfall(tx, run, units):
         return reason
-    ancestors = []
-    ancestor: Run | None = run
-    top = min(run.origin.caps or [run.id])
-    while ancestor and ancestor.parent and ancestor.id != top:
-        if ancestor := tx.find(ancestor.parent):
-            ancestors.append(ancestor)
-    for ancestor in ancestors:
-        for holder in ancestor.claimed.values():
-            _pin(tx, ancestor, holder, holder.held + holder.reserved)
+    for ancestor, holder in _holders_above(tx, run):
+        _pin(tx, ancestor, holder, holder.held + holder.reserved)
+        task.pinning = True
     _pin(tx, run, task, max(task.pinned, task.held + min(enclosing, task.reserved)))
     return _shortfall(tx, run, units, counting="pinned") or False
 
 
-def stop_waiting(tx: Tx, run: Run, task: Task, stuck: int) -> None:
-    """A request has its verdict, so only what is `stuck` behind the task's other waiting requests stays pinned."""
+def _holders_above(tx: Tx, run: Run) -> list[tuple[Run, Task]]:
+    """The running tasks of the ancestors that share a cap with the run."""
+    holders = []
+    ancestor: Run | None = run
+    top = min(run.origin.caps or [run.id])
+    while ancestor and ancestor.parent and ancestor.id != top:
+        if ancestor := tx.find(ancestor.parent):
+            holders += [(ancestor, task) for task in ancestor.claimed.values()]
+    return holders
+
+
+def pin_for_awaited(tx: Tx, run: Run, task: Task, awaited: Sequence[int]) -> None:
+    """The handler waits for these runs, so they must not wait for its funds.
+
+    Its declared cost is as good as spent. Its reservations are pinned only for runs that share a cap with it and,
+    not being its descendants, would not pin them themselves.
+    """
+    caps = {*(run.origin.caps or ()), run.id}
+    others = awaited if task.reserved and is_limited(run) else ()
+    tx.need(others)
+    exposed = any(
+        caps.intersection([other.id, *(other.origin.caps or ())]) and (run, task) not in _holders_above(tx, other)
+        for other in filter(None, map(tx.find, others))
+    )
+    _pin(tx, run, task, task.held + task.reserved * exposed)
+
+
+def stop_waiting(tx: Tx, run: Run, task: Task, stuck: int = 0) -> None:
+    """A request is over, so only what is `stuck` behind the task's other waiting requests stays pinned."""
     _pin(tx, run, task, min(task.pinned, task.held + stuck))
+    if task.pinning:
+        task.pinning = False
+        tx.then(_unpin_above, run)
+
+
+def _unpin_above(tx: Tx, run: Run) -> None:
+    """Requests that still wait pin what they need again, each time they ask."""
+    for ancestor, holder in _holders_above(tx, run):
+        _pin(tx, ancestor, holder, min(holder.pinned, holder.held))
 
 
 def unreserve(tx: Tx, run: Run, task: Task, units: int) -> None:
@@ -134,6 +176,8 @@ def unreserve(tx: Tx, run: Run, task: Task, units: int) -> None:
 
 def release(tx: Tx, run: Run, task: Task) -> int:
     """Give back the task's hold. Returns what it left reserved, which may have been used and so is spent."""
+    if task.pinning:
+        stop_waiting(tx, run, task)
     forfeited = task.reserved
     post(tx, run, forfeited, -task.held, -forfeited, -task.pinned)
     task.held = task.reserved = task.pinned = 0

@@ -21,6 +21,8 @@ A nested run that undoes itself is listed as step, visit and its id.
 HOOKS: Final = "hooks"
 """The hooks still to run, by their index in `_hooks`."""
 FAILURES: Final = "cleanup_failures"
+UNDONE: Final = "undone"
+"""Present once compensations or `on_cancel` have been set to undo steps of the run's own."""
 _BEGUN: Final = SCRATCH + "begun"
 
 
@@ -85,10 +87,12 @@ def pending(run: Run) -> int:
 
 def start(tx: Tx, run: Run) -> None:
     if run.outcome == "cancelled" or run.definition.compensate_on_failure:
-        if _BEGUN in run.data.spaces:
+        if begun := _BEGUN in run.data.spaces:
             run.data.drop(_BEGUN)
             _push(run)
-        elif run.nested and not run.compensated:
+        if UNDO in run.data.spaces or (run.definition.on_cancel and run.transitions):
+            run.data.put(UNDONE, "", b"1")
+        if run.nested and not run.compensated and not begun:
             _push(run, run.nested)
         run.compensated = True
     occasions = {run.outcome}

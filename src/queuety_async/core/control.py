@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from pydantic_core import from_json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final
 
 from queuety_async.core import budgets, cleanup, dispatch, flow, tasks, waits
+from queuety_async.core.data import SCRATCH
 from queuety_async.core.run import Ledger, Run
 from queuety_async.core.tx import Tx
-from queuety_async.errors import InvalidTransition, WorkflowFinished
+from queuety_async.errors import ClaimLost, InvalidTransition, WorkflowFinished
+
+CALLED_OFF: Final = SCRATCH + "called_off"
+"""Present if the run's nested run was cancelled only because this one was."""
+_CASCADED: Final = "cascaded"
 
 
 def observe(tx: Tx, run_id: int) -> Run | None:
@@ -48,9 +52,25 @@ def cancel_quietly(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> Non
         return
     if not run.outcome or (run.outcome == "failed" and even_failed):
         flow.end(tx, run, "cancelled")
-    for ids in run.data.space(dispatch.CHILDREN).values() if cascade else ():
-        for child in from_json(ids):
+    if cascade:
+        if run.revoked:
+            run.data.put(_CASCADED, "", b"1")
+        for child in dispatch.offspring(run):
             tx.then(cancel_quietly, child, True, True)
+
+
+def unless_cascaded(
+    command: Callable[[Tx, Sequence[dispatch.Order], int | None], list[int]],
+    task_id: int,
+    tx: Tx,
+    orders: Sequence[dispatch.Order],
+    parent_id: int | None,
+) -> list[int]:
+    """Command: dispatch for a handler, unless a cascade has cancelled it and would miss these children."""
+    parent = tx.find(parent_id) if parent_id else None
+    if parent and _CASCADED in parent.data.spaces and task_id not in parent.claimed:
+        raise ClaimLost(f"Workflow {parent.id} was cancelled with its descendants, so it can start no more.")
+    return command(tx, orders, parent_id)
 
 
 def pause(tx: Tx, run_id: int) -> None:
@@ -117,15 +137,32 @@ def retry(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
     if run.outcome != "failed":
         error = WorkflowFinished if run.outcome else InvalidTransition
         raise error(f"Workflow {run_id} is {run.status}; only a failed run can be retried.")
+    budgets.require_caps(tx, run.origin, "retried")
     _change_limits(tx, run, limits)
     reopen(tx, run)
     tx.log(run, "retried", run.step)
     flow.proceed(tx, run)
 
 
+def take_up_again(tx: Tx, run: Run, *, even_cancelled: bool) -> bool:
+    """Retry a run along with the one it works for, unless its work was undone. Returns whether it did."""
+    called_off = run.outcome == "cancelled" and even_cancelled
+    if not (run.outcome == "failed" or called_off) or cleanup.UNDONE in run.data.spaces:
+        return False
+    if run.compensated:
+        run.data.drop(cleanup.UNDO)  # At most it lists the nested run in hand, which goes on too or starts anew.
+    if called_off and run.nested:
+        run.data.put(CALLED_OFF, "", b"1")
+    run.outcome, run.compensated = "failed", False
+    retry(tx, run.id, {})
+    return True
+
+
 def reopen(tx: Tx, run: Run) -> None:
     """Stop whatever the run is doing and clear its ending. The caller says where it goes on."""
     flow.halt(tx, run, "interrupted")
+    for task in run.revoked.values():
+        task.superseded = True
     flow.revive(tx, run)
     run.data.drop(cleanup.HOOKS)
     run.outcome = run.error = None

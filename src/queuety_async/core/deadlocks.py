@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic_core import from_json, to_json
 
-from queuety_async.core import attempts, cycles, dependencies, lanes, limits
+from queuety_async.core import attempts, budgets, cycles, dependencies, lanes, limits
 from queuety_async.core.attempts import Claim
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.run import Run, Task
@@ -23,6 +23,8 @@ def note_awaited(tx: Tx, claim: Claim, awaited: Sequence[int]) -> str | None:
     if not found:
         return None
     run, task = found
+    if task.id in run.claimed:
+        budgets.pin_for_awaited(tx, run, task, awaited)
     stuck_at = None
     if awaited:
         run.data.put(_space(task), "", to_json(awaited))

@@ -9,7 +9,7 @@ from typing import Any, Final
 from pydantic_core import from_json, to_json
 
 from queuety_async.core import cleanup, control, cycles, flow, waits
-from queuety_async.core.data import SCRATCH
+from queuety_async.core.data import SCRATCH, STATE, Data
 from queuety_async.core.kinds import KINDS
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Failure, Tx
@@ -19,6 +19,8 @@ WATCHERS: Final = "watchers"
 """The token of each waiter's wait, by the waiter's id."""
 GROUPS: Final = "groups"
 """The ids in each started group."""
+COPIED: Final = "copied"
+"""Present in a fork or a replay. The runs older than it belong to the original, so it never cancels them."""
 TARGETS: Final = SCRATCH + "targets"
 OUTCOMES: Final = SCRATCH + "outcomes"
 """For each awaited run that has finished, when and how."""
@@ -40,12 +42,15 @@ def outcomes(run: Run) -> dict[int, tuple[float, str]]:
 
 
 def _note(run: Run, wait: Wait, target_id: int, target: Run | None) -> None:
-    """Count a target's outcome. One that failed and was retried may report again."""
+    """Count a target's outcome, or take it back if the target has been given something to do again."""
     key = str(target_id)
     if previous := run.data.get(OUTCOMES, key):
         completed = from_json(previous)[1] == "completed"
         wait.succeeded -= completed
         wait.failed -= not completed
+    if target and not target.finished:
+        run.data.pop(OUTCOMES, key)
+        return
     outcome = target.outcome if target else "unknown"
     wait.succeeded += outcome == "completed"
     wait.failed += outcome != "completed"
@@ -77,16 +82,16 @@ def watch(tx: Tx, run: Run, ids: Sequence[int], mode: str, quorum: int | None = 
 
 
 def announce(tx: Tx, run: Run) -> None:
-    """Tell every waiter that the run has finished."""
+    """Tell every waiter that the run has finished, or is no longer finished."""
     for waiter_id, token in run.data.space(WATCHERS).items():
         tx.then(_hear, int(waiter_id), from_json(token), run)
 
 
 def _hear(tx: Tx, waiter_id: int, token: str, target: Run) -> None:
     waiter = tx.find(waiter_id)
-    if waiter is None or not target.finished:
+    if waiter is None:
         return
-    if waiter.outcome:
+    if waiter.outcome and target.finished:
         tx.then(cleanup.advance, waiter)
     for wait in waiter.waits:
         if wait.token == token:
@@ -141,16 +146,33 @@ def wait_before_start(tx: Tx, run: Run) -> None:
 
 def cancel_remaining(tx: Tx, run: Run) -> None:
     for target in open_targets(run):
-        tx.then(control.cancel_quietly, target, False, False)
+        if target > run.id or COPIED not in run.data.spaces:
+            tx.then(control.cancel_quietly, target, False, False)
 
 
-def abandon(tx: Tx, run: Run) -> None:
-    """The run is ending without completing: stop the runs that exist only for its current step."""
-    if run.nested:
-        undoing = run.outcome == "cancelled" or run.definition.compensate_on_failure
+def _fail_nested(tx: Tx, nested_id: int, message: str) -> None:
+    if nested := tx.find(nested_id):
+        flow.fail(tx, nested, "DependencyFailed", message)
+
+
+def _needed_in(past: Data | None, run: Run, step: WaitForRuns) -> bool:
+    """Whether the run, once rewound to `past`, still knows the runs that this step waits for."""
+    if past is None or isinstance(step.workflows, tuple):
+        return past is not None
+    place = (STATE, step.workflows) if step.workflows else (GROUPS, step.group_key or "")
+    return run.data.get(*place) == past.get(*place)
+
+
+def abandon(tx: Tx, run: Run, past: Data | None = None) -> None:
+    """The run is ending without completing, or going back to `past`: stop the runs that only its step needs."""
+    undoing = run.outcome == "cancelled" or run.definition.compensate_on_failure
+    if run.nested and not undoing and past is None and run.error:
+        # Failed, not cancelled, so that it keeps its work for a retry as its parent does.
+        tx.then(_fail_nested, run.nested, f"Workflow {run.id}, in which it is nested, failed with {run.error[0]}.")
+    elif run.nested:
         tx.then(control.cancel_quietly, run.nested, False, undoing)
-    steps = run.definition.steps[run.step : run.step + 1]
+    step = next(iter(run.definition.steps[run.step :]), None)
     begun = flow.AFTER not in run.data.spaces  # Until then, its targets are the runs it was to start after.
-    if begun and steps and isinstance(steps[0], WaitForRuns) and steps[0].cancel_remaining:
+    if begun and isinstance(step, WaitForRuns) and step.cancel_remaining and not _needed_in(past, run, step):
         cancel_remaining(tx, run)
     KINDS[run.definition.steps[0].kind].abandon(tx, run)

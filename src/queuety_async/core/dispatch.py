@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from queuety_async.core import budgets, flow, state
 from queuety_async.core.run import Ledger, Origin, Run
@@ -17,6 +17,8 @@ from queuety_async.definition.values import Encoded
 
 CHILDREN: Final = "children"
 """Lists of the ids of the runs this one started."""
+ADOPTED: Final = "adopted"
+"""The ids, as keys, of the descendants whose own parents were purged."""
 
 
 @dataclass(slots=True)
@@ -31,6 +33,12 @@ class Order:
     after: Sequence[int] = ()
 
 
+def offspring(run: Run) -> list[int]:
+    """The nearest descendants, some of which may have been purged."""
+    started = [child for ids in run.data.space(CHILDREN).values() for child in from_json(ids)]
+    return [*started, *map(int, run.data.space(ADOPTED))]
+
+
 def child_order(parent: Run, definition: Definition, payload: Encoded) -> Order:
     return Order(definition, payload, Origin(definition.priority, trace=parent.origin.trace))
 
@@ -39,7 +47,8 @@ def prepare(tx: Tx, order: Order, parent: Run | None = None) -> Run:
     """Build a run without an id, or raise `Failure` if its payload is too large. Changes nothing."""
     definition, origin = order.definition, order.origin
     if parent and (parent.tree or parent.origin.caps):
-        origin = dataclasses.replace(origin, caps=[*(parent.origin.caps or ()), *([parent.id] if parent.tree else ())])
+        caps = {*(origin.caps or ()), *(parent.origin.caps or ()), *([parent.id] if parent.tree else ())}
+        origin = dataclasses.replace(origin, caps=sorted(caps))
     run = Run(0, definition, origin, parent.id if parent else None, tx.now)
     limits = definition.limits.given
     run.limits = {k: v for k, v in (limits | order.limits).items() if v is not None} if order.limits else limits

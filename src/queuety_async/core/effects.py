@@ -26,6 +26,14 @@ def _claimed(tx: Tx, claim: Claim) -> tuple[Run, Task]:
     return found
 
 
+def _may_store(tx: Tx, claim: Claim) -> tuple[Run, Task]:
+    """A cancelled attempt may still save its work, until a later one could have stored something of its own."""
+    run, task = _claimed(tx, claim)
+    if task.id in run.revoked and (task.superseded or task.visit != run.visit or run.outcome in (None, "completed")):
+        raise ClaimLost(f"This attempt at workflow {claim.run} was cancelled, and the run has gone on without it.")
+    return run, task
+
+
 def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | None:
     """Record spend, of which `drawn` was reserved. Returns the breach, if this passed a limit.
 
@@ -63,6 +71,11 @@ def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> boo
     return verdict
 
 
+def withdraw_request(tx: Tx, claim: Claim) -> None:
+    if found := attempts.find(tx, claim):
+        budgets.stop_waiting(tx, *found)
+
+
 def close_reservation(tx: Tx, claim: Claim, left: int, cut_short: bool) -> None:
     """What is left of a block that was cut short may have been used, so it counts as spent."""
     if (found := attempts.find(tx, claim)) and found[1].id in found[0].claimed:
@@ -84,10 +97,9 @@ def remaining(tx: Tx, claim: Claim) -> int | None:
 
 
 def memoise(tx: Tx, claim: Claim, key: str, value: bytes) -> None:
-    run, task = _claimed(tx, claim)
-    if task.id in run.claimed or task.visit == run.visit:
-        run.data.put(tasks.memo_space(task), key, value)
-        tx.log(run, "once", task.step, task.visit, tasks.branch_of(task), key)
+    run, task = _may_store(tx, claim)
+    run.data.put(tasks.memo_space(task), key, value)
+    tx.log(run, "once", task.step, task.visit, tasks.branch_of(task), key)
 
 
 def emit(tx: Tx, claim: Claim, chunks: Sequence[bytes]) -> None:
@@ -110,7 +122,7 @@ def first_chunk(memos: Mapping[str, bytes]) -> int:
 
 
 def put_artifact(tx: Tx, claim: Claim, key: str, kind: str, form: str, content: bytes, metadata: bytes) -> None:
-    run, task = _claimed(tx, claim)
+    run, task = _may_store(tx, claim)
     if len(content) > tx.capacity.value_bytes:
         raise InvalidPayload(
             f"Artifact {key!r} takes {len(content):,} bytes and the limit is {tx.capacity.value_bytes:,} "
@@ -121,5 +133,5 @@ def put_artifact(tx: Tx, claim: Claim, key: str, kind: str, form: str, content: 
 
 
 def progress(tx: Tx, claim: Claim, value: bytes) -> None:
-    if found := attempts.find(tx, claim):
+    if (found := attempts.find(tx, claim)) and found[1].id in found[0].claimed:
         found[0].data.put(PROGRESS, "", value)

@@ -8,7 +8,7 @@ from typing import Any, Final, Literal
 from queuety_async.core import budgets, cleanup, dependencies, state, tasks, waits, webhooks
 from queuety_async.core.kinds import KINDS
 from queuety_async.core.run import Run
-from queuety_async.core.steps import repeat
+from queuety_async.core.steps import repeat, start
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.values import Encoded, decode
 
@@ -97,6 +97,8 @@ def complete(tx: Tx, run: Run, merge: state.Merge, jump: str | None = None, *, u
     """Make one transition: everything about it commits together, before the next step begins."""
     if run.waits or run.fan or run.claimed or run.ready:
         halt(tx, run, "done")
+    if start.COLLECTED in run.data.spaces:
+        start.note_output(run, merge[0])
     state.apply(run, merge)
     run.transitions += 1
     if run.definition.steps[run.step].undo and undoable:
@@ -153,7 +155,7 @@ def finish(tx: Tx, run: Run) -> None:
         tx.then(_free_unique, run)
     dependencies.announce(tx, run)
     if tx.policy:
-        webhooks.notify(tx, run, str(run.outcome))
+        tx.then(webhooks.notify, run, str(run.outcome))  # Once the last step has been paid for.
 
 
 def revive(tx: Tx, run: Run) -> None:
@@ -162,6 +164,7 @@ def revive(tx: Tx, run: Run) -> None:
         run.finished = False
         run.ended_at = None
         count_in_trees(tx, run, 1)
+        dependencies.announce(tx, run)
         if run.origin.unique:
             tx.then(_take_unique, run)
 

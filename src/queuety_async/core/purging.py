@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from queuety_async.core import cleanup, dependencies
+from queuety_async.core import cleanup, dependencies, dispatch
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Tx
+
+_GUARDIAN = "guardian"
 
 
 def _expired(run: Run, cutoff: float) -> bool:
@@ -35,14 +37,36 @@ def _is_needed(tx: Tx, run: Run, cutoff: float) -> bool:
     return _is_needed(tx, parent, cutoff)
 
 
+def _guardian(run: Run) -> int | None:
+    """The run through which a cascading cancel reaches this one."""
+    return int(run.data.get(_GUARDIAN, "") or 0) or run.parent
+
+
+def _stored_guardian(tx: Tx, run: Run) -> Run | None:
+    return tx.find(guardian) if (guardian := _guardian(run)) else None
+
+
+def _hand_up(tx: Tx, run: Run) -> None:
+    """Keep the run's descendants within reach of its ancestors."""
+    if guardian := _stored_guardian(tx, run):
+        guardian.data.pop(dispatch.ADOPTED, str(run.id))
+        for child in filter(None, map(tx.find, dispatch.offspring(run))):
+            guardian.data.put(dispatch.ADOPTED, str(child.id), b"1")
+            child.data.put(_GUARDIAN, "", b"%d" % guardian.id)
+
+
 def purge(tx: Tx, run_ids: Sequence[int], cutoff: float) -> int:
     """Command: delete those of the runs that had finished by `cutoff` and that nothing needs. Returns how many."""
     tx.need(run_ids)
     found = [run for run in map(tx.find, run_ids) if run]
     expired = [run for run in found if _expired(run, cutoff) and not run.tree_live and not run.revoked]
     tx.need(holder for run in expired for holder in _holders(run))
-    unneeded = [run.id for run in expired if not _is_needed(tx, run, cutoff)]
-    tx.deleted.update(unneeded)
+    unneeded = [run for run in expired if not _is_needed(tx, run, cutoff)]
+    tx.need(guardian for run in unneeded if (guardian := _guardian(run)))
+    tx.need(child for run in unneeded if _stored_guardian(tx, run) for child in dispatch.offspring(run))
+    for run in unneeded:
+        _hand_up(tx, run)
+        tx.deleted.add(run.id)
     return len(unneeded)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from queuety_async.core import cleanup, control, dependencies, dispatch, effects, flow, state
+from queuety_async.core import budgets, cleanup, control, dependencies, dispatch, effects, flow, state
 from queuety_async.core.data import STATE, Data
 from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Origin, Run
@@ -59,7 +59,8 @@ def rewind(tx: Tx, run_id: int, step: int, past: Data) -> None:
     with refusing():
         # On a stand-in, so that a limit lowered since then refuses the call instead of failing the run.
         state.weigh(tx, Run(0, run.definition, Origin(), None, tx.now, limits=run.limits), past.spaces[STATE])
-    dependencies.abandon(tx, run)
+    budgets.require_caps(tx, run.origin, "rewound")
+    dependencies.abandon(tx, run, past)
     control.reopen(tx, run)
     state.replace(tx, run, past.spaces[STATE])
     # The runs it started stay its own, so what it knows about them is not rewound.
@@ -74,10 +75,11 @@ def begin_at(outset: Outset, tx: Tx, orders: Sequence[Order], parent_id: int | N
     (order,) = orders
     parent = tx.find(parent_id) if parent_id else None
     tx.need(order.origin.caps or ())
+    budgets.require_caps(tx, order.origin, "forked")
     with refusing():
         run = dispatch.prepare(tx, order, parent)
     ids = tx.new_ids(1)
-    _set_spaces(run, outset.spaces)
+    _set_spaces(run, {**outset.spaces, dependencies.COPIED: {"": b"1"}})
     if outset.acted:
         run.data.put(machine.VISIT, "acted", b"1")
     run.step, run.paused = outset.step, outset.paused

@@ -52,6 +52,10 @@ class Task:
     breach: str | None = None
     limits: list[tuple[str, int]] | None = None
     """The shared limits it occupies, with its weight in each."""
+    superseded: bool = False
+    """Revoked, in a run that has since been retried or rewound."""
+    pinning: bool = False
+    """It waits for funds, so what its run's ancestors hold is pinned."""
     call: Call | None = field(default=None, init=False)
     """Not stored. See `tasks.call_of`."""
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
+from pydantic_core import to_json
+
 from queuety_async.core import budgets, flow, tasks, timers, waits
 from queuety_async.core.data import INBOX, SCRATCH
 from queuety_async.core.kinds import current
@@ -21,6 +23,7 @@ REQUESTS: Final = SCRATCH + "requests"
 """What each handler that waits for a decision wants the decider to see, by the wait's token."""
 TIMED_OUT: Final = b"[]"
 """A handler's wait is memoised as `[data]`, or as this."""
+_LAST_TIMEOUTS: Final = SCRATCH + "timeouts"
 
 
 class Request(NamedTuple):
@@ -156,11 +159,21 @@ def park(tx: Tx, run: Run, task: Task, request: Request) -> None:
         resume_task(tx, run, wait, kept[1])
 
 
+def forget_timeout(run: Run, task: Task) -> None:
+    """The handler let its latest timeout through, so a retry waits again. Those that it dealt with stand."""
+    space = tasks.memo_space(task)
+    if key := run.data.get(_LAST_TIMEOUTS, space):
+        run.data.pop(space, decode(key))
+        run.data.pop(_LAST_TIMEOUTS, space)
+
+
 def resume_task(tx: Tx, run: Run, wait: Wait, data: bytes | None) -> None:
     """Memoise the answer, or the timeout if there is none, and let the handler start again."""
     task = next(task for task in run.idle if task.id == wait.task)
     run.idle.remove(task)
     run.data.put(tasks.memo_space(task), str(wait.key), TIMED_OUT if data is None else b"[%b]" % data)
+    if data is None:
+        run.data.put(_LAST_TIMEOUTS, tasks.memo_space(task), to_json(wait.key))
     run.data.pop(REQUESTS, wait.token)
     waits.close(tx, run, wait, "timeout" if data is None else "done")
     task.crashes = 0

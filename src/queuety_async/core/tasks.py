@@ -118,11 +118,14 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
     if not slots.serves(queue, call.handler) or (tx.policy and queue in tx.policy.get("paused", ())):
         return False
     cost = 0 if run.outcome else call.cost_units
-    if (run.limits or run.origin.caps) and (verdict := budgets.fits(tx, run, task, cost)) is not True:
-        if verdict:
+    if (run.limits or run.origin.caps) and not run.outcome:
+        if not (verdict := budgets.fits(tx, run, task, cost)):
+            run.wake_at = tx.now + _FUNDS_RECHECK
+            return False
+        if task.pinning:
+            budgets.stop_waiting(tx, run, task)
+        if verdict is not True:
             raise Failure(run, "BudgetExceeded", verdict)
-        run.wake_at = tx.now + _FUNDS_RECHECK
-        return False
     if (shared := limits.applying(tx, run, task, call, queue)) and not limits.admit(tx, run, task, shared):
         return False
     task.held = cost
@@ -154,7 +157,7 @@ def log_forfeit(tx: Tx, run: Run, task: Task, units: int) -> None:
 
 def revoke_all(tx: Tx, run: Run) -> None:
     """Drop the run's tasks. Those that are running stay on record until their workers let go of them."""
-    for task in run.claimed.values():
+    for task in (*run.claimed.values(), *run.ready):
         release_funds(tx, run, task)
     run.revoked.update(run.claimed)
     for held in (run.claimed, run.ready, run.idle):

@@ -73,6 +73,12 @@ def _message(tx: Tx, run: Run, event: str, wait: Wait | None) -> dict[str, Any]:
     return {"type": f"workflow.{event}", "timestamp": datetime.fromtimestamp(tx.now, UTC).isoformat(), "data": data}
 
 
+def _served_queue(run: Run) -> str:
+    """A queue that some worker must serve for the run to get anywhere, and the run's own if that is one."""
+    queues = {run.origin.queue or queue or run.queue for queue in run.definition.handler_queues}
+    return run.queue if run.queue in queues else min(queues, default=run.queue)
+
+
 def notify(tx: Tx, run: Run, event: str, wait: Wait | None = None) -> None:
     """`event` is completed, failed, cancelled or gate_opened."""
     if run.definition.name == HANDLER:
@@ -84,8 +90,7 @@ def notify(tx: Tx, run: Run, event: str, wait: Wait | None = None) -> None:
             job = _job(subscription["max_attempts"], delays, subscription["timeout"])
             message_id = f"msg_{tx.random.getrandbits(128):032x}"
             payload = split({"webhook": name, "id": message_id, "message": _message(tx, run, event, wait)})
-            # Some worker serves the run's own queue, which cannot be said of any other.
-            origin = Origin(trace=run.origin.trace, queue=subscription["queue"] or run.queue)
+            origin = Origin(trace=run.origin.trace, queue=subscription["queue"] or _served_queue(run))
             tx.then(_dispatch, dispatch.Order(job, payload, origin))
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import (
+    BaseModel,
     Field,
     StrictBool,
     field_validator,
@@ -81,6 +82,16 @@ AnyStep = Annotated[
 ]
 
 
+def _parts(value: object) -> Iterator[BaseModel]:
+    """Every model in a definition: itself, its steps and calls, and those of the workflows it starts."""
+    if isinstance(value, BaseModel):
+        yield value
+        value = tuple(getattr(value, name) for name in type(value).model_fields)
+    if isinstance(value, tuple):
+        for member in value:
+            yield from _parts(member)
+
+
 class Definition(Model):
     """A whole workflow. A run keeps the one it was dispatched with."""
 
@@ -136,6 +147,15 @@ class Definition(Model):
     def depth(self) -> int:
         """How many levels of child workflows it has."""
         return max((step.workflow.depth + 1 for step in self.steps if isinstance(step, Nested | Start)), default=0)
+
+    @cached_property
+    def handler_queues(self) -> set[str | None]:
+        """The queues that its handlers ask for. `None` stands for the run's own."""
+        return {part.queue for part in self.parts if isinstance(part, Call)}
+
+    @property
+    def parts(self) -> Iterator[BaseModel]:
+        return _parts(self)
 
     def step_name(self, index: int) -> str | None:
         return self.steps[index].name if index < len(self.steps) else None

@@ -107,6 +107,8 @@ class Spending:
         def withdraw(tx: Tx) -> None:
             if request.verdict is True:
                 effects.close_reservation(tx, claim, units, False)
+            else:
+                effects.withdraw_request(tx, claim)
 
         self._requests.add(request)
         try:

@@ -52,14 +52,6 @@ def _close_tally(run: Run, outcomes: Mapping[int, str | None]) -> Encoded:
     return split(progress(run))
 
 
-def _take_up_again(tx: Tx, job: Run) -> None:
-    # Nothing stands in the way of a job that was cancelled, unless it had compensations to run.
-    undone = job.compensated and any(step.undo for step in job.definition.steps)
-    if job.outcome in ("failed", "cancelled") and not undone:
-        job.outcome, job.compensated = "failed", False
-        control.retry(tx, job.id, {})
-
-
 def _call_off(tx: Tx, run: Run) -> None:
     if not run.outcome:
         return
@@ -87,7 +79,7 @@ class BatchKind(Kind[Batch], kind="batch"):
         run.data.drop(_TALLY)
         for job_id in ids:
             if (job := tx.find(job_id)) and job.parent == run.id:
-                _take_up_again(tx, job)
+                control.take_up_again(tx, job, even_cancelled=True)
         dependencies.watch(tx, run, ids, "settled" if step.allow_failures else "all")
 
     def poke(self, tx: Tx, run: Run, step: Batch, wait: Wait) -> None:

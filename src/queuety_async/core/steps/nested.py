@@ -11,6 +11,8 @@ from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Nested
 from queuety_async.definition.values import public
 
+_UNDO_RECHECK = 0.1
+
 
 def _order(run: Run, step: Nested) -> dispatch.Order:
     """Its steps are the parent's too, so what the parent's dispatch said about every step holds for them."""
@@ -25,9 +27,13 @@ class NestedKind(Kind[Nested], kind="nested"):
     def begin(self, tx: Tx, run: Run, step: Nested) -> None:
         budgets.check_transition(run)
         child = tx.find(run.nested) if run.nested else None
-        if child and child.outcome == "failed" and not child.compensated:
-            control.retry(tx, child.id, {})
-        elif child is None or child.outcome in ("failed", "cancelled"):
+        if child:
+            control.take_up_again(tx, child, even_cancelled=control.CALLED_OFF in run.data.spaces)
+        if child and child.compensated and not child.finished:
+            # A new one must not do what this one is still about to undo.
+            run.held_back, run.wake_at = True, tx.now + _UNDO_RECHECK
+            return
+        if child is None or child.outcome in ("failed", "cancelled"):
             ids = tx.new_ids(1)
             try:
                 child = dispatch.prepare(tx, _order(run, step), run)
@@ -35,6 +41,7 @@ class NestedKind(Kind[Nested], kind="nested"):
                 raise Failure(run, failure.kind, f"The nested workflow: {failure.message}") from None
             dispatch.launch(tx, [child], ids, run)
         run.nested = child.id
+        run.data.drop(control.CALLED_OFF)
         dependencies.watch(tx, run, [child.id], "all", timeout=step.timeout)
 
     def poke(self, tx: Tx, run: Run, step: Nested, wait: Wait) -> None:

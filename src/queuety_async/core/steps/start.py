@@ -10,13 +10,22 @@ from queuety_async.core import budgets, dependencies, dispatch, flow, state
 from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.models import Start
+from queuety_async.definition.models import Nested, Start
+from queuety_async.definition.steps import WaitForRuns
 from queuety_async.definition.values import Encoded, decode, public, raised_by, split
 
 STARTED: Final = "started:"
 """Prefix of the spaces, one for each start step, of the ranges of ids it started."""
 COLLECTED: Final = "collected"
 """For each state key that holds the results of awaited runs, the id of one of those runs."""
+
+
+def note_output(run: Run, output: Encoded) -> None:
+    """A value that the run's own step has replaced is no longer a collected one."""
+    if not isinstance(run.definition.steps[run.step], WaitForRuns | Nested):
+        for key, value in output.items():
+            if run.data.get(COLLECTED, key) and run.state.get(key) != value:
+                run.data.pop(COLLECTED, key)
 
 
 def _inherited(run: Run, step: Start) -> Encoded:

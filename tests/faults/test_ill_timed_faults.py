@@ -1,4 +1,4 @@
-"""Small cases of what the simulation found."""
+"""A refusal, an outage or a lost lock at the worst moment must cost the run nothing."""
 
 import pytest
 
