@@ -206,7 +206,7 @@ async def test_models_are_validated_on_the_way_in_and_stored_on_the_way_out(q):
 
     order = Order(placed=datetime(2030, 1, 2, tzinfo=UTC), lines=[Line(quantity=3)], customerId=9)
     state = await run(q, flow("w").then(receipt).for_each("lines", twice, "doubled"), order)
-    assert (state["year"], state["customer"], state["placed"]) == (2030, 9, "2030-01-02T00:00:00+00:00")
+    assert (state["year"], state["customer"], state["placed"]) == (2030, 9, "2030-01-02T00:00:00Z")
     assert state["doubled"]["results"][0]["output"] == {"quantity": 6}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import pickle
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,7 +13,8 @@ from pydantic import BaseModel
 _PICKLE_RATIO, _PICKLE_FRAME = 3, 16
 """A pickle takes at most this many times the bytes of JSON, and this many more."""
 _ROOM_FOR_MODELS = 2**20
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
+SAME_KEYS = "two of its keys are the same as JSON strings, as 1 and '1' are"
 
 
 class _Gauge:
@@ -40,6 +42,8 @@ class _Fields(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if value is tuple:  # Which the reductions below name.
             return NotImplemented
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return tuple, ([getattr(value, field.name, None) for field in dataclasses.fields(value)],)
         if not isinstance(value, BaseModel):
             return tuple, ()
         fields = type(value).__pydantic_fields__
@@ -56,9 +60,10 @@ def _stream(kind: type[pickle.Pickler], value: object, most: int) -> None:
     pickler.dump(value)
 
 
-def check_model(model: BaseModel, most: int) -> None:
+def check_model(model: object, most: int) -> None:
     """Raise `OverflowError` before dumping copies out what the fields repeat. Only roughly, as serializers may vary."""
-    if not model.__pydantic_extra__ and _SCALARS.issuperset(map(type, vars(model).values())):
+    is_closed = isinstance(model, BaseModel) and not model.__pydantic_extra__
+    if is_closed and SCALARS.issuperset(map(type, vars(model).values())):
         return
     with contextlib.suppress(ValueError, RecursionError):  # A cycle, which dumping names.
         _stream(_Fields, model, max(most, _ROOM_FOR_MODELS))
@@ -69,7 +74,7 @@ def check_built_in(value: object, most: int) -> None:
     if type(value) is str:
         if len(value) > most:
             raise OverflowError
-    elif type(value) not in _SCALARS:
+    elif type(value) not in SCALARS:
         _stream(_BuiltInsOnly, value, most)
 
 
@@ -92,12 +97,22 @@ def converted(value: object, most: int, convert: Callable[[object, int], object]
         seen[id(value)] = value, None
         if isinstance(value, dict):
             members, size = visit_all(value.values())
-            size += sum([len(key) for key in value if isinstance(key, str)])
-            result: tuple[object, int] = dict(zip(value, members, strict=True)), size
+            keys = [key if type(key) in SCALARS else visit_key(key) for key in value]
+            size += sum([len(key) for key in keys if isinstance(key, str)])
+            mapping = dict(zip(keys, members, strict=True))
+            if len(mapping) < len(keys):
+                raise ValueError(SAME_KEYS)
+            result: tuple[object, int] = mapping, size
         else:
             result = visit_all(value) if isinstance(value, list | tuple) else visit(convert(value, most))
         seen[id(value)] = value, result
         return result
+
+    def visit_key(key: object) -> object:
+        simple = visit(key)[0]
+        if isinstance(simple, list | dict):
+            raise TypeError(f"a {type(key).__name__} cannot be a key in JSON")
+        return simple
 
     def visit_all(values: Any) -> tuple[list[object], int]:
         members, total = [], 1
@@ -111,4 +126,4 @@ def converted(value: object, most: int, convert: Callable[[object, int], object]
     try:
         return visit(value)[0]
     finally:
-        seen.clear()  # The two functions form a cycle, which would keep it until the next collection.
+        seen.clear()  # These functions form a cycle, which would keep it until the next collection.

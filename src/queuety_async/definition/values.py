@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections import deque
-from collections.abc import Awaitable, Iterable, Iterator, KeysView, Mapping, ValuesView
-from datetime import date, time
-from enum import Enum
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
-from pydantic_core import from_json, to_json, to_jsonable_python
+from pydantic import BaseModel, ConfigDict, Field, RootModel
+from pydantic_core import from_json, to_json
 
 from queuety_async.definition.arguments import TEXT, Count, check
-from queuety_async.definition.sizing import check_built_in, check_model, converted
+from queuety_async.definition.dumping import plain
+from queuety_async.definition.sizing import SAME_KEYS, check_built_in, converted
 from queuety_async.errors import InvalidPayload
 
 Encoded: TypeAlias = dict[str, bytes]
 
 _PARSER_DEPTH = 201
+_REFUSALS = (OverflowError, RecursionError, TypeError, ValueError)
 
 
 class Capacity(BaseModel):
@@ -50,30 +49,11 @@ def is_model(kind: type) -> bool:
     return issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
 
 
-def _plain(value: object, most: int) -> object:
-    if hasattr(value, "get_secret_value"):
-        raise TypeError(f"{type(value).__name__} is a secret; pass secrets to handlers through deps")
-    if isinstance(value, bytes | bytearray | memoryview):
-        raise TypeError("bytes are not JSON; encode them as text or keep them in an artifact")
-    if isinstance(value, BaseModel):
-        check_model(value, most)
-        # Python mode, so that secrets and NaN inside the model still come through here.
-        return value.model_dump(by_alias=True, round_trip=True, serialize_as_any=True)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, set | frozenset | deque | KeysView | ValuesView):
-        return list(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Awaitable):
-        raise TypeError("it is an awaitable; an `await` is missing")
-    if isinstance(value, Iterator):
-        raise TypeError("an iterator is not JSON; make it a list")
-    return to_jsonable_python(value)
+def has_keys(value: object) -> bool:
+    """Whether the value is stored as a JSON object."""
+    if isinstance(value, RootModel):
+        return has_keys(value.root)
+    return isinstance(value, Mapping) or is_model(type(value))
 
 
 # The standard encoder, because pydantic's writes NaN, bytes and secrets without complaint.
@@ -103,7 +83,7 @@ def too_deep(encoded: bytes, depth: int) -> bool:
 
 def _distinct(pairs: list[tuple[str, object]]) -> None:
     if len(dict(pairs)) < len(pairs):
-        raise ValueError("two of its keys are the same as JSON strings, as 1 and '1' are")
+        raise ValueError(SAME_KEYS)
 
 
 def _as_json(value: object, depth: int, most: int) -> bytes:
@@ -116,15 +96,19 @@ def _as_json(value: object, depth: int, most: int) -> bytes:
             return encoded
     except ValueError:
         pass  # The careful encoder converts the value, or names the cause.
-    encoded = _dump(converted(value, most, _plain)).encode()
+    encoded = _dump(converted(value, most, plain)).encode()
     if too_deep(encoded, depth):
         raise RecursionError
     json.loads(encoded, object_pairs_hook=_distinct)
     return encoded
 
 
-def _too_large(capacity: Capacity) -> str:
-    return f"it takes more than the limit of {capacity.value_bytes:,} bytes {raised_by('value_bytes')}"
+def _cause(error: Exception, capacity: Capacity) -> str:
+    if isinstance(error, OverflowError):
+        return f"it takes more than the limit of {capacity.value_bytes:,} bytes {raised_by('value_bytes')}"
+    if isinstance(error, RecursionError):
+        return f"it nests more than {capacity.depth} deep {raised_by('depth')}"
+    return "it holds a lone surrogate" if isinstance(error, UnicodeError) else storable(str(error))
 
 
 def encode(value: object, label: str, capacity: Capacity, key: str | None = None) -> bytes:
@@ -136,14 +120,8 @@ def encode(value: object, label: str, capacity: Capacity, key: str | None = None
         if len(encoded) <= capacity.value_bytes:
             return encoded
         cause = f"it takes {len(encoded):,} bytes and the limit is {capacity.value_bytes:,} {raised_by('value_bytes')}"
-    except OverflowError:
-        cause = _too_large(capacity)
-    except RecursionError:
-        cause = f"it nests more than {capacity.depth} deep {raised_by('depth')}"
-    except UnicodeError:
-        cause = "it holds a lone surrogate"
-    except (TypeError, ValueError) as error:
-        cause = storable(str(error))
+    except _REFUSALS as error:
+        cause = _cause(error, capacity)
     where = label if key is None else f"key {key!r} of {label}"
     raise InvalidPayload(f"Cannot store {where}: {cause}.")
 
@@ -155,9 +133,9 @@ def encode_mapping(value: object, label: str, capacity: Capacity) -> Encoded:
             return {}
         if is_model(type(value)):
             try:
-                value = _plain(value, capacity.value_bytes)
-            except OverflowError:
-                raise InvalidPayload(f"Cannot store {label}: {_too_large(capacity)}.") from None
+                value = plain(value, capacity.value_bytes)
+            except _REFUSALS as error:
+                raise InvalidPayload(f"Cannot store {label}: {_cause(error, capacity)}.") from None
         if not isinstance(value, Mapping):
             kind = type(value).__name__
             raise InvalidPayload(f"Cannot store {label}: it must be a mapping, a model or None, not {kind}.")

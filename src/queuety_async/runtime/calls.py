@@ -8,16 +8,15 @@ import functools
 import inspect
 import logging
 import traceback
-from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from queuety_async.core import effects
 from queuety_async.core.attempts import Report
 from queuety_async.definition.arguments import CENTURY, explain
 from queuety_async.definition.handlers import REGISTRY, Handler
-from queuety_async.definition.values import encode, encode_mapping, storable
+from queuety_async.definition.values import encode, encode_mapping, has_keys, storable
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
 from queuety_async.runtime import recall
 from queuety_async.runtime.attempt import Attempt
@@ -120,7 +119,7 @@ def _encode(attempt: Attempt, value: Any) -> Any:
             return None
         if _is_whole_value(attempt):
             return encode(value, "the branch's output", capacity)
-    if attempt.run.definition.form == "job" and not (value is None or isinstance(value, Mapping | BaseModel)):
+    if type(value) is not dict and value is not None and attempt.run.definition.form == "job" and not has_keys(value):
         value = {"result": value}
     return encode_mapping(value, "the output", capacity)
 
