@@ -207,3 +207,76 @@ async def test_parking_inside_a_reservation_releases_it(q):
     await gate(q, run)
     await q.approve_workflow(run)
     assert (await q.wait_for_status(run)).budget["cost_units"] == 6
+
+
+@pytest.mark.parametrize("by", ["timeout", "cancel"])
+async def test_handler_that_parks_beside_a_stuck_once_can_still_be_interrupted(q, by):
+    parked, unwound = asyncio.Event(), []
+
+    async def stuck(ctx):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await ctx.remaining_cost_units()
+            unwound.append(True)
+
+    @handler(timeout=0.05 if by == "timeout" else None, max_attempts=1)
+    async def step(state, ctx):
+        try:
+            await asyncio.gather(ctx.once("slow", stuck, ctx), ctx.wait_for_signal("k", "go"))
+        finally:
+            parked.set()
+
+    @handler
+    async def hook():
+        unwound.append("hook")
+
+    run = await q.dispatch(q.workflow("w").then(step).on_cancel(hook))
+    await parked.wait()
+    if by == "cancel":
+        await q.cancel_workflow(run)
+    info = await q.wait_for_status(run, timeout=10)
+    expected = ("TimeoutError", [True]) if by == "timeout" else (None, [True, "hook"])
+    assert (info.error and info.error.type, unwound) == expected
+
+
+@pytest.mark.parametrize(("during", "value"), [("call", 2), ("commit", 1)])
+async def test_cancelled_once_may_be_repeated_and_keeps_a_value_it_had(q, during, value):
+    calls = []
+
+    async def call():
+        calls.append(1)
+        if len(calls) == 1:
+            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            if during == "call":
+                await asyncio.Event().wait()
+        return len(calls)
+
+    @handler(backoff=0)
+    async def step(state, ctx):
+        if ctx.attempt == 1:
+            with pytest.raises(asyncio.CancelledError):
+                await asyncio.create_task(ctx.once("a", call))
+            assert await ctx.once("a", call) == value
+            raise OSError
+        return await ctx.once("a", call)
+
+    assert (await q.result(await q.dispatch(step)), len(calls)) == ({"result": value}, value)
+
+
+@pytest.mark.filterwarnings("error")
+async def test_misused_once_names_the_fix(q):
+    async def call():
+        return 1
+
+    @handler(max_attempts=1)
+    async def step(state, ctx):
+        with pytest.raises(TypeError, match=r"not the coroutine.*ctx.once\('a', fn, \*args\)"):
+            await ctx.once("a", call())
+        with pytest.raises(RuntimeError, match="Make it an `async def`"):
+            await ctx.once("a", lambda: asyncio.get_running_loop().create_future())
+        with pytest.raises(RuntimeError, match="Make it an `async def`"):
+            await ctx.once("a", lambda: asyncio.gather())
+        return await ctx.once("a", call)
+
+    assert await q.result(await q.dispatch(step)) == {"result": 1}

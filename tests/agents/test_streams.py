@@ -291,3 +291,24 @@ async def test_reader_waits_out_a_database_restart(q, cluster):
     await asyncio.to_thread(cluster.start)
     await q.signal(run, "go", idempotency_key="go")
     assert [chunk.data for chunk in await reading] == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize("continues", [True, False])
+async def test_retried_generator_stores_the_text_that_a_reader_ends_up_with(q, continues):
+    words = ["one", "two", "three", "four"]
+
+    @handler(backoff=0)
+    async def talk(state, ctx):
+        said = ctx.chunks if continues else []
+        for word in words[len(said) :]:
+            if len(said) == ctx.attempt < 3:
+                raise ConnectionError
+            said.append(word)
+            if word == "four":
+                await ctx.emit(word)
+            else:
+                yield word
+
+    run = await q.dispatch(q.workflow("w").then(talk))
+    shown = [chunk.data for chunk in await read(q, run) if continues or chunk.attempt == 3]
+    assert (await q.result(run))["talk"] == shown == words

@@ -16,7 +16,7 @@ from queuety_async.core import effects
 from queuety_async.core.attempts import Report
 from queuety_async.definition.arguments import CENTURY, explain
 from queuety_async.definition.handlers import REGISTRY, Handler
-from queuety_async.definition.values import encode, encode_mapping, has_keys, storable
+from queuety_async.definition.values import decode, encode, encode_mapping, has_keys, storable
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
 from queuety_async.runtime import recall
 from queuety_async.runtime.attempt import Attempt
@@ -46,24 +46,27 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None]) -> Report:
     output = None
     attempt.coroutine = coroutine
     try:
-        handler = REGISTRY[attempt.call.handler]
-        if engine.settings.overrides:
-            handler = engine.settings.overrides.get(handler.call.handler, handler)
-        if attempt.state_position:
-            attempt.state = await recall.state_left(attempt)
-        if handler.signature.wants_context or handler.middleware or handler.signature.streams:
-            context = Context(attempt, await recall.chunks(attempt) if effects.EMITTED in attempt.memos else [])
-        if handler.middleware:
-            call_next: Any = functools.partial(_call, attempt, handler, context)
-            for middleware in reversed(handler.middleware):
-                call_next = functools.partial(middleware, context, call_next)
-            output = _encode(attempt, await call_next())
-        else:
-            output = _encode(attempt, await _call(attempt, handler, context))
-    except KeyboardInterrupt:
-        raise
-    except BaseException as raised:
-        error = raised
+        try:
+            handler = REGISTRY[attempt.call.handler]
+            if engine.settings.overrides:
+                handler = engine.settings.overrides.get(handler.call.handler, handler)
+            if attempt.state_position:
+                attempt.state = await recall.state_left(attempt)
+            if handler.signature.wants_context or handler.middleware or handler.signature.streams:
+                context = Context(attempt, await recall.chunks(attempt) if effects.EMITTED in attempt.memos else [])
+            if handler.middleware:
+                call_next: Any = functools.partial(_call, attempt, handler, context)
+                for middleware in reversed(handler.middleware):
+                    call_next = functools.partial(middleware, context, call_next)
+                output = _encode(attempt, await call_next())
+            else:
+                output = _encode(attempt, await _call(attempt, handler, context))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as raised:
+            error = raised
+        if context and context._parking:
+            await context._settle()
     finally:
         attempt.coroutine = None
         if timer:
@@ -76,7 +79,6 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None]) -> Report:
     elif attempt.interrupted:
         return Report("released", started_at)
     elif context and context._parking:
-        await context._settled()
         return Report("parked", started_at, context._parking)
     return Report("ok", started_at, output) if error is None else _failure(attempt, error, started_at)
 
@@ -94,10 +96,11 @@ async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None
     if not signature.streams:
         return await result if signature.is_async or inspect.isawaitable(result) else result
     assert context
-    chunks = []
+    emitted = context._emitted = []
     async with contextlib.aclosing(result):
         async for chunk in result:
-            chunks.append(await context._emit(chunk))
+            await context.emit(chunk)
+    chunks = [*map(decode, context._continued), *map(decode, emitted)]
     return chunks if _is_whole_value(attempt) else {attempt.step_name: chunks}
 
 

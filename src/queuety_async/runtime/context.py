@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
@@ -45,13 +46,21 @@ class _Progress(BaseModel):
 class Context(Spending, Generic[Deps]):
     """One attempt's view of its run. `Context[MyDeps]` types `deps`."""
 
-    def __init__(self, attempt: Attempt, chunks: list[Any]) -> None:
+    def __init__(self, attempt: Attempt, earlier: Sequence[str]) -> None:
         self._attempt = attempt
         self._writer = attempt.engine.writer
         self._capacity = attempt.engine.settings.capacity
         self._keys: set[str] = set()
         self._requests = set()
-        self._calls: set[asyncio.Future[None]] = set()
+        self._calls: dict[asyncio.Future[None], asyncio.Task[Any]] = {}
+        """For each `once` in flight, its end and the task that makes it."""
+        self._undelivered: dict[str, tuple[bytes, asyncio.Future[None]]] = {}
+        """The `once` values that the writer has and the handler has not yet had, each with its commit."""
+        self._earlier = earlier
+        self._continued: Sequence[str] = ()
+        """The earlier chunks, once the handler has read them and so is taken to go on from them."""
+        self._emitted: list[bytes] | None = None
+        """Kept only for a generator, whose output they are."""
         self._parking: signals.Request | None = None
         self._buffer: list[bytes] | None = None
         self._buffered_bytes = 0
@@ -61,8 +70,12 @@ class Context(Spending, Generic[Deps]):
         self.attempt: int = attempt.attempt
         """From 1. Crashes, shutdowns and waits use none."""
         self.deps: Deps = attempt.engine.settings.deps
-        self.chunks: list[Any] = chunks
-        """What earlier attempts at this visit emitted."""
+
+    @functools.cached_property
+    def chunks(self) -> list[Any]:
+        """What earlier attempts at this visit emitted. A generator that reads this continues them in its output."""
+        self._continued = self._earlier
+        return [*map(decode, self._earlier)]
 
     @property
     def idempotency_key(self) -> str:
@@ -97,37 +110,58 @@ class Context(Spending, Generic[Deps]):
     async def once(self, key: str, fn: Callable[..., Any], *args: Any) -> Any:
         """Call `fn(*args)` and commit its value; later attempts at this visit get the value without the call.
 
-        The value is decoded from JSON the first time too. A crash before the commit repeats the call.
+        The value is decoded from JSON the first time too. A crash before the commit repeats the call. A call
+        that raised or was cancelled may be made again under the same key. A plain `def` runs in a thread.
         """
+        if not callable(fn):
+            if inspect.iscoroutine(fn):
+                fn.close()
+            raise TypeError(
+                f"once takes the function and its arguments, not the {type(fn).__name__} that calling it gives: "
+                f"write ctx.once({key!r}, fn, *args), so that a retry can skip the call."
+            )
         value = self._recall(key)
         if value is not None:
             return decode(value)
         attempt = self._attempt
         done = attempt.engine.loop.create_future()
-        self._calls.add(done)
+        self._calls[done] = cast("asyncio.Task[Any]", asyncio.current_task())
         try:
-            if inspect.iscoroutinefunction(fn):
-                result = fn(*args)
+            if key in self._undelivered:
+                value, commit = self._undelivered.pop(key)
             else:
-                result = await attempt.engine.threads.run(functools.partial(fn, *args))
-            value = encode(
-                await result if inspect.isawaitable(result) else result,
-                f"the value of once({key!r})",
-                self._capacity,
-            )
-            await self._writer.insist(self.workflow_id, effects.memoise, attempt.claim, key, value)
-        except Exception:
+                value = encode(await self._invoke(fn, args), f"the value of once({key!r})", self._capacity)
+                commit = self._writer.insist(self.workflow_id, effects.memoise, attempt.claim, key, value)
+            try:
+                await asyncio.shield(commit)
+            except asyncio.CancelledError:
+                self._undelivered[key] = value, commit
+                raise
+        except BaseException:
             self._keys.discard(key)  # The handler may try the same call again.
             raise
         finally:
-            self._calls.discard(done)
+            del self._calls[done]
             done.set_result(None)
         return decode(value)
 
-    async def _settled(self) -> None:
-        """Let the `once` calls in flight commit, so that parking does not waste them."""
+    async def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if inspect.iscoroutinefunction(fn):
+            return await fn(*args)
+        result = await self._attempt.engine.threads.run(functools.partial(fn, *args))
+        return await result if inspect.isawaitable(result) else result
+
+    async def _settle(self) -> None:
+        """Let the `once` calls in flight commit, so that parking does not waste them. An interruption cancels them."""
+        if self._calls and not self._attempt.interrupted:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait(self._calls)
         if self._calls:
-            await asyncio.wait(self._calls)
+            for task in {*self._calls.values()}:
+                if not task.cancelling():  # A second cancellation would cut its `finally` short.
+                    task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait(self._calls)
 
     async def _wait(self, key: str, signal: str | None, timeout: Duration | None, shown: bytes | None = None) -> Any:
         seconds = None if timeout is None else check(SECONDS, timeout, "timeout")
@@ -163,9 +197,6 @@ class Context(Spending, Generic[Deps]):
     @from_any_thread
     async def emit(self, chunk: Any) -> None:
         """Add a chunk to the run's stream. Chunks commit in order, in the background, before the step does."""
-        await self._emit(chunk)
-
-    async def _emit(self, chunk: Any) -> Any:
         encoded = encode(chunk, "the chunk", self._capacity)
         while self._buffer and (len(self._buffer) >= _BUFFERED_CHUNKS or self._buffered_bytes > _BUFFERED_BYTES):
             self._flushed.clear()
@@ -177,7 +208,8 @@ class Context(Spending, Generic[Deps]):
             self._writer.submit(Command(self._flush, (self._buffer,), self.workflow_id))
         self._buffer.append(encoded)
         self._buffered_bytes += len(encoded)
-        return chunk if isinstance(chunk, str) else decode(encoded)
+        if self._emitted is not None:
+            self._emitted.append(encoded)
 
     def _flush(self, tx: Tx, buffer: list[bytes]) -> None:
         if self._buffer is buffer:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any
 
 from queuety_async.core import effects, journal, tasks
 from queuety_async.core.events import fields
 from queuety_async.core.trail import Trail
-from queuety_async.definition.values import decode
 from queuety_async.errors import StoreUnavailable
 from queuety_async.runtime.attempt import Attempt
 
@@ -35,10 +33,10 @@ async def state_left(attempt: Attempt) -> Mapping[str, bytes]:
     return run.trail.back_to(transition)
 
 
-async def chunks(attempt: Attempt) -> list[Any]:
-    """What earlier attempts at this task emitted."""
+async def chunks(attempt: Attempt) -> list[str]:
+    """What earlier attempts at this task emitted, as JSON."""
     task = attempt.task
     events = journal.events(await _entries(attempt, effects.first_chunk(attempt.memos), attempt.run.version))
     batches = [fields(event) for event in events if event[0] == "chunks"]
     ours = [batch for batch in batches if (batch["visit"], batch["branch"]) == (task.visit, tasks.branch_of(task))]
-    return [decode(chunk) for batch in ours for chunk in batch["chunks"]]
+    return [chunk for batch in ours for chunk in batch["chunks"]]

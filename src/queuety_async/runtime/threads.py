@@ -16,6 +16,8 @@ import anyio.to_thread
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
+_NO_LOOP = ("There is no current event loop", "no running event loop")
+
 
 class Threads:
     def __init__(self) -> None:
@@ -30,6 +32,13 @@ class Threads:
                 return function()
             except SystemExit as stop:  # In a task of its own, it would end the event loop.
                 raise RuntimeError(f"The function called sys.exit({stop.code!r}).") from stop
+            except RuntimeError as error:
+                if not str(error).startswith(_NO_LOOP):
+                    raise
+                raise RuntimeError(
+                    "A plain def or lambda runs in a thread, which has no event loop. "
+                    "Make it an `async def` that awaits what it starts."
+                ) from error
 
         # A task of its own, because a native cancellation would abandon the thread despite anyio's shield.
         thread = asyncio.create_task(anyio.to_thread.run_sync(guarded, limiter=self._limiter))
