@@ -20,7 +20,7 @@ from queuety_async.api.streams import Streams
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.values import Capacity
-from queuety_async.errors import NotRunning
+from queuety_async.errors import AlreadyStarted
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.settings import Settings
 from queuety_async.store.interface import Store
@@ -99,7 +99,7 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
     ) -> None:
         """Change options of a runtime that is not started, as `queuety work` does. `None` leaves one as it is."""
         if self._started and not self._started.closed:
-            raise NotRunning("This Queuety is already started. Configure it first.")
+            raise AlreadyStarted("This Queuety is already started. Configure it first.")
         settings = self._settings
         if database is not None:
             create_store(database, settings.lease)
@@ -117,7 +117,7 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
     async def start(self) -> None:
         """Open and migrate the database, and resume unfinished runs. A stopped runtime can be started again."""
         if self._started and not self._started.closed:
-            raise NotRunning("This Queuety is already started.")
+            raise AlreadyStarted("This Queuety is already started.")
         engine = self._started = Engine(self._settings, self._make_store(), self)
         try:
             await engine.started()

@@ -24,8 +24,12 @@ class NotRunning(QueuetyError):
     """The call needs a started runtime, in this process and on this event loop."""
 
 
+class AlreadyStarted(QueuetyError, RuntimeError):
+    """The call needs a runtime that is not started."""
+
+
 class HandlerConflict(QueuetyError, ValueError):
-    """Two different functions claim one handler name."""
+    """Two different functions claim one handler name, or one function claims two."""
 
 
 class InvalidPayload(QueuetyError, ValueError):

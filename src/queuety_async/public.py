@@ -23,6 +23,7 @@ from queuety_async.definition.machine import MachineBuilder
 from queuety_async.definition.state import State
 from queuety_async.definition.values import Capacity
 from queuety_async.errors import (
+    AlreadyStarted,
     BudgetExceeded,
     ClaimLost,
     ErrorInfo,
@@ -50,6 +51,7 @@ from queuety_async.runtime.context import Context
 __all__ = [
     "END",
     "Activity",
+    "AlreadyStarted",
     "Artifact",
     "ArtifactInfo",
     "BatchInfo",

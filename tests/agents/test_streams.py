@@ -312,3 +312,11 @@ async def test_retried_generator_stores_the_text_that_a_reader_ends_up_with(q, c
     run = await q.dispatch(q.workflow("w").then(talk))
     shown = [chunk.data for chunk in await read(q, run) if continues or chunk.attempt == 3]
     assert (await q.result(run))["talk"] == shown == words
+
+
+async def test_streams_artifacts_and_overviews_work_on_the_class(q):
+    run = await Queuety.dispatch(count)
+    assert [chunk.data for chunk in await read(Queuety, run)] == [0, 1, 2]
+    assert (await Queuety.workflow_artifacts(run), await Queuety.workflow_artifact(run, "none")) == ([], None)
+    assert (await Queuety.workflow_outline(run)).info.status == "completed"
+    assert await Queuety.purge(3600) == 0

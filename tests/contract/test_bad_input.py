@@ -1,11 +1,12 @@
 """A bad argument is a `ValueError` or `TypeError` that names it, raised early, with nothing stored."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from contract.parts import HELD, count, echo, flow, noop
 from queuety_async import Capacity, Queuety, RetryAfter, handler
+from queuety_async.testing import MemoryQueuety
 
 W = flow("w")
 ONE = W.then(count)
@@ -165,3 +166,14 @@ def test_refused_url_is_not_repeated_with_its_password():
     with pytest.raises(ValueError, match="database") as caught:
         Queuety("mysql://user:hunter2@db/app")
     assert "hunter2" not in str(caught.value)
+
+
+async def test_time_more_than_a_century_ahead_is_refused(q):
+    for at in (datetime.max.replace(tzinfo=UTC), datetime.now(UTC) + timedelta(days=101 * 366)):
+        with pytest.raises(ValueError, match="100 years"):
+            await q.dispatch(ONE, at=at)
+        with pytest.raises(ValueError, match="100 years"):
+            MemoryQueuety(now=at)
+    await q.dispatch(ONE, at=datetime.now(UTC) + timedelta(days=99 * 365))
+    assert await q.result(await q.dispatch(ONE, at=datetime.min.replace(tzinfo=UTC))) == {"n": 1}
+    assert len(await q.list_workflows()) == 2

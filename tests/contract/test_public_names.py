@@ -6,8 +6,8 @@ import queuety_async
 from queuety_async import Queuety, handler, testing
 
 EXPORTS = """
-    Activity Artifact ArtifactInfo BatchInfo BudgetExceeded Capacity Chunk ClaimLost Context CostBudget END
-    ErrorInfo EventRejected Family ForEachMode GateInfo HandlerActivity HandlerConflict IncompatibleDatabase
+    Activity AlreadyStarted Artifact ArtifactInfo BatchInfo BudgetExceeded Capacity Chunk ClaimLost Context CostBudget
+    END ErrorInfo EventRejected Family ForEachMode GateInfo HandlerActivity HandlerConflict IncompatibleDatabase
     InvalidPayload InvalidTransition MachineBuilder MachineInfo MissingExtra NonRetryable NotRunning NotWaiting
     OutcomeUnknown Pending Priority QueueStats Queuety QueuetyError RecentEvents RetryAfter ScheduleInfo State
     StepOutline StoreUnavailable Stream Tally TimelineEvent WaitMode WaitTimeout WebhookInfo WorkerInfo

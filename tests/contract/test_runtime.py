@@ -73,8 +73,11 @@ async def test_start_and_stop_may_come_from_different_tasks_and_again(database):
 
 
 async def test_second_start_is_refused_and_harms_nothing(q):
-    with pytest.raises(QueuetyError, match="already started"):
+    with pytest.raises(QueuetyError, match="already started") as caught:
         await q.start()
+    assert isinstance(caught.value, RuntimeError)
+    with pytest.raises(RuntimeError, match="already started"):
+        q.configure(concurrency=1)
     assert await run(q, ONE) == {"n": 1}
 
 

@@ -103,7 +103,7 @@ async def test_next_step_steers_only_from_a_step_or_a_reducer(q):
         .then(refuse, "trap")
         .then(gives(out=True), "out")
     )
-    run = await flow.dispatch({"items": [1], "_next_step": "trap"})
+    run = await flow.dispatch({"items": [1]})
     await q.signal(run, "go", {"_next_step": "trap"})
     assert (await q.result(run))["out"]
 

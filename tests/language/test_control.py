@@ -168,13 +168,14 @@ async def test_a_failed_run_keeps_its_work_until_it_is_cancelled(q):
 
 
 async def test_if_started_undoes_a_step_once_if_it_began_and_never_otherwise(q):
+    @step
     async def flaky():
         raise OSError
 
     for label, flow, expected in [
         ("failed", W.then(refuse), 1),
-        ("backing off", W.then(step(flaky)), 1),
-        ("part of a fan-out", W.for_each("items", step(flaky)), 1),
+        ("backing off", W.then(flaky), 1),
+        ("part of a fan-out", W.for_each("items", flaky), 1),
         ("part of a parallel", W.parallel([count, refuse]), 1),
         ("nested", W.run_workflow(PARKED), 1),
         ("finished", W.then(count), 1),
@@ -355,6 +356,7 @@ async def test_pause_lets_the_running_step_finish_and_starts_no_other(q):
 
 
 async def test_whatever_comes_during_a_pause_takes_effect_on_resume(q):
+    @step
     async def second_time(ctx):
         if ctx.attempt == 1:
             raise OSError
@@ -365,8 +367,8 @@ async def test_whatever_comes_during_a_pause_takes_effect_on_resume(q):
         "gate": W.wait_for_approval(),
         "timer": W.delay(60),
         "timeout": W.wait_for_input(timeout=60, on_timeout="after"),
-        "backoff": W.then(step(second_time)),
-        "branches": W.for_each("items", step(second_time)),
+        "backoff": W.then(second_time),
+        "branches": W.for_each("items", second_time),
         "workflow": W.wait_for_workflow(other),
         "nested": W.run_workflow(W.delay(60)),
     }

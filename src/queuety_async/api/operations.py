@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from queuety_async.api.base import Api
+from queuety_async.api.base import Api, also_on_class
 from queuety_async.api.webhooks import Webhooks
 from queuety_async.definition.arguments import SECONDS, Duration, check
 from queuety_async.runtime import retention
@@ -41,6 +41,7 @@ class Operations(Api):
         """Signed HTTP messages on run events: `add`, `remove` and `list`."""
         return Webhooks(self)
 
+    @also_on_class
     async def purge(self, older_than: Duration) -> int:
         """Delete the runs that ended at least this long ago, and return how many.
 
@@ -52,6 +53,7 @@ class Operations(Api):
         await retention.drop_definitions(self._engine)
         return deleted
 
+    @also_on_class
     async def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy a live SQLite database, as of one commit, to a new file that only its owner can read.
 

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from queuety_async.api import activity, family, recent
 from queuety_async.api.activity import Activity
+from queuety_async.api.base import also_on_class
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.family import Family
 from queuety_async.api.inspecting import Inspecting
@@ -43,19 +44,23 @@ _SMALL_RUN = 500_000
 
 
 class Statistics(Dispatching, Inspecting, Steering):
+    @also_on_class
     async def count_workflows(self, *, cap: int = 10_000) -> dict[WorkflowStatus, int]:
         """How many runs have each status. Counting stops at `cap`."""
         (counts,) = await self._engine.reader.fetch(COUNTS, check(COUNT, cap, "cap"))
         return dict(zip(WorkflowStatus, counts, strict=True))
 
+    @also_on_class
     async def workflow_names(self, *, limit: int = 200) -> list[str]:
         """The names that stored runs have, in order."""
         return [row[0] for row in await self._engine.reader.fetch(NAMES, check(COUNT, limit, "limit"))]
 
+    @also_on_class
     async def count_gated_workflows(self, *, cap: int = 10_000) -> int:
         """How many runs have a human gate open. Counting stops at `cap`."""
         return int((await self._engine.reader.fetch(GATED_COUNT, check(COUNT, cap, "cap"), lanes.GATE))[0][0])
 
+    @also_on_class
     async def open_gates(self, workflow_id: int | None = None, *, limit: int = 50, skip: int = 0) -> list[GateInfo]:
         """The open human gates of one run or of all, longest waiting first, after the first `skip`."""
         reader = self._engine.reader
@@ -72,6 +77,7 @@ class Statistics(Dispatching, Inspecting, Steering):
         runs |= {key: run for key, run in (await reader.runs(asking, {})).items() if run}
         return [gate_of(runs[key], wait) for _, key, token in gates for wait in runs[key].waits if wait.token == token]
 
+    @also_on_class
     async def workflow_outline(self, workflow_id: int) -> WorkflowOutline:
         """The run's status, step graph and unfinished work, without its state. Raises `WorkflowNotFound`."""
         run = await self._load(workflow_id, data=False)
@@ -79,16 +85,19 @@ class Statistics(Dispatching, Inspecting, Steering):
             run = await self._load(workflow_id)
         return outline(run, (await self._describe([run]))[0])
 
+    @also_on_class
     async def state_excerpt(self, workflow_id: int, *, limit: int = 100) -> dict[str, tuple[Any, int]]:
         """The first keys of the public state, each with the first 10,000 bytes of its value and its whole size."""
         entries = islice(public((await self._load(workflow_id)).state).items(), check(COUNT, limit, "limit"))
         return {key: (recent.beginning(value, _STATE_EXCERPT), len(value)) for key, value in entries}
 
+    @also_on_class
     async def workflow_children(self, workflow_id: int, *, after: int | None = None, limit: int = 50) -> Family:
         """The runs that this one started, oldest first, with up to 200 of their descendants, 10 levels deep."""
         first = 0 if after is None else run_id(after)
         return await family.read(self._engine.reader, run_id(workflow_id), first, check(COUNT, limit, "limit"))
 
+    @also_on_class
     async def recent_events(
         self, workflow_id: int, *, before: str | None = None, limit: int = 100, chunks: bool = False
     ) -> RecentEvents:
@@ -100,6 +109,7 @@ class Statistics(Dispatching, Inspecting, Steering):
         run = await self._load(workflow_id, data=False)
         return await recent.read(self._engine.reader, run, before, check(COUNT, limit, "limit"), chunks)
 
+    @also_on_class
     async def handler_activity(self, window: Duration = 3600) -> Activity:
         """Attempts, their duration and their cost over the last `window`, of at most 7 days, by handler.
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from queuety_async.api.base import also_on_class
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.inspecting import Inspecting
 from queuety_async.api.steering import Steering
@@ -47,6 +48,7 @@ def _described(row: Sequence[Any]) -> dict[str, Any]:
 
 
 class Streams(Dispatching, Inspecting, Steering):
+    @also_on_class
     def stream(
         self, workflow_id: int, after: str | None = None, *, descendants: bool = False, events: bool = False
     ) -> Stream:
@@ -59,6 +61,7 @@ class Streams(Dispatching, Inspecting, Steering):
         """
         return Stream(self._engine, run_id(workflow_id), after, bool(descendants), events)
 
+    @also_on_class
     async def workflow_artifacts(self, workflow_id: int) -> list[ArtifactInfo]:
         """The run's artifacts, by key, without their content. Raises `WorkflowNotFound`."""
         rows = await self._engine.reader.fetch(_ARTIFACTS, run_id(workflow_id))
@@ -66,6 +69,7 @@ class Streams(Dispatching, Inspecting, Steering):
             await self._load(workflow_id, data=False)
         return [ArtifactInfo(**_described(row)) for row in rows]
 
+    @also_on_class
     async def workflow_artifact(self, workflow_id: int, key: str) -> Artifact | None:
         """One artifact with its content, or `None` if there is no such run or key."""
         for row in await self._engine.reader.fetch(_ARTIFACT, run_id(workflow_id), check(TEXT, key, "artifact key")):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Awaitable, Collection, Iterable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -83,6 +83,15 @@ def build(model: type[T], label: str, /, **fields: Any) -> T:
         return model(**fields)
     except ValidationError as error:
         raise ValueError(f"Invalid {label}: {explain(error)}.") from None
+
+
+def timestamp(value: object, label: str, now: float) -> float:
+    """Check a point in time. One before 1970 becomes 1970, so that every platform can show it."""
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise ValueError(f"{label} must be a datetime with a time zone, not {value!r}.")
+    if (seconds := value.timestamp()) > now + CENTURY:
+        raise ValueError(f"{label} must be at most 100 years ahead, not {value.isoformat()}.")
+    return max(seconds, 0.0)
 
 
 def run_id(value: object) -> int:

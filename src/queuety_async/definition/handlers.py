@@ -88,18 +88,25 @@ REGISTRY: dict[str, Handler] = {}
 """Handlers by name and by alias."""
 
 
+def _behind(function: object) -> Handler | None:
+    # functools.wraps copies the mark, and a bound method cannot carry one.
+    marked = getattr(function, _MARK, None)
+    if isinstance(marked, Handler) and marked.function == function:
+        return marked
+    if inspect.isfunction(function):
+        return None
+    return next((candidate for candidate in REGISTRY.values() if candidate.function == function), None)
+
+
 def registered(function: object, arguments: tuple[str, ...] = ("state",)) -> Handler:
     """The handler behind a decorated function, which is about to be given these arguments."""
-    marked = getattr(function, _MARK, None)
-    # functools.wraps copies the mark, and a bound method cannot carry one.
-    for candidate in [marked] if isinstance(marked, Handler) else REGISTRY.values():
-        if candidate.function == function:
-            if candidate.signature.required > len(arguments):
-                raise TypeError(
-                    f"Handler {candidate.call.handler!r} needs {candidate.signature.required} arguments, "
-                    f"but here it gets ({', '.join(arguments)}), and ctx if it has a parameter of that name."
-                )
-            return candidate
+    if found := _behind(function):
+        if found.signature.required > len(arguments):
+            raise TypeError(
+                f"Handler {found.call.handler!r} needs {found.signature.required} arguments, "
+                f"but here it gets ({', '.join(arguments)}), and ctx if it has a parameter of that name."
+            )
+        return found
     name = getattr(function, "__qualname__", None) or f"{function!r:.80}"
     if inspect.iscoroutine(function):
         raise TypeError(f"Pass the handler {name} itself, without calling it. Its input is the payload or the state.")
@@ -117,6 +124,12 @@ def named_job(name: str) -> Definition:
 
 
 def _register(new: Handler) -> None:
+    if (same := _behind(new.function)) and same.call.handler != new.call.handler:
+        raise HandlerConflict(
+            f"{new.source[1]} is already the handler {same.call.handler!r}, so it cannot also be {new.call.handler!r}: "
+            "a builder could not tell which is meant. Write a second function that calls it, give options to the "
+            "step, as in then(..., cost_units=5), or list a former name in aliases=."
+        )
     names = (new.call.handler, *new.aliases)
     for name in names:
         old = REGISTRY.get(name)

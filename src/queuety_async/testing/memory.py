@@ -14,7 +14,7 @@ from typing import Any
 from queuety_async.api.base import also_on_class
 from queuety_async.api.info import WorkflowInfo
 from queuety_async.app import Queuety
-from queuety_async.definition.arguments import PERIOD, Duration, check
+from queuety_async.definition.arguments import PERIOD, Duration, check, timestamp
 from queuety_async.definition.builder_options import total_seconds
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.handlers import REGISTRY, Function, Handler, registered
@@ -45,10 +45,9 @@ class MemoryQueuety(Queuety):
         **options: Any,
     ) -> None:
         super().__init__(database, deps=deps, **{"shutdown_grace": 0, **options})
-        if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
-            raise ValueError(f"now must be a datetime with a time zone, not {now!r}.")
+        present = float(int(time.time()))
         self._timeout = check(PERIOD, timeout, "timeout")
-        self._clock = self._settings.clock = Clock(float(int(time.time())) if now is None else now.timestamp())
+        self._clock = self._settings.clock = Clock(present if now is None else timestamp(now, "now", present))
         for original, stand_in in (overrides or {}).items():
             self.override(original, stand_in)
 
