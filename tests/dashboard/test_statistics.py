@@ -151,3 +151,22 @@ async def test_capped_queue_counts_say_which_of_them_stopped_early(q):
         cap: [(each.ready, each.waiting, each.capped) for each in await q.queues.stats(cap=cap)] for cap in (3, 5)
     }
     assert counts == {3: [(3, 0, ["ready", "waiting"]), (0, 2, ["waiting"])], 5: [(4, 0, []), (0, 2, [])]}
+
+
+async def test_outline_names_the_compensation_or_hook_that_is_running(q):
+    began, go_on = asyncio.Queue(), asyncio.Queue()
+
+    async def hold():
+        began.put_nowait(None)
+        await go_on.get()
+
+    undo = handler(name="statistics.undo")(lambda: hold())
+    hook = handler(name="statistics.hook")(lambda: hold())
+    first = handler(name="statistics.first")(lambda: None)
+    run = await q.dispatch(q.workflow("w").then(first).compensate_with(undo).wait_for_signal("go").on_cancel(hook))
+    await q.wait_for_status(run, "waiting_for_signal")
+    await q.cancel_workflow(run)
+    for name in ("statistics.undo", "statistics.hook"):
+        await began.get()
+        assert [each.names for each in (await q.workflow_outline(run)).pending] == [[name]]
+        go_on.put_nowait(None)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import accumulate
 
-from queuety_async.api.outline import Reading
+from queuety_async.api.base import Reading
 from queuety_async.core import rollups
 from queuety_async.core.rollups import COST, DURATIONS, FAILED, OK, Counts
 from queuety_async.store.queries import Loader

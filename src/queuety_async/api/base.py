@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from pydantic import BaseModel, ConfigDict
+
 from queuety_async.definition.arguments import NAME, SECONDS, Duration, check
 from queuety_async.definition.draft import Draft
 from queuety_async.errors import NotRunning
@@ -19,8 +21,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 D = TypeVar("D", bound=Draft)
 
-STARTED: list[Any] = []
+STARTED: list[Api] = []
 """The runtimes that class-level calls choose from."""
+
+
+class Reading(BaseModel):
+    """The base of the models that the API returns. Each is built at its first use, which keeps imports quick."""
+
+    model_config = ConfigDict(defer_build=True)
 
 
 class Api:
@@ -44,7 +52,7 @@ def current_runtime() -> Any:
     """The runtime running the current handler, else the only started one."""
     if (attempt := CURRENT.get()) is not None:
         return attempt.engine.owner
-    live = [each for each in STARTED if not isinstance(each, Api) or (each._started and not each._started.closed)]
+    live = [each for each in STARTED if each._started and not each._started.closed]
     if len(live) == 1:
         return live[0]
     if live:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-
-from queuety_async.core.events import fields
+from queuety_async.api.base import Reading
+from queuety_async.core.events import error_fields, fields
 from queuety_async.definition.models import Definition
 from queuety_async.definition.values import decode
 
 
-class Chunk(BaseModel):
+class Chunk(Reading):
     """One item of a stream. The kinds other than `chunk` come only with `events=True`.
 
     - `chunk`: `data` is what a handler emitted.
@@ -21,8 +20,6 @@ class Chunk(BaseModel):
     - `answer`: a gate was answered; `data` has `gate`, `outcome` and `data`.
     - `ended`: `data` has `status` and `error`.
     """
-
-    model_config = ConfigDict(defer_build=True)
 
     cursor: str
     """Pass it as `after` to go on from the next item, in any process. Safe in a header or a URL."""
@@ -47,8 +44,7 @@ def announcement(event: Sequence[Any], definition: Definition) -> dict[str, Any]
     elif kind == "answer":
         data = {"gate": given["gate"], "outcome": given["outcome"], "data": decode(given["data"] or "null")}
     elif kind == "ended":
-        error = given["error"] and dict(zip(("type", "message", "step"), given["error"], strict=False))
-        data = {"status": given["status"], "error": error}
+        data = {"status": given["status"], "error": error_fields(given["error"])}
     else:
         return None
     step = definition.step_name(given["step"]) if "step" in given else None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Final
 
+from queuety_async.api.base import Reading
 from queuety_async.api.info import WorkflowInfo, describe
-from queuety_async.api.outline import Reading
 from queuety_async.core.journal import RunRow
 from queuety_async.store.queries import RUN_COLUMNS, Loader
 

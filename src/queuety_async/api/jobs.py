@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import TypeAlias
 
-from pydantic import BaseModel, ConfigDict
-
-from queuety_async.api.base import also_on_class
+from queuety_async.api.base import Reading, also_on_class
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.info import error_of, moment
 from queuety_async.api.inspecting import Inspecting
@@ -31,10 +29,8 @@ from queuety_async.errors import ErrorInfo
 Job: TypeAlias = Target | tuple[Target, Payload]
 
 
-class BatchInfo(BaseModel):
+class BatchInfo(Reading):
     """A batch at one commit."""
-
-    model_config = ConfigDict(defer_build=True)
 
     batch_id: int
     name: str

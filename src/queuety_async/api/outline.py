@@ -5,16 +5,11 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
+from queuety_async.api.base import Reading
 from queuety_async.api.info import WorkflowInfo, moment
 from queuety_async.core import signals, tasks
 from queuety_async.core.run import HUMAN_GATES, Run, Wait
 from queuety_async.definition.values import decode
-
-
-class Reading(BaseModel):
-    model_config = ConfigDict(defer_build=True)
 
 
 class StepOutline(Reading):
@@ -91,8 +86,7 @@ def _pending(run: Run) -> list[Pending]:
     attempts = [
         Pending(
             kind=kind,
-            # Which compensation or hook a task runs is kept with the run's data, not in its header.
-            names=[task.role if run.outcome else tasks.call_of(run, task).handler],
+            names=[tasks.call_of(run, task).handler],
             branch=tasks.branch_of(task),
             attempt=task.attempt,
             until=moment(task.due),

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
-from queuety_async.api.base import Api
+from queuety_async.api.base import Api, Reading
 from queuety_async.core import lanes, queues, tasks
-from queuety_async.core.records import POLICY
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
 from queuety_async.store.queries import LANE_HEADS
 
@@ -44,19 +43,15 @@ _BACKING_OFF = f"""
 _CLAIMED = f"SELECT DISTINCT run FROM queuety_lanes WHERE {_under(lanes.WORKER)}"
 
 
-class CostBudget(BaseModel):
+class CostBudget(Reading):
     """At most `cost_units` running at once, or with `per`, started in any `per` seconds."""
-
-    model_config = ConfigDict(defer_build=True)
 
     cost_units: int
     per: float | None
 
 
-class QueueStats(BaseModel):
+class QueueStats(Reading):
     """The work in one queue, over all processes."""
-
-    model_config = ConfigDict(defer_build=True)
 
     name: str
     paused: bool = False
@@ -69,7 +64,7 @@ class QueueStats(BaseModel):
     failed: int = 0
     """Failed runs that are still stored."""
     budget: CostBudget | None = None
-    capped: list[str] = []
+    capped: list[str] = Field(default_factory=list)
     """The counts that may be higher than they say, because `cap` was reached."""
 
 
@@ -136,7 +131,7 @@ class Queues:
         for run in filter(None, claimed.values()):
             for task in run.claimed.values():
                 of(tasks.queue_of(run, tasks.call_of(run, task))).running += 1
-        policy = (await reader.records([POLICY]))[POLICY].value or {}
+        policy = await reader.policy()
         for queue in policy.get("paused", ()):
             of(queue).paused = True
         for scope, (cost_units, per) in policy.get("budgets", {}).items():

@@ -9,8 +9,8 @@ from typing import Any, Final
 from pydantic_core import from_json, to_json
 
 from queuety_async.api import past, timeline
-from queuety_async.api.outline import Reading
-from queuety_async.api.timeline import TimelineEvent, _Translator
+from queuety_async.api.base import Reading
+from queuety_async.api.timeline import TimelineEvent, Translator
 from queuety_async.core.data import STATE
 from queuety_async.core.run import Run
 from queuety_async.core.steps.for_each import OUTPUTS
@@ -95,7 +95,7 @@ async def read(reader: Loader, run: Run, before: str | None, limit: int, chunks:
                 break
             reached = (seq, 0)
     recent = RecentEvents(events=[], shortened=set(), before="{}-{}".format(*reached) if reached > (1, 0) else None)
-    translator = _Translator(run.definition)
+    translator = Translator(run.definition)
     for position, (kind, at, ops, *fields) in reversed(found):
         ops = [op for op in ops if op[0] in (STATE, OUTPUTS)]
         short = [*map(_shortened, ops)]

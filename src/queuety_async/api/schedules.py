@@ -7,9 +7,7 @@ from datetime import UTC, datetime
 from typing import get_args
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, ConfigDict
-
-from queuety_async.api.base import Api
+from queuety_async.api.base import Api, Reading
 from queuety_async.api.info import moment
 from queuety_async.api.orders import Target, make_order
 from queuety_async.core import schedules
@@ -23,10 +21,8 @@ from queuety_async.definition.enums import Priority
 _SHORTEST_INTERVAL = 0.01
 
 
-class ScheduleInfo(BaseModel):
+class ScheduleInfo(Reading):
     """A schedule at one commit."""
-
-    model_config = ConfigDict(defer_build=True)
 
     name: str
     target: str

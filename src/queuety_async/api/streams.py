@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
-from queuety_async.api.base import also_on_class
+from queuety_async.api.base import Reading, also_on_class
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.inspecting import Inspecting
 from queuety_async.api.steering import Steering
@@ -21,10 +21,10 @@ _ARTIFACTS = f"SELECT {_DESCRIPTION} FROM queuety_artifacts WHERE run = $1 ORDER
 _ARTIFACT = f"SELECT {_DESCRIPTION}, content FROM queuety_artifacts WHERE run = $1 AND key = $2"
 
 
-class ArtifactInfo(BaseModel):
+class ArtifactInfo(Reading):
     """What `ctx.put_artifact` kept, without the content."""
 
-    model_config = ConfigDict(defer_build=True, ser_json_bytes="base64")
+    model_config = ConfigDict(ser_json_bytes="base64")
 
     key: str
     kind: str

@@ -7,9 +7,8 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
 from queuety_async.api import past
+from queuety_async.api.base import Reading
 from queuety_async.api.info import moment
 from queuety_async.core.data import STATE
 from queuety_async.core.events import fields
@@ -24,10 +23,8 @@ from queuety_async.store.queries import Loader
 _BOOKKEEPING = ("data", "snapshot")
 
 
-class TimelineEvent(BaseModel):
+class TimelineEvent(Reading):
     """One thing that happened to a run, with the change it made to the public state."""
-
-    model_config = ConfigDict(defer_build=True)
 
     cursor: str
     """Pass it as `after` to read on from here."""
@@ -74,7 +71,7 @@ def _new_part(tail: str) -> Any:
     return decode({"]": "[", "}": "{"}[tail[-1]] + tail[1:]) if tail.startswith(",") else None
 
 
-class _Translator:
+class Translator:
     """Turns events into timeline events, in order."""
 
     def __init__(self, definition: Definition) -> None:
@@ -149,7 +146,7 @@ async def read(reader: Loader, run: Run, after: past.Position, limit: int | None
 
 
 async def _read(reader: Loader, run: Run, first: int, after: past.Position, limit: int | None) -> list[TimelineEvent]:
-    translator = _Translator(run.definition)
+    translator = Translator(run.definition)
     timeline = []
     async with aclosing(past.events(reader, run, first)) as events:
         async for position, event in events:

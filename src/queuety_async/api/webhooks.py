@@ -8,9 +8,9 @@ import secrets
 from collections.abc import Iterable
 from typing import Annotated, Final, Literal, TypeAlias, get_args
 
-from pydantic import AfterValidator, AnyHttpUrl, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AnyHttpUrl, Field
 
-from queuety_async.api.base import Api
+from queuety_async.api.base import Api, Reading
 from queuety_async.core import webhooks
 from queuety_async.definition.arguments import NAME, Backoff, Count, Delays, Duration, Name, Period, build, check
 from queuety_async.runtime import delivery
@@ -29,10 +29,8 @@ def _http_url(text: str) -> str:
     return str(url)
 
 
-class WebhookInfo(BaseModel):
+class WebhookInfo(Reading):
     """A subscription, without its secret."""
-
-    model_config = ConfigDict(defer_build=True)
 
     name: Name
     url: Annotated[str, AfterValidator(_http_url)]

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 
-from pydantic import BaseModel, ConfigDict
-
+from queuety_async.api.base import Reading
 from queuety_async.core import lanes
-from queuety_async.core.records import POLICY, WORKER
+from queuety_async.core.records import WORKER
 from queuety_async.core.run import Run
 from queuety_async.runtime.engine import Engine
 
 
-class WorkerInfo(BaseModel):
+class WorkerInfo(Reading):
     """A live runtime that runs handlers."""
-
-    model_config = ConfigDict(defer_build=True)
 
     id: str
     host: str
@@ -67,5 +64,5 @@ async def stalled_reasons(engine: Engine, runs: Sequence[Run]) -> dict[int, str 
     if not due:
         return {}
     workers = await live_workers(engine)
-    policy = (await engine.reader.records([POLICY]))[POLICY].value or {}
+    policy = await engine.reader.policy()
     return {run.id: _reason(run, workers, policy.get("paused", ())) for run in due}

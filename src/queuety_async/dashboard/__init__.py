@@ -11,7 +11,7 @@ from queuety_async.errors import MissingExtra
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-    from queuety_async.app import Queuety
+    from queuety_async import Queuety
     from queuety_async.dashboard.guard import Authorize
 
 __all__ = ["create_app", "serve"]

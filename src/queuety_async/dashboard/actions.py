@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
-from queuety_async.app import Queuety
+from queuety_async import Queuety
 from queuety_async.dashboard import rendering
 from queuety_async.definition.models import Limits
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from queuety_async.api.activity import Activity, HandlerActivity
+from queuety_async import Activity, HandlerActivity
 from queuety_async.dashboard import text
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Final
 
-from queuety_async.api.outline import WorkflowOutline
-from queuety_async.api.timeline import TimelineEvent
+from queuety_async import TimelineEvent, WorkflowOutline
 from queuety_async.dashboard.text import tone
 
 NODE_WIDTH: Final = 204

@@ -6,12 +6,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from queuety_async.api.outline import GateInfo
-from queuety_async.api.recent import RecentEvents
-from queuety_async.app import Queuety
+from queuety_async import GateInfo, Queuety, RecentEvents, WorkflowNotFound
 from queuety_async.dashboard import charts, queries, rendering
 from queuety_async.dashboard.rendering import page
-from queuety_async.errors import WorkflowNotFound
 
 RUNS_A_PAGE = 50
 GATES_A_PAGE = 10

@@ -7,7 +7,7 @@ from typing import Annotated, Final, Literal, Self
 from pydantic import BaseModel, Field
 from starlette.requests import Request
 
-from queuety_async.definition.enums import WorkflowStatus
+from queuety_async import WorkflowStatus
 
 WINDOWS: Final = {"5m": 300, "1h": 3600, "24h": 86400, "7d": 7 * 86400}
 DEEPEST_GATE: Final = 1000

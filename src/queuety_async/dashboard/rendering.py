@@ -13,7 +13,7 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
-from queuety_async.app import Queuety
+from queuety_async import Queuety
 from queuety_async.dashboard import text
 
 COUNT_CAP: Final = 10_000

@@ -11,10 +11,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from queuety_async.app import Queuety
+from queuety_async import NotRunning, Queuety, QueuetyError, StoreUnavailable, WorkflowNotFound
 from queuety_async.dashboard import actions, guard, pages, rendering, run_pages
 from queuety_async.definition.arguments import explain
-from queuety_async.errors import NotRunning, QueuetyError, StoreUnavailable, WorkflowNotFound
 
 View = Callable[[Queuety, Request], Awaitable[Response]]
 

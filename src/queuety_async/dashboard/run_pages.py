@@ -11,13 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from queuety_async.api.outline import WorkflowOutline
-from queuety_async.api.streams import Artifact
-from queuety_async.app import Queuety
+from queuety_async import Artifact, Queuety, WorkflowNotFound, WorkflowOutline
 from queuety_async.dashboard import graph, pages, tree, waterfall
 from queuety_async.dashboard.queries import RunQuery
 from queuety_async.dashboard.rendering import page
-from queuety_async.errors import WorkflowNotFound
 
 _CHUNKS = 1000
 _ROWS = 100

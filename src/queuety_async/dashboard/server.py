@@ -12,7 +12,7 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse
 
-from queuety_async.app import Queuety
+from queuety_async import Queuety
 from queuety_async.dashboard import guard, routes
 
 

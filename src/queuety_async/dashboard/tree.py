@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from queuety_async.api.info import WorkflowInfo
+from queuety_async import WorkflowInfo
 
 
 @dataclass(slots=True)

@@ -10,9 +10,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
-from queuety_async.api.info import WorkflowInfo
-from queuety_async.api.outline import Pending
-from queuety_async.api.timeline import TimelineEvent
+from queuety_async import Pending, TimelineEvent, WorkflowInfo
 
 _MOST_PENDING = 20
 _OUTCOMES = {"ok": "completed", "failed": "failed", "crashed": "failed", "parked": "waiting"}

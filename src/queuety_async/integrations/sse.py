@@ -9,10 +9,8 @@ from collections.abc import AsyncGenerator
 from http import HTTPStatus
 from typing import Final
 
-from queuety_async.api.chunks import Chunk
-from queuety_async.app import Queuety
+from queuety_async import Chunk, NotRunning, Queuety, WorkflowNotFound
 from queuety_async.definition.arguments import PERIOD, Duration, check
-from queuety_async.errors import NotRunning, WorkflowNotFound
 
 REFUSAL_HEADERS: Final = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 HEADERS: Final = REFUSAL_HEADERS | {

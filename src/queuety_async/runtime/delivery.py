@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Final
 from pydantic_core import to_json
 
 from queuety_async.core import webhooks
-from queuety_async.core.records import POLICY
 from queuety_async.definition.handlers import handler
 from queuety_async.errors import MissingExtra, NonRetryable, QueuetyError
 from queuety_async.runtime.attempt import CURRENT
@@ -67,8 +66,7 @@ def _headers(secret: str, message_id: str, body: bytes) -> dict[str, str]:
 
 
 async def subscriptions(engine: Engine) -> dict[str, dict[str, Any]]:
-    policy = (await engine.reader.records([POLICY]))[POLICY].value or {}
-    return dict(policy.get(webhooks.SECTION, {}))
+    return dict((await engine.reader.policy()).get(webhooks.SECTION, {}))
 
 
 @handler(name=webhooks.HANDLER)

@@ -34,6 +34,12 @@ def _nanoseconds(seconds: float) -> int:
     return int(seconds * 1e9)
 
 
+def _stored(span: trace.Span) -> str:
+    headers: dict[str, str] = {}
+    _PROPAGATOR.inject(headers, trace.set_span_in_context(span))
+    return f"{headers['traceparent']} {headers.get('tracestate', '')}".rstrip()
+
+
 @functools.lru_cache(maxsize=1024)
 def _parent(stored: str | None) -> context.Context:
     traceparent, _, tracestate = (stored or "").partition(" ")
@@ -112,13 +118,10 @@ class Telemetry:
             f"dispatch {definition.name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
         )
         self.enabled = self.enabled or span.is_recording()
-        ids = span.get_span_context()
-        if ids.is_valid:
-            stored = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x} {ids.trace_state.to_header()}"
-        else:  # A worker that has an SDK still needs one trace for the whole run.
-            stored = traces.fresh(self._random)
+        # Without an SDK here, a worker that has one still needs one trace for the whole run.
+        stored = _stored(span) if span.get_span_context().is_valid else traces.fresh(self._random)
         try:
-            yield stored.rstrip(), span
+            yield stored, span
         except Exception as error:
             _mark_failed(span, type(error).__name__)
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 from queuety_async.core import journal
 from queuety_async.core.journal import RunRow
@@ -113,6 +113,10 @@ class Loader:
         if names:
             found.update((row[0], _record(row)) for row in await self.fetch(RECORDS, [*names]))
         return found
+
+    async def policy(self) -> dict[str, Any]:
+        """The settings that bind every process: paused queues, cost budgets and webhooks."""
+        return (await self.records([POLICY]))[POLICY].value or {}
 
     async def records_under(self, prefix: str) -> list[Record]:
         """The records whose names start with `prefix`, by name."""

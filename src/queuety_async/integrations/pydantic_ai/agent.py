@@ -16,12 +16,11 @@ from pydantic_ai.exceptions import ModelRequestRejectedError
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
+from queuety_async import Context, NonRetryable, RetryAfter
 from queuety_async.definition.arguments import COUNT, NAME, SECONDS, UNITS, Duration, check
-from queuety_async.errors import NonRetryable, RetryAfter
 from queuety_async.integrations.pydantic_ai.model import PaidModel, Session
 from queuety_async.integrations.pydantic_ai.pricing import Pricing, total_tokens
 from queuety_async.integrations.pydantic_ai.tools import CALLING, PaidToolset, approvals
-from queuety_async.runtime.context import Context
 
 Output = TypeVar("Output")
 

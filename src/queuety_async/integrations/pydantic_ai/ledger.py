@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from queuety_async.runtime.context import Context
+from queuety_async import Context
 
 
 @dataclass(slots=True)

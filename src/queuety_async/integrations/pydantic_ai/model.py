@@ -25,9 +25,9 @@ from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestPar
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
+from queuety_async import Context
 from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
 from queuety_async.integrations.pydantic_ai.pricing import Pricing, total_tokens, was_free
-from queuety_async.runtime.context import Context
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from pydantic_ai.exceptions import ModelConnectionError, ModelHTTPError
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
-from queuety_async.errors import NonRetryable
+from queuety_async import NonRetryable
 
 _FRAMING_TOKENS = 512
 """For what a provider adds around the messages, such as its preamble about tools."""

@@ -25,11 +25,10 @@ from pydantic_ai import (
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_json
 
+from queuety_async import Context, WaitTimeout
 from queuety_async.definition.arguments import Duration
-from queuety_async.errors import WaitTimeout
 from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
 from queuety_async.integrations.pydantic_ai.model import Session
-from queuety_async.runtime.context import Context
 
 CALLING: ContextVar[tuple[Context[Any], str]] = ContextVar("queuety_tool_call")
 """The handler's context and the key of the tool call in progress, for an agent that the tool runs."""
