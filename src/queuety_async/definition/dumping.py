@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, PydanticUserError, RootModel, TypeAdapter
 from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic.fields import FieldInfo
-from pydantic_core import SchemaSerializer, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from queuety_async.definition.sizing import SAME_KEYS, SCALARS, check_model
 
@@ -40,7 +40,7 @@ def plain(value: Any, most: int) -> object:
     _refuse_unfit(value)
     kind: Any = type(value)
     if isinstance(value, BaseModel):
-        return _dump(value, kind.__pydantic_serializer__, most)
+        return _dump(value, value.model_dump, most)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, date | time):
@@ -50,8 +50,8 @@ def plain(value: Any, most: int) -> object:
     if isinstance(value, _LISTS):
         return list(value)
     if hasattr(kind, "__dataclass_fields__"):
-        serializer = _dataclass_serializer(kind)
-        return _dump(value, serializer, most) if serializer else _attributes(value)
+        adapter = _adapter(kind)
+        return _dump(value, functools.partial(adapter.dump_python, value), most) if adapter else _attributes(value)
     return to_jsonable_python(value)
 
 
@@ -64,23 +64,21 @@ def _is_annotated(hint: object) -> bool:
 
 
 @functools.lru_cache(_CLASSES_KEPT)
-def _dataclass_serializer(kind: Any) -> SchemaSerializer | None:
+def _adapter(kind: Any) -> TypeAdapter[Any] | None:
     """Only for a dataclass that says something to pydantic. Any other is stored as its attributes are."""
     try:
         if is_pydantic_dataclass(kind) or any(
             map(_is_annotated, typing.get_type_hints(kind, include_extras=True).values())
         ):
-            return TypeAdapter(kind).serializer
+            return TypeAdapter(kind)
     except (NameError, PydanticUserError):
         pass  # Then pydantic cannot read it back either.
     return None
 
 
-def _dump(model: object, serializer: SchemaSerializer, most: int) -> object:
+def _dump(model: object, method: Callable[..., object], most: int) -> object:
     check_model(model, most)
-    dump = functools.partial(
-        serializer.to_python, model, by_alias=True, round_trip=True, polymorphic_serialization=True, warnings=False
-    )
+    dump = functools.partial(method, by_alias=True, round_trip=True, polymorphic_serialization=True, warnings=False)
 
     def as_json(include: set[str] | None = None) -> object:
         try:
