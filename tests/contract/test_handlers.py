@@ -16,7 +16,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from contract.parts import PATIENCE, count, echo, ended, fails, flow, noop, reaches, run, script, scripted
-from queuety_async import END, Context, HandlerConflict, InvalidPayload, Queuety, handler
+from queuety_async import END, Context, HandlerConflict, Queuety, handler
 
 
 async def test_handler_stays_the_function_that_was_written():
@@ -404,37 +404,26 @@ async def test_handler_is_not_blamed_for_a_loop_that_many_short_ones_hold_up(dat
     assert "is blocking" not in caplog.text
 
 
-async def test_key_that_steers_is_refused_wherever_a_caller_gives_state(q):
-    gated = flow("w").wait_for_approval().then(count)
-    machine = Queuety.machine("m").state("open").on("close", "shut").state("shut", terminal="completed")
-    run_id = await q.dispatch(gated, {"_event": "an ordinary private key outside a machine"})
+@handler
+async def whole(state):
+    return {**state}
+
+
+async def test_handler_that_returns_its_state_is_not_steered_by_what_callers_sent(q):
     jump = {"_next_step": END}
-    export = await q.export_workflow(run_id)
-    for call in (
-        lambda: q.dispatch(gated, jump),
-        lambda: q.dispatch_many(gated, [{}, jump]),
-        lambda: q.create_batch([(count, jump)]),
-        lambda: q.chain([(count, jump)]),
-        lambda: q.schedules.add("nightly", gated, jump, every=60),
-        lambda: q.fork_workflow(run_id, state=jump),
-        lambda: q.replay_workflow(export | {"state": jump}),
-        lambda: q.dispatch(machine, {"_event": "close"}),
-    ):
-        with pytest.raises(InvalidPayload, match=r"'_(next_step|event)'.*only a handler"):
-            await call()
-    assert len(await q.list_workflows()) == 1
-
-
-async def test_handler_that_returns_its_state_is_not_steered_by_a_signal_or_an_answer(q):
-    @handler
-    async def whole(state):
-        return {**state}
-
     builder = flow("w").wait_for_signal("go").wait_for_input(None).then(whole).then(count)
-    run_id = await q.dispatch(builder)
-    await q.signal(run_id, "go", {"_next_step": END})
-    await q.submit_workflow_input(run_id, {"_next_step": END})
-    assert await q.result(run_id) == {"n": 1}
+    original = await q.dispatch(builder, jump)
+    parent = await run(q, flow("parent").start_workflows("items", builder), {"items": [jump]})
+    for run_id in (await q.fork_workflow(original, state=jump), original, *parent["started_workflow_ids"]):
+        await q.signal(run_id, "go", jump)
+        await q.submit_workflow_input(run_id, jump)
+        assert (await q.result(run_id))["n"] == 1
+
+
+async def test_machine_action_that_returns_its_state_is_not_steered_by_the_payload(q):
+    machine = Queuety.machine("m").state("open").action(whole).on("close", "shut").state("shut", terminal="completed")
+    run_id = await q.dispatch(machine, {"_event": "close"})
+    assert (await q.wait_for_status(run_id, "waiting_for_signal")).current_step_name == "open"
 
 
 async def test_one_function_cannot_be_two_handlers(q):

@@ -198,3 +198,12 @@ async def test_export_damaged_anywhere_is_refused_or_resumes_without_an_internal
         info = await q.workflow_status(run)
         assert not info.error or info.error.type != "InternalError", (parents, last, value)
     assert 0 < accepted < len(damages)
+
+
+async def test_export_replays_although_collected_results_nest_deeper_than_a_payload_may(q):
+    deep = json.loads("[" * 99 + "1" + "]" * 99)
+    source = await q.dispatch(Queuety.workflow("source").delay(0), {"deep": deep})
+    collecting = Queuety.workflow("collect").wait_for_workflows([source], result_key="all").wait_for_signal("go")
+    run = await q.dispatch(collecting)
+    original = await q.wait_for_status(run, "waiting_for_signal")
+    assert (await q.workflow_status(await q.replay_workflow(await q.export_workflow(run)))).state == original.state

@@ -14,7 +14,7 @@ from queuety_async.core import dependencies, state, webhooks
 from queuety_async.core.dispatch import Order
 from queuety_async.core.restarts import Outset, acted
 from queuety_async.core.run import Origin, Run
-from queuety_async.core.steps import repeat
+from queuety_async.core.steps import repeat, wait_runs
 from queuety_async.definition.arguments import Count, Name, explain
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Definition, Limits
@@ -112,8 +112,8 @@ class Export(BaseModel):
             )
 
     def plan(self, capacity: Capacity) -> tuple[Order, Outset]:
-        # A state grown over many steps may be larger than any one payload.
-        whole = capacity.model_copy(update={"value_bytes": capacity.state_bytes})
+        # A state grown over many steps may be larger and deeper than any one payload.
+        whole = capacity.model_copy(update={"value_bytes": capacity.state_bytes, "depth": wait_runs.DEEPEST})
         payload = encode_mapping(self.state, "the export's state", whole)
         # Someone may have deleted a key from the file's state, and pruning must not look for it.
         prunable = {"_", *public(payload), *("_" + flag for flag in self.definition.loop_flags)}

@@ -11,7 +11,6 @@ from queuety_async.api import exports, past, timeline
 from queuety_async.api.base import also_on_class
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.inspecting import Inspecting
-from queuety_async.api.orders import refuse_steering
 from queuety_async.api.steering import Steering
 from queuety_async.api.timeline import TimelineEvent
 from queuety_async.core import flow, restarts
@@ -84,7 +83,6 @@ class History(Dispatching, Inspecting, Steering):
         overrides = encode_mapping(state, "the state", self._engine.settings.capacity)
         run = await self._load(workflow_id)
         _refuse_batch(run, "forked")
-        refuse_steering(overrides, run.definition, "the state")
         step, data = run.step, run.data
         if at_step is not None:
             step = past.step_index(run, at_step)
@@ -117,5 +115,4 @@ class History(Dispatching, Inspecting, Steering):
         if workers := await self.workers():
             export.require_handlers({*REGISTRY, *(name for worker in workers for name in worker.handlers)})
         order, outset = export.plan(self._engine.settings.capacity)
-        refuse_steering(order.payload, order.definition, "the export's state")
         return (await self._place([order], command=partial(restarts.begin_at, outset)))[0]

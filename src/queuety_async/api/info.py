@@ -5,8 +5,9 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
+from queuety_async.api.base import Reading
 from queuety_async.core import budgets, cleanup, dependencies, effects, signals
 from queuety_async.core.events import error_fields
 from queuety_async.core.run import Run, Wait
@@ -16,10 +17,8 @@ from queuety_async.definition.values import decode, decode_mapping, public
 from queuety_async.errors import ErrorInfo
 
 
-class WorkflowInfo(BaseModel):
+class WorkflowInfo(Reading):
     """A run at one commit."""
-
-    model_config = ConfigDict(defer_build=True)
 
     workflow_id: int
     name: str
@@ -37,7 +36,7 @@ class WorkflowInfo(BaseModel):
     """The limits that are set, and `transitions`, `cost_units`, `started_workflows`, `public_state_bytes`."""
     wait_type: Literal["signal", "workflow", "timer"] | None = None
     wait_mode: WaitMode | None = None
-    waiting_for: list[str] = []
+    waiting_for: list[str] = Field(default_factory=list)
     wait_details: dict[str, Any] | None = None
     """`matched`, `remaining`, `failed`, `since` and `until`; at a gate also `gate`, `request` and `gates`."""
     wait_token: str | None = None
@@ -50,7 +49,7 @@ class WorkflowInfo(BaseModel):
     """What a handler last passed to `ctx.progress`, or the tally of a fan-out under way."""
     cleanup_pending: int = 0
     """Compensations and hooks that have yet to run."""
-    cleanup_failures: list[ErrorInfo] = []
+    cleanup_failures: list[ErrorInfo] = Field(default_factory=list)
     created_at: datetime
     updated_at: datetime
     ended_at: datetime | None = None

@@ -109,6 +109,7 @@ class Inspecting(Api):
             runs += (await reader.build(page, {}, data=not brief)).values()
         return await self._describe(runs)
 
+    @also_on_class
     async def workers(self) -> list[WorkerInfo]:
         """The live workers on this database."""
         return await live_workers(self._engine)

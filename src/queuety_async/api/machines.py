@@ -11,9 +11,7 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pydantic import BaseModel, ConfigDict
-
-from queuety_async.api.base import also_on_class, factory
+from queuety_async.api.base import Reading, also_on_class, factory
 from queuety_async.api.dispatching import Dispatching
 from queuety_async.api.info import WorkflowInfo, describe
 from queuety_async.api.inspecting import Inspecting
@@ -43,10 +41,8 @@ _VERDICT_MARGIN = 60.0
 """Seconds that a verdict is kept after its sender's timeout, for a slow database or a different clock."""
 
 
-class MachineInfo(BaseModel):
+class MachineInfo(Reading):
     """A state machine at one commit. It is a run, so `workflow_status` and `workflow_timeline` tell more."""
-
-    model_config = ConfigDict(defer_build=True)
 
     machine_id: int
     name: str

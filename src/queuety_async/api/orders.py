@@ -10,16 +10,13 @@ from typing import Any, TypeAlias, TypedDict
 from pydantic_core import to_json
 
 from queuety_async.core.dispatch import Order
-from queuety_async.core.flow import NEXT_STEP
 from queuety_async.core.run import Origin
-from queuety_async.core.steps.machine import EVENT
 from queuety_async.definition.arguments import COUNT, NAME, SECONDS, build, check, only, run_id, timestamp
 from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Function, named_job, registered
 from queuety_async.definition.models import Definition, Limits
-from queuety_async.definition.values import Encoded, check_key, decode, encode_mapping, join
-from queuety_async.errors import InvalidPayload
+from queuety_async.definition.values import check_key, decode, encode_mapping, join
 from queuety_async.runtime.settings import Settings
 
 Target: TypeAlias = Draft | Function | str
@@ -61,16 +58,6 @@ def checked_key(key: str | None, settings: Settings) -> str | None:
     return check_key(key.strip() if isinstance(key, str) else key, "idempotency key", settings.capacity)
 
 
-def refuse_steering(state: Encoded, definition: Definition, label: str) -> None:
-    """A handler that returns `{**state}` would let whoever wrote such a key steer the run."""
-    for key in (NEXT_STEP, EVENT) if definition.form == "machine" else (NEXT_STEP,):
-        if key in state:
-            raise InvalidPayload(
-                f"Cannot store key {key!r} of {label}: it steers the run, so only a handler may return it. "
-                "Remove or rename it."
-            )
-
-
 def make_order(
     settings: Settings, target: Target, payload: Payload, options: DispatchOptions, key: str | None = None
 ) -> Order:
@@ -79,7 +66,6 @@ def make_order(
         key = target.dispatch_key
     origin = Origin(definition.priority, checked_key(key, settings))
     order = Order(definition, encode_mapping(payload, "the payload", settings.capacity), origin)
-    refuse_steering(order.payload, definition, "the payload")
     if options:
         _apply(settings, order, options)
     return order

@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from queuety_async.core import budgets, flow, state
 from queuety_async.core.run import Ledger, Origin, Run
+from queuety_async.core.steps import machine
 from queuety_async.core.tx import Missing, Tx, refusing
 from queuety_async.definition.models import Definition
 from queuety_async.definition.values import Encoded
@@ -43,6 +44,14 @@ def child_order(parent: Run, definition: Definition, payload: Encoded) -> Order:
     return Order(definition, payload, Origin(definition.priority, trace=parent.origin.trace))
 
 
+def _without_steering(order: Order) -> Encoded:
+    """Or a handler that returns `{**state}` would let whoever wrote the payload steer the run."""
+    steering = {flow.NEXT_STEP, machine.EVENT} if order.definition.form == "machine" else {flow.NEXT_STEP}
+    if order.payload.keys().isdisjoint(steering):
+        return order.payload
+    return {key: value for key, value in order.payload.items() if key not in steering}
+
+
 def prepare(tx: Tx, order: Order, parent: Run | None = None) -> Run:
     """Build a run without an id, or raise `Failure` if its payload is too large. Changes nothing."""
     definition, origin = order.definition, order.origin
@@ -54,7 +63,7 @@ def prepare(tx: Tx, order: Order, parent: Run | None = None) -> Run:
     run.limits = {k: v for k, v in (limits | order.limits).items() if v is not None} if order.limits else limits
     if budgets.TREE_LIMIT in run.limits:
         run.tree = Ledger()
-    state.apply(run, state.weigh(tx, run, order.payload))
+    state.apply(run, state.weigh(tx, run, _without_steering(order)))
     for target in order.after:
         run.data.put(flow.AFTER, str(target), b"1")
     return run

@@ -12,7 +12,7 @@ from queuety_async.definition.models import Nested
 from queuety_async.definition.steps import WaitForRuns, Waiting
 from queuety_async.definition.values import Encoded, decode, join, public, too_deep
 
-_DEEPEST = 190
+DEEPEST = 190
 """Results nest deeper with each run they pass through, and must stay readable."""
 
 
@@ -67,8 +67,8 @@ def collect(tx: Tx, run: Run, step: Waiting, wait: Wait, *, single: bool, cancel
     if step.result_key:
         joined = {key: join(value) for key, value in states.items()}
         output[step.result_key] = joined[str(chosen[0])] if single else join(joined)
-        if too_deep(output[step.result_key], _DEEPEST):
-            raise Failure(run, "InvalidPayload", f"The results for {step.result_key!r} nest more than {_DEEPEST} deep.")
+        if too_deep(output[step.result_key], DEEPEST):
+            raise Failure(run, "InvalidPayload", f"The results for {step.result_key!r} nest more than {DEEPEST} deep.")
     else:
         for result in states.values():
             output |= result
