@@ -511,8 +511,8 @@ async def test_reservation_is_waited_for_again_once_its_holders_child_was_served
         assert (await q.wait_for_status(run, timeout=30)).error is None
 
 
-@pytest.mark.parametrize(("declared", "reserved"), [(60, 0), (1, 60)])
-async def test_run_that_needs_the_funds_of_a_sibling_awaiting_it_is_refused(q, declared, reserved):
+@pytest.mark.parametrize(("declared", "reserved", "directly"), [(60, 0, True), (1, 60, True), (1, 60, False)])
+async def test_run_that_needs_the_funds_of_a_sibling_awaiting_it_is_refused(q, declared, reserved, directly):
     @handler(cost_units=60)
     async def research():
         pass
@@ -521,7 +521,8 @@ async def test_run_that_needs_the_funds_of_a_sibling_awaiting_it_is_refused(q, d
     async def write(state, ctx):
         async with ctx.reserve(reserved):
             await q.signal(state["other"], "go")
-            await q.wait_for_status(state["other"])
+            through_a_child = Queuety.workflow("child").wait_for_workflow("other")
+            await q.wait_for_status(state["other"] if directly else await q.dispatch(through_a_child, dict(state)))
 
     @handler
     async def root():

@@ -42,28 +42,78 @@ async def test_retry_after_a_deadline_redoes_nothing_in_a_nested_run(q, depth):
     assert log == ["pay"]
 
 
-async def test_cancelling_a_parent_after_its_deadline_compensates_the_nested_run(q):
+@pytest.mark.parametrize("action", ["cancel", "rewind"])
+async def test_cancel_or_rewind_after_a_deadline_compensates_the_nested_run(q, action):
     log = []
     saga = W.then(notes(log, "pay")).compensate_with(notes(log, "refund")).wait_for_signal("go")
     run = await q.dispatch(W.run_workflow(saga).must_complete_within(hours=1))
     await q.advance(hours=1)
-    await q.cancel_workflow(run)
-    await q.wait_for_status(run)
-    assert log == ["pay", "refund"]
+    await (q.cancel_workflow(run) if action == "cancel" else q.rewind_workflow(run, 0))
+    await settled(q, run)
+    assert log == ["pay", "refund", *["pay"] * (action == "rewind")]
 
 
-async def test_nested_run_starts_anew_only_once_the_old_one_is_undone(q):
-    log, undo = [], Held()
-    saga = W.then(notes(log, "book")).compensate_with(undo.handler).wait_for_signal("go")
-    run = await q.dispatch(W.run_workflow(saga, timeout=60))
-    await q.advance(60, patience=0.01)
-    await undo.started.wait()
-    await q.retry_workflow(run)
-    await q.advance(1, patience=0.01)
-    assert log == ["book"]
-    undo.release.set()
+def slow_to_undo(log):
+    """A saga whose compensation takes effect only at its second attempt, an hour after the first."""
+
+    async def unbook(ctx):
+        if ctx.attempt == 1:
+            raise OSError("away")
+        log.append("unbook")
+
+    return W.then(notes(log, "book")).compensate_with(step(unbook, backoff=3600)).wait_for_signal("go")
+
+
+@pytest.mark.parametrize("again", ["retry", "rewind", "on_timeout"])
+async def test_nested_run_starts_anew_only_once_the_old_one_is_undone(q, again):
+    log = []
+    jump = {"on_timeout": "nested"} if again == "on_timeout" else {}
+    run = await q.dispatch(W.run_workflow(slow_to_undo(log), name="nested", timeout=60, **jump))
+    await q.advance(1 if again == "rewind" else 60)
+    if again != "on_timeout":
+        await (q.retry_workflow(run) if again == "retry" else q.rewind_workflow(run, 0))
+    written = (await settled(q, run)).updated_at
+    await q.advance(3599)
+    assert (log, (await q.workflow_status(run)).updated_at) == (["book"], written)
     await q.advance(1)
-    assert log == ["book", "book"]
+    assert log == ["book", "unbook", "book"]
+
+
+async def test_parents_compensations_wait_for_the_nested_run_that_timed_out(q):
+    log = []
+    outer = W.then(notes(log, "outer")).compensate_with(notes(log, "undo outer"))
+    run = await q.dispatch(outer.run_workflow(slow_to_undo(log), timeout=60, on_timeout="w").delay(days=1, name="w"))
+    await q.advance(60)
+    await q.cancel_workflow(run)
+    await q.advance(3600)
+    assert log == ["outer", "book", "unbook", "undo outer"]
+
+
+@pytest.mark.parametrize("kept_by", ["its batch", "its cap"])
+async def test_purge_spares_the_nested_run_of_a_failed_run_that_is_kept(q, kept_by):
+    log = []
+    job = W.run_workflow(W.then(notes(log, "pay")).then(fails_once()))
+    if kept_by == "its batch":
+        batch = await q.create_batch([job, PARKED], allow_failures=True)
+        run = (await q.batch_status(batch)).job_ids[0]
+    else:
+        run = await q.dispatch(W.max_tree_cost_units(99).start_workflows("t", PARKED).run_workflow(job), {"t": [1]})
+    await failure(q, run)
+    await q.advance(10)
+    assert await q.purge(0) == 0
+    await q.retry_workflow(run)
+    await q.result(run, timeout=30)
+    assert log == ["pay"]
+
+
+async def test_nested_run_goes_on_if_its_failure_undid_nothing(q):
+    log = []
+    inner = W.compensate_on_failure().on_cancel(notes(log, "hook")).then(notes(log, "pay")).then(fails_once())
+    run = await q.dispatch(W.run_workflow(inner))
+    await failure(q, run)
+    await q.retry_workflow(run)
+    await q.result(run, timeout=30)
+    assert log == ["pay"]
 
 
 async def failed_batch(q, job):
@@ -76,11 +126,13 @@ async def failed_batch(q, job):
     return await q.workflow_status(batch)
 
 
-@pytest.mark.parametrize("undoing", ["compensation", "nested compensation", "hook"])
+@pytest.mark.parametrize("undoing", ["compensation", "nested compensation", "hook", "hook in the first step"])
 async def test_retry_of_a_batch_never_resumes_a_job_that_was_undone(q, undoing):
     log = []
     booking, undo = W.then(notes(log, "book")), notes(log, "unbook")
-    booking = booking.on_cancel(undo) if undoing == "hook" else booking.compensate_with(undo)
+    if undoing == "hook in the first step":
+        booking = W.run_workflow(booking.delay(days=1))
+    booking = booking.on_cancel(undo) if "hook" in undoing else booking.compensate_with(undo)
     if undoing == "nested compensation":
         booking = W.run_workflow(booking)
     batch = await failed_batch(q, booking.delay(days=1).then(notes(log, "ship")))

@@ -7,7 +7,6 @@ pinned: it cannot come back first, so nobody waits for it, and waiters cannot de
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from operator import itemgetter
 
 from queuety_async.core.run import Ledger, Origin, Run, Task
@@ -138,20 +137,15 @@ def _holders_above(tx: Tx, run: Run) -> list[tuple[Run, Task]]:
     return holders
 
 
-def pin_for_awaited(tx: Tx, run: Run, task: Task, awaited: Sequence[int]) -> None:
-    """The handler waits for these runs, so they must not wait for its funds.
+def competes(tx: Tx, run: Run, task: Task, other: Run) -> bool:
+    """Whether the other run could wait for the task's reservations. A descendant pins them instead."""
+    shared = {run.id, *(run.origin.caps or ())}.intersection([other.id, *(other.origin.caps or ())])
+    return bool(shared) and (run, task) not in _holders_above(tx, other)
 
-    Its declared cost is as good as spent. Its reservations are pinned only for runs that share a cap with it and,
-    not being its descendants, would not pin them themselves.
-    """
-    caps = {*(run.origin.caps or ()), run.id}
-    others = awaited if task.reserved and is_limited(run) else ()
-    tx.need(others)
-    exposed = any(
-        caps.intersection([other.id, *(other.origin.caps or ())]) and (run, task) not in _holders_above(tx, other)
-        for other in filter(None, map(tx.find, others))
-    )
-    _pin(tx, run, task, task.held + task.reserved * exposed)
+
+def pin_for_awaited(tx: Tx, run: Run, task: Task, *, reservations: bool) -> None:
+    """The handler waits for other runs, which must not wait for its funds. Its declared cost is as good as spent."""
+    _pin(tx, run, task, max(task.pinned, task.held + task.reserved * reservations))
 
 
 def stop_waiting(tx: Tx, run: Run, task: Task, stuck: int = 0) -> None:

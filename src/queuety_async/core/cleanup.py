@@ -23,6 +23,8 @@ HOOKS: Final = "hooks"
 FAILURES: Final = "cleanup_failures"
 UNDONE: Final = "undone"
 """Present once compensations or `on_cancel` have been set to undo steps of the run's own."""
+LEFT_BEHIND: Final = "left_behind"
+"""For a step that timed out or was rewound, the nested run that was cancelled then."""
 _BEGUN: Final = SCRATCH + "begun"
 
 
@@ -51,6 +53,14 @@ def remember_nested(run: Run, nested: Run) -> None:
     """The nested run has completed. Its compensations undo the step, unless the step has its own."""
     if UNDO in nested.data.spaces and not run.definition.steps[run.step].undo:
         _push(run, nested.id)
+
+
+def leave_nested_behind(run: Run) -> None:
+    run.data.put(LEFT_BEHIND, str(run.step), b"%d" % (run.nested or 0))
+
+
+def is_undoing(run: Run | None) -> bool:
+    return bool(run and run.compensated and not run.finished)
 
 
 def note_begun(run: Run, *, acted: bool = False) -> None:
@@ -90,7 +100,8 @@ def start(tx: Tx, run: Run) -> None:
         if begun := _BEGUN in run.data.spaces:
             run.data.drop(_BEGUN)
             _push(run)
-        if UNDO in run.data.spaces or (run.definition.on_cancel and run.transitions):
+        worked = run.transitions or any(name.startswith(SCRATCH) for name in run.data.spaces)
+        if UNDO in run.data.spaces or (worked and run.outcome == "cancelled" and run.definition.on_cancel):
             run.data.put(UNDONE, "", b"1")
         if run.nested and not run.compensated and not begun:
             _push(run, run.nested)
@@ -115,6 +126,8 @@ def advance(tx: Tx, run: Run) -> None:
     # What is being undone must have stopped first: cancelled handlers, and a nested run's own cleanup.
     nested = run.nested and tx.find(run.nested)
     if run.revoked or (nested and not nested.finished):
+        return
+    if any(is_undoing(tx.find(int(each))) for each in run.data.space(LEFT_BEHIND).values()):
         return
     undo = run.data.space(UNDO)
     if run.compensated and undo:

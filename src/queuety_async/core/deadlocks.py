@@ -1,8 +1,10 @@
-"""Finding a handler that waits for a run which needs the very place it holds in a concurrency limit."""
+"""Finding a handler that waits for a run which needs what it holds: a place in a concurrency limit, or funds."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import Literal
 
 from pydantic_core import from_json, to_json
 
@@ -12,19 +14,25 @@ from queuety_async.core.data import SCRATCH
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Tx
 
+_SEARCHED = 1000
+"""Past this many runs, the search for a competitor gives up and assumes one."""
+
 
 def _space(task: Task) -> str:
     return f"{SCRATCH}awaited:{task.id}:{task.starts}"
 
 
-def note_awaited(tx: Tx, claim: Claim, awaited: Sequence[int]) -> str | None:
-    """Command: the handler now waits for these runs. If that can never end, it is told which limit is in the way."""
+def note_awaited(tx: Tx, claim: Claim, awaited: Sequence[int]) -> Literal["stuck", "ask again", "noted"]:
+    """Command: the handler now waits for these runs. It is `stuck` if a limit keeps that from ever ending."""
     found = attempts.find(tx, claim)
     if not found:
-        return None
+        return "noted"
     run, task = found
-    if task.id in run.claimed:
-        budgets.pin_for_awaited(tx, run, task, awaited)
+    reserving = bool(task.reserved and (run.tree or run.origin.caps))
+    if awaited:
+        budgets.pin_for_awaited(tx, run, task, reservations=reserving and _reaches_competitor(tx, run, task, awaited))
+    else:
+        budgets.stop_waiting(tx, run, task)
     stuck_at = None
     if awaited:
         run.data.put(_space(task), "", to_json(awaited))
@@ -34,7 +42,27 @@ def note_awaited(tx: Tx, claim: Claim, awaited: Sequence[int]) -> str | None:
             stuck_at = next((name for name, _ in task.limits if name in full), None)
     if stuck_at or not awaited:
         run.data.drop(_space(task))  # In this commit, so that the other holders go on waiting.
-    return stuck_at
+    return "stuck" if stuck_at else "ask again" if task.limits or reserving else "noted"
+
+
+def _reaches_competitor(tx: Tx, run: Run, task: Task, awaited: Sequence[int]) -> bool:
+    """Whether these runs, or those they wait for, may need the task's reservations."""
+    frontier, seen = {*awaited}, {run.id, *awaited}
+    while frontier:
+        tx.need(frontier)
+        others = [*filter(None, map(tx.find, frontier))]
+        if any(not other.finished and budgets.competes(tx, run, task, other) for other in others):
+            return True
+        frontier = {target for other in others for target in _awaited_by(other)} - seen
+        seen |= frontier
+        if len(seen) > _SEARCHED:
+            return True
+    return False
+
+
+def _awaited_by(run: Run) -> list[int]:
+    by_handlers = (from_json(run.data.get(_space(task), "") or b"[]") for task in run.claimed.values())
+    return [*(dependencies.open_targets(run) if run.waits else ()), *chain.from_iterable(by_handlers)]
 
 
 def _limits_in_the_way(tx: Tx, awaited: Sequence[int]) -> set[str]:

@@ -93,6 +93,8 @@ def _hear(tx: Tx, waiter_id: int, token: str, target: Run) -> None:
         return
     if waiter.outcome and target.finished:
         tx.then(cleanup.advance, waiter)
+    elif waiter.held_back and waiter.wake_at is None:  # It may be waiting for this run to be undone.
+        flow.proceed(tx, waiter)
     for wait in waiter.waits:
         if wait.token == token:
             _note(waiter, wait, target.id, target)
@@ -170,7 +172,9 @@ def abandon(tx: Tx, run: Run, past: Data | None = None) -> None:
         # Failed, not cancelled, so that it keeps its work for a retry as its parent does.
         tx.then(_fail_nested, run.nested, f"Workflow {run.id}, in which it is nested, failed with {run.error[0]}.")
     elif run.nested:
-        tx.then(control.cancel_quietly, run.nested, False, undoing)
+        tx.then(control.cancel_quietly, run.nested, False, undoing or past is not None)
+        if past:
+            cleanup.leave_nested_behind(run)
     step = next(iter(run.definition.steps[run.step :]), None)
     begun = flow.AFTER not in run.data.spaces  # Until then, its targets are the runs it was to start after.
     if begun and isinstance(step, WaitForRuns) and step.cancel_remaining and not _needed_in(past, run, step):

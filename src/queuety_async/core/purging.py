@@ -30,11 +30,23 @@ def _may_go_on(holder: Run | None, cutoff: float) -> bool:
 def _is_needed(tx: Tx, run: Run, cutoff: float) -> bool:
     if any(_may_go_on(tx.find(each), cutoff) for each in _holders(run)):
         return True
-    # Undoing a run undoes those nested in it, however deep, so they stay for as long as it may be undone.
-    parent = tx.find(run.parent) if run.parent and cleanup.UNDO in run.data.spaces else None
-    if parent is None or cleanup.UNDO not in parent.data.spaces or parent.definition.depth <= run.definition.depth:
+    parent = tx.find(run.parent) if run.parent else None
+    if parent is None or not _is_part_of(run, parent):
         return False
-    return _is_needed(tx, parent, cutoff)
+    return (parent.outcome == "failed" and _is_busy(parent)) or _is_needed(tx, parent, cutoff)
+
+
+def _is_busy(run: Run) -> bool:
+    return bool(run.tree_live or run.revoked)
+
+
+def _is_part_of(run: Run, parent: Run) -> bool:
+    """Whether retrying or undoing the parent would do the same to this run, so that it must stay as long."""
+    is_job = parent.definition.form == "batch" and run.definition.form != "batch"
+    if parent.nested == run.id or (is_job and parent.outcome == "failed"):
+        return True
+    undoable = cleanup.UNDO in run.data.spaces and cleanup.UNDO in parent.data.spaces
+    return undoable and parent.definition.depth > run.definition.depth
 
 
 def _guardian(run: Run) -> int | None:
@@ -59,7 +71,7 @@ def purge(tx: Tx, run_ids: Sequence[int], cutoff: float) -> int:
     """Command: delete those of the runs that had finished by `cutoff` and that nothing needs. Returns how many."""
     tx.need(run_ids)
     found = [run for run in map(tx.find, run_ids) if run]
-    expired = [run for run in found if _expired(run, cutoff) and not run.tree_live and not run.revoked]
+    expired = [run for run in found if _expired(run, cutoff) and not _is_busy(run)]
     tx.need(holder for run in expired for holder in _holders(run))
     unneeded = [run for run in expired if not _is_needed(tx, run, cutoff)]
     tx.need(guardian for run in unneeded if (guardian := _guardian(run)))

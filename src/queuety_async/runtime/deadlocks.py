@@ -44,18 +44,18 @@ class Waits:
     def _awaited(self) -> list[int]:
         return sorted({run_id for run_ids in self._open.values() for run_id in run_ids})
 
-    def _note(self, awaited: list[int]) -> asyncio.Future[str | None]:
+    def _note(self, awaited: list[int]) -> asyncio.Future[str]:
         self._noted, claim = awaited, self._attempt.claim
         return self._attempt.engine.writer.insist(claim.run, note_awaited, claim, awaited)
 
     async def _tell(self) -> None:
-        """Only a handler that holds a place keeps asking. The others just say what they wait for."""
-        attempt, pause = self._attempt, _FIRST_PAUSE
+        """Only a handler that holds a place or a reservation keeps asking. The others just say what they wait for."""
+        attempt, pause, answer = self._attempt, _FIRST_PAUSE, "ask again"
         with contextlib.suppress(QueuetyError):  # The runtime has stopped, which ends the waits too.
-            while not attempt.report and (attempt.task.limits or self._awaited() != self._noted):
+            while not attempt.report and (answer != "noted" or self._awaited() != self._noted):
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
-                if await self._note(self._awaited()):
+                if (answer := await self._note(self._awaited())) == "stuck":
                     while self._open:
                         self._open.popitem()[0].reschedule(0)
 

@@ -11,8 +11,6 @@ from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Nested
 from queuety_async.definition.values import public
 
-_UNDO_RECHECK = 0.1
-
 
 def _order(run: Run, step: Nested) -> dispatch.Order:
     """Its steps are the parent's too, so what the parent's dispatch said about every step holds for them."""
@@ -27,11 +25,13 @@ class NestedKind(Kind[Nested], kind="nested"):
     def begin(self, tx: Tx, run: Run, step: Nested) -> None:
         budgets.check_transition(run)
         child = tx.find(run.nested) if run.nested else None
+        earlier = run.data.get(cleanup.LEFT_BEHIND, str(run.step))
+        left_behind = tx.find(int(earlier)) if earlier else None
         if child:
             control.take_up_again(tx, child, even_cancelled=control.CALLED_OFF in run.data.spaces)
-        if child and child.compensated and not child.finished:
-            # A new one must not do what this one is still about to undo.
-            run.held_back, run.wake_at = True, tx.now + _UNDO_RECHECK
+        if cleanup.is_undoing(child) or cleanup.is_undoing(left_behind):
+            # A new one must not do what the old one is still about to undo. Its finishing wakes this run.
+            run.held_back, run.wake_at = True, None
             return
         if child is None or child.outcome in ("failed", "cancelled"):
             ids = tx.new_ids(1)
@@ -42,6 +42,7 @@ class NestedKind(Kind[Nested], kind="nested"):
             dispatch.launch(tx, [child], ids, run)
         run.nested = child.id
         run.data.drop(control.CALLED_OFF)
+        run.data.pop(cleanup.LEFT_BEHIND, str(run.step))
         dependencies.watch(tx, run, [child.id], "all", timeout=step.timeout)
 
     def poke(self, tx: Tx, run: Run, step: Nested, wait: Wait) -> None:
@@ -51,4 +52,5 @@ class NestedKind(Kind[Nested], kind="nested"):
 
     def expire(self, tx: Tx, run: Run, step: Nested, wait: Wait) -> None:
         dependencies.cancel_remaining(tx, run)
+        cleanup.leave_nested_behind(run)
         waits.time_out(tx, run, step, wait)
