@@ -1,5 +1,7 @@
 """Spans, metrics and logs, read back through the real OpenTelemetry SDK."""
 
+import asyncio
+import contextlib
 import logging
 from collections import Counter
 
@@ -213,3 +215,28 @@ async def test_each_tick_of_a_schedule_has_one_trace_of_its_own(seen):
         await q.schedules.add("twice", flow("w").then(count).then(noop), every=60)
         await q.advance(120)
     assert sorted(Counter(span.context.trace_id for span in seen.spans()).values()) == [3, 3]
+
+
+async def test_waiting_metric_counts_runs_by_status_and_not_their_waits(q, seen):
+    @handler
+    async def ask(ctx):
+        await ctx.wait_for_signal("k", "go")
+
+    run_id = await q.dispatch(flow("w").for_each("v", ask), {"v": [1, 2, 3]})
+    await reaches(q, run_id, "waiting_for_signal")
+    assert seen.total("queuety.run.waiting") == 1
+    await q.pause_workflow(run_id)
+    assert seen.total("queuety.run.waiting") == 0
+
+
+async def test_step_span_has_the_reservation_that_a_timeout_forfeited(q, seen):
+    @handler(name="telemetry.slow", max_attempts=1)
+    async def slow(ctx):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as scope, ctx.reserve(50):
+                await ctx.charge(5)
+                scope.reschedule(0)
+                await asyncio.Event().wait()
+
+    await run(q, flow("w").then(slow, "slow", cost_units=0))
+    assert seen.spans("step slow")[0].attributes["queuety.step.cost_units"] == 50

@@ -294,3 +294,9 @@ async def test_a_stopped_runtime_is_unavailable(client_of):
     async with client_of(create_app(Queuety(), authorize=lambda _: True)) as web:
         response = await web.get("/")
     assert (response.status_code, "not started" in response.text) == (503, True)
+
+
+async def test_signal_form_sends_a_machine_its_event(q, web):
+    machine = await settled(q, Queuety.machine("m").state("a").on("go", "b").state("b", terminal="completed"))
+    await act(web, machine, "signal", name="go", data='{"by": "form"}')
+    assert await q.result(machine, timeout=30) == {"by": "form"}

@@ -88,3 +88,13 @@ async def test_bad_queue_arguments_are_refused(client):
         with pytest.raises(ValueError, match=named):
             await call(*arguments)
     assert await queues.stats() == []
+
+
+@pytest.mark.parametrize(("old", "new", "waiting"), [(86400, 60, 0), (60, 86400, 2)])
+async def test_starts_already_made_count_for_a_budgets_new_period(timed, old, new, waiting):
+    await timed.queues.set_budget("default", 2, per=old)
+    await timed.dispatch_many(queued, [{}] * 4)
+    await timed.advance(1)
+    await timed.queues.set_budget("default", 2, per=new)
+    await timed.advance(3600)
+    assert (await timed.queues.stats("default"))[0].ready == waiting

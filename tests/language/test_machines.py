@@ -337,3 +337,32 @@ async def test_a_guard_has_one_idempotency_key_for_each_event(q):
         with pytest.raises(EventRejected):
             await q.machine_event(run, "go")
     assert keys[0] == keys[1] != keys[2] == keys[3]
+
+
+async def test_signal_is_no_event_and_does_not_use_up_its_key(q):
+    door = await DOOR.dispatch()
+    with pytest.raises(EventRejected, match="machine_event"):
+        await q.signal(door, "open", idempotency_key="k")
+    await q.signal(door, "for a handler", idempotency_key="k")
+    assert (await q.machine_event(door, "open", idempotency_key="k")).current_state == "ajar"
+
+
+async def reserves_too_much(ctx):
+    async with ctx.reserve(50):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("guard", "error", "cause"),
+    [
+        (step(reserves_too_much), BudgetExceeded, "max_cost_units is 10"),
+        (step(lambda: True, cost_units=5), BudgetExceeded, "cost budget of queue:default"),
+        (step(lambda: True, concurrency_group="{tenant}"), EventRejected, "no key 'tenant'"),
+    ],
+)
+async def test_guard_that_a_limit_stops_refuses_the_event_and_the_machine_goes_on(q, guard, error, cause):
+    await q.queues.set_budget("default", 4)
+    machine = await guarded(guard).max_cost_units(10).dispatch()
+    with pytest.raises(error, match=cause):
+        await q.machine_event(machine, "go")
+    assert (await q.machine_event(machine, "skip")).current_state == "b"

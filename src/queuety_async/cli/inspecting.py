@@ -59,7 +59,8 @@ async def list_(q: Queuety, status: str | None, name: str | None, limit: int, be
 def _describe(info: WorkflowInfo) -> None:
     details = info.wait_details or {}
     mode = info.wait_mode and f"({info.wait_mode})"
-    waiting = " ".join(filter(None, [info.wait_type, ", ".join(info.waiting_for), mode]))
+    awaited = "event" if details.get("gate") == "event" else info.wait_type
+    waiting = " ".join(filter(None, [awaited, ", ".join(info.waiting_for), mode]))
     output.facts(
         {
             "Workflow": info.workflow_id,

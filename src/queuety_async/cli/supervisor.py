@@ -120,6 +120,7 @@ class Supervisor:
 
     def _stop(self) -> None:
         if self._signals:
+            self._signals = 1  # One request may arrive twice: sent to the process, and to its group.
             _note("Stopping once the running handlers have finished. Signal again to stop at once.")
         for child in self._children:
             with contextlib.suppress(OSError):

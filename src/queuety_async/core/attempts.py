@@ -147,7 +147,7 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
         cleanup.note_begun(run)
         if error[0] == "WaitTimeout":
             signals.forget_timeout(run, task)
-        if error[0] == "BudgetExceeded":
+        if error[0] == "BudgetExceeded" and (task.breach or task.role != "guard"):
             raise Failure(run, error[0], error[1])
         kind, step = current(run)
         kind.failure(tx, run, step, task, error[0], error[1])

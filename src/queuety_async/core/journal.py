@@ -66,6 +66,8 @@ class Changes:
     """To insert unless they exist."""
     definitions_unused_since: float | None = None
     """Drop the definitions that no run has and that were last stored before this time."""
+    began_waiting: int = 0
+    """By how many the runs with a waiting status grow."""
     written: list[tuple[Run, tuple[Any, ...], dict[str, int], int]] = field(default_factory=list)
 
     @property
@@ -112,6 +114,8 @@ def collect(tx: Tx) -> Changes:
             changes.updates.append(row)
         else:
             row += (status, definition.hash, run.queue, run.ended_at)
+            was = run.stored_row[0] if run.stored_row else ""
+            changes.began_waiting += status.startswith("waiting") - was.startswith("waiting")
             if version == 1:
                 origin = to_json(origin_row(run.origin)).decode()
                 changes.inserts.append((*row, definition.name, run.parent, origin, run.created_at))

@@ -150,6 +150,14 @@ def reopen(tx: Tx, record: Record) -> None:
         record.value = None
 
 
+def change_period(record: Record, old: float | None, new: float | None) -> None:
+    """Count the starts that a window remembers for the new period instead of the old."""
+    if record.value:
+        kept = [[ends - old + new, weight] for ends, weight in record.value["window"]] if old and new else []
+        record.value["window"] = kept
+        record.due = kept[-1][0] + 1 if kept else None
+
+
 def expire(tx: Tx, record: Record) -> None:
     """Forget a window that has run out, so that limits per tenant do not pile up."""
     record.value["window"] = []

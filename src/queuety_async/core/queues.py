@@ -17,6 +17,8 @@ def set_budget(tx: Tx, scope: str, cost_units: int | None, period: float | None)
     # A group's budget also replaces its default of one at a time.
     names = [limits.record_name(kind, scope) for kind in ("budget", "running")]
     tx.need_records(names)
+    _, old_period = tx.policy.get("budgets", {}).get(scope, (None, None))
+    limits.change_period(tx.record(names[0]), old_period, None if cost_units is None else period)
     budgets = {name: budget for name, budget in tx.policy.get("budgets", {}).items() if name != scope}
     tx.set_policy("budgets", budgets if cost_units is None else budgets | {scope: [cost_units, period]})
     for name in names:

@@ -14,9 +14,9 @@ from queuety_async.core.run import Run, Task, Wait
 from queuety_async.core.state import Merge
 from queuety_async.core.steps import wait_signals
 from queuety_async.core.tx import Failure, Tx, refusing
-from queuety_async.definition.steps import ForEach
+from queuety_async.definition.steps import ForEach, MachineState
 from queuety_async.definition.values import Encoded, decode, join, raised_by
-from queuety_async.errors import InvalidPayload, NotWaiting, WorkflowFinished
+from queuety_async.errors import EventRejected, InvalidPayload, NotWaiting, WorkflowFinished
 
 KEYS: Final = "signal_keys"
 REQUESTS: Final = SCRATCH + "requests"
@@ -84,6 +84,11 @@ def weigh_for_caller(tx: Tx, run: Run, output: Encoded, jump: str | None = None)
     return merge
 
 
+def _is_event(run: Run, name: str) -> bool:
+    states = run.definition.steps if run.definition.form == "machine" else ()
+    return any(edge.event == name for step in states if isinstance(step, MachineState) for edge in step.edges)
+
+
 def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_waiting: bool) -> None:
     """Command: deliver a signal, or keep it until a wait matches it."""
     run = tx.run(run_id)
@@ -91,6 +96,11 @@ def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_w
         return
     listening = [wait for wait in run.waits if not wait.gate and name in (wait.names or ())]
     _receptive(tx, run, bool(listening))
+    if not listening and _is_event(run, name):
+        raise EventRejected(
+            f"Run {run_id} is a state machine, and a signal cannot send its event {name!r}. "
+            "Use machine_event, or `queuety machine event`."
+        )
     wait = next((wait for wait in listening if wait.task is not None or wait_signals.accepts(run, data)), None)
     if require_waiting and wait is None:
         raise NotWaiting(f"Workflow {run_id} is {run.status}, and not waiting for this {name!r} signal.")

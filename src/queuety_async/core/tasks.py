@@ -87,6 +87,11 @@ def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
             if not task.lane:
                 _line_up(tx, run, task, call)
             run.ready.append(waiting.pop(0))
+    except Failure as failure:
+        if not waiting or waiting[0].role != "guard":
+            raise
+        kind, step = current(run)  # A guard that cannot start refuses its event, and the machine goes on.
+        kind.failure(tx, run, step, waiting.pop(0), failure.kind, failure.message)
     finally:
         run.ready += waiting
 

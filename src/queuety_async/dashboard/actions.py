@@ -64,7 +64,9 @@ async def on_run(q: Queuety, request: Request) -> Response:
             # Never without the token, or an old tab could approve a draft that it has not shown.
             await answers[action](run_id, _data(form), token=_required(form, "gate"))
         case "signal":
-            await q.signal(run_id, _required(form, "name"), _data(form))
+            name, machine = _required(form, "name"), await q.machine_status(run_id)
+            send = q.machine_event if machine and name in machine.available_events else q.signal
+            await send(run_id, name, _data(form))
         case "retry":
             await q.retry_workflow(run_id, **_limits(form))
         case "limits":

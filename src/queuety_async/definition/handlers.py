@@ -188,7 +188,7 @@ def handler(
         raise TypeError("aliases is a list of names, not one string.")
     if name is not None:
         check(NAME, name, "handler name")
-    if not all(map(callable, middleware)):
+    if callable(middleware) or not all(map(callable, middleware)):
         raise TypeError("middleware is a list of `async def middleware(ctx, call_next)` functions.")
     if cost_units is not None:
         check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")

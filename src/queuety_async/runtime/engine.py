@@ -213,6 +213,8 @@ class Engine:
             if telemetry.enabled:
                 telemetry.committed(run)
             run.events = []
+        if changes.began_waiting:
+            telemetry.move_waiting(changes.began_waiting)
         for run, task in tx.claims:
             executor.start(run, task)
         for run_id in tx.absent | tx.deleted:

@@ -87,6 +87,7 @@ class Spending:
             if left:
                 closing = writer.insist(claim.run, effects.close_reservation, claim, left, cut_short)
                 if cut_short:
+                    attempt.charged += left
                     closing.cancel()  # It still commits.
                 else:
                     await closing

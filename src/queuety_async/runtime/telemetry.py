@@ -95,14 +95,14 @@ class Telemetry:
         if self.metered:
             with contextlib.suppress(StoreUnavailable):
                 self._waiting = (await reader.fetch(_WAITING))[0][0]
-                self._move_waiting(0)
+                self.move_waiting(0)
 
     async def keep_counting(self, reader: Loader) -> None:
         while True:
             await asyncio.sleep(_RECOUNT)
             await self.count_waiting(reader)
 
-    def _move_waiting(self, change: int) -> None:
+    def move_waiting(self, change: int) -> None:
         if self._waiting is not None:
             self._waiting = max(0, self._waiting + change)
             self._gauge.set(self._waiting)
@@ -181,10 +181,7 @@ class Telemetry:
             elif kind in ("attempt", "charge"):
                 if units := fields(event)["cost_units"]:
                     self._cost.add(units, labels)
-            elif kind == "waiting":
-                self._move_waiting(1)
             elif kind == "woke":
-                self._move_waiting(-1)
                 wait = fields(event)
                 step = run.definition.step_name(wait["step"])
                 details = {

@@ -21,6 +21,7 @@ from queuety_async.errors import EventRejected
 EVENT: Final = "_event"
 VISIT: Final = SCRATCH + "machine"
 """Under `acted`, that the action is done; under `event`, the event being decided."""
+_KEYS: Final = "event_keys"
 _VERDICTS: Final = "verdicts"
 """By ticket: until when its sender may look, and the type and message of the refusal if there was one.
 
@@ -59,7 +60,8 @@ def verdict(run: Run, ticket: str) -> list[str] | None:
         return refusal
     if not run.outcome and (event := _pending(run)) and event.ticket == ticket:
         return None
-    return ["EventRejected", f"Machine {run.id} was stopped before its guard had decided, and is {run.status}."]
+    cause = f" {run.error[0]}: {run.error[1]}" if run.error else ""
+    return ["EventRejected", f"Machine {run.id} was stopped before its guard had decided, and is {run.status}.{cause}"]
 
 
 def send(tx: Tx, run_id: int, event: Event) -> bool | None:
@@ -67,7 +69,7 @@ def send(tx: Tx, run_id: int, event: Event) -> bool | None:
     run = tx.run(run_id)
     if run.definition.form != "machine":
         raise EventRejected(f"Run {run_id} is not a state machine. Send a workflow a signal instead.")
-    if event.key is not None and run.data.get(signals.KEYS, event.key):
+    if event.key is not None and run.data.get(_KEYS, event.key):
         return True
     if run.outcome or run.paused:
         raise EventRejected(f"Machine {run_id} is {run.status}, so it takes no event.")
@@ -127,7 +129,7 @@ def _try_edges(tx: Tx, run: Run, step: MachineState, event: Event, first: int) -
 def _accept(tx: Tx, run: Run, event: Event, target: str) -> None:
     merge = flow.weigh(tx, run, public(split(decode(event.payload))))
     if event.key is not None:
-        run.data.put(signals.KEYS, event.key, b"1")
+        run.data.put(_KEYS, event.key, b"1")
     _conclude(tx, run, event, "accepted")
     flow.complete(tx, run, merge, target)
 
@@ -208,7 +210,7 @@ class MachineStateKind(Kind[MachineState], kind="state"):
             raise Failure(run, kind, message)
         run.data.drop(tasks.memo_space(task))
         cause = f"The guard of {event.name!r} raised {kind}: {message}"
-        _refuse(tx, run, event, Failure(run, kind, cause), "EventRejected")
+        _refuse(tx, run, event, Failure(run, kind, cause), kind if kind == "BudgetExceeded" else "EventRejected")
 
 
 def _after_guard(tx: Tx, run: Run, step: MachineState, index: int, holds: bool, turn: int) -> None:
