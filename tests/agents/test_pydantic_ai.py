@@ -6,7 +6,16 @@ from datetime import timedelta
 import pytest
 from aiohttp import web
 from pydantic import BaseModel
-from pydantic_ai import Agent, ApprovalRequired, BinaryContent, ModelRetry, RunContext, ToolReturn
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    BinaryContent,
+    CancellationToken,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    ToolReturn,
+)
 from pydantic_ai.models.fallback import FallbackModel
 
 from queuety_async import Queuety, WorkflowFailed, handler
@@ -268,6 +277,101 @@ async def test_two_runs_in_one_step_need_their_own_keys(q, provider):
 
     with pytest.raises(WorkflowFailed, match="Give each run its own"):
         await q.result(await q.dispatch(ask), timeout=60)
+
+
+async def listen(ctx, events):
+    async for _ in events:
+        pass
+
+
+@pytest.mark.parametrize("events", [None, listen])
+@pytest.mark.parametrize("how", ["parks", "raises"])
+async def test_tool_in_flight_commits_when_its_sibling_stops_the_run(q, provider, how, events):
+    started, stopped, log = asyncio.Event(), asyncio.Event(), []
+
+    class Connection(FunctionToolset):
+        async def __aexit__(self, *error):
+            log.append("closed")
+
+    tools = Connection()
+
+    @tools.tool_plain
+    async def email() -> str:
+        log.append("sending")
+        started.set()
+        await stopped.wait()
+        for _ in range(200):  # Turns of the loop, in which a cancellation would arrive.
+            await asyncio.sleep(0)
+        log.append("sent")
+        return "sent"
+
+    @tools.tool
+    async def stop(ctx: RunContext) -> str:
+        await started.wait()
+        first = not stopped.is_set()
+        stopped.set()
+        if how == "parks":
+            await ctx.deps.wait_for_decision("go", "Go?")
+        elif first:
+            raise ConnectionError
+        return "went"
+
+    durable = DurableAgent(Agent(provider.model(), toolsets=[tools]), tool_cost={"email": 1000})
+
+    @handler(backoff=0)
+    async def ask(state, ctx):
+        return {"output": (await durable.run(ctx, "Hello", deps=ctx, event_stream_handler=events)).output}
+
+    provider.script = [[("stop", {}), ("email", {})], "Done"]
+    run = await q.dispatch(q.workflow("w").then(ask, cost_units=0).max_cost_units(100_000))
+    if how == "parks":
+        await next_gate(q, run)
+        await q.approve_workflow(run)
+    assert (await output(q, run), await spent(q, run)) == ("Done", 1220)
+    assert log == ["sending", "sent", "closed", "closed"]
+
+
+@pytest.mark.parametrize("sibling", ["returns", "raises"])
+@pytest.mark.parametrize("how", ["run cancelled", "agent cancelled"])
+async def test_cancellation_reaches_a_tool_in_flight(q, provider, how, sibling):
+    agent = Agent(provider.model())
+    started, ready, ended, token, log = asyncio.Event(), asyncio.Event(), asyncio.Event(), CancellationToken(), []
+
+    @agent.tool_plain
+    async def hang() -> None:
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            log.append("tool")
+
+    @agent.tool_plain
+    async def other() -> None:
+        await started.wait()
+        ready.set()
+        if sibling == "raises":
+            raise ConnectionError
+
+    @handler(max_attempts=1)
+    async def ask(state, ctx):
+        try:
+            await DurableAgent(agent).run(ctx, "Hello", cancellation_token=token)
+        finally:
+            log.append("handler")
+            ended.set()
+
+    provider.script = [[("hang", {}), ("other", {})]]
+    run = await q.dispatch(q.workflow("w").then(ask))
+    await asyncio.wait_for(ready.wait(), 20)
+    for _ in range(200):  # Turns of the loop, in which the sibling's failure spreads.
+        await asyncio.sleep(0)
+    if how == "run cancelled":
+        await q.cancel_workflow(run)
+    else:
+        token.cancel()
+    await asyncio.wait_for(ended.wait(), 20)
+    assert log == ["tool", "handler"]
 
 
 WORKER = """

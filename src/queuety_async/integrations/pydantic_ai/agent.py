@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RequestUsage, RunContext, UserContent
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.capabilities import AbstractCapability, AgentNode, CapabilityOrdering, NodeResult, WrapNodeRunHandler
 from pydantic_ai.durable_exec import is_non_retryable, model_error_retry_after
 from pydantic_ai.exceptions import ModelRequestRejectedError
 from pydantic_ai.models import Model
@@ -42,6 +42,13 @@ class _Durability(AbstractCapability[Any]):
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return PaidToolset(toolset, self.session)
+
+    async def wrap_node_run(
+        self, ctx: RunContext[Any], *, node: AgentNode[Any], handler: WrapNodeRunHandler[Any]
+    ) -> NodeResult[Any]:
+        # Here and not around the whole run, which closes its toolsets on the way out.
+        async with self.session.tools.settling():
+            return await handler(node)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import (
@@ -26,6 +26,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from queuety_async import Context
+from queuety_async.integrations.pydantic_ai.flight import InFlight
 from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
 from queuety_async.integrations.pydantic_ai.pricing import Pricing, total_tokens, was_free
 
@@ -38,6 +39,7 @@ class Session:
     key: str
     pricing: Pricing
     stream: bool
+    tools: InFlight = field(default_factory=InFlight)
     responses: int = 0
     """Counts only requests that were answered, so that a replay, which meets no failures, finds the same keys."""
 

@@ -92,7 +92,7 @@ class PaidToolset(WrapperToolset[Any]):
                 bill.units = price
                 CALLING.reset(token)
 
-        return _load(await paid_once(session.ctx, key, call))
+        return _load(await session.tools.run(paid_once(session.ctx, key, call)))
 
 
 async def approvals(session: Session, requests: DeferredToolRequests, timeout: Duration | None) -> DeferredToolResults:
