@@ -374,6 +374,22 @@ async def test_cancellation_reaches_a_tool_in_flight(q, provider, how, sibling):
     assert log == ["tool", "handler"]
 
 
+async def test_priced_tool_is_charged_once_however_often_it_parks(q, provider):
+    outer, inner = Agent(provider.model()), Agent(provider.model())
+    inner.tool_plain(lambda n: "sent", name="send", requires_approval=True)
+
+    @outer.tool
+    async def delegate(ctx: RunContext) -> str:
+        return (await DurableAgent(inner).run(ctx, "Send both")).output
+
+    provider.script = [[("delegate", {})], [("send", {"n": 0}), ("send", {"n": 1})], "Inner done", "Done"]
+    run = await start(q, DurableAgent(outer, tool_cost={"delegate": 1000}))
+    for n in range(2):
+        assert (await next_gate(q, run))["args"] == {"n": n}
+        await q.approve_workflow(run)
+    assert (await output(q, run), await spent(q, run)) == ("Done", 1440)
+
+
 WORKER = """
     import asyncio, sys
     from pydantic_ai import Agent

@@ -29,6 +29,7 @@ from queuety_async import Context, WaitTimeout
 from queuety_async.definition.arguments import Duration
 from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
 from queuety_async.integrations.pydantic_ai.model import Session
+from queuety_async.runtime.context import Parked
 
 CALLING: ContextVar[tuple[Context[Any], str]] = ContextVar("queuety_tool_call")
 """The handler's context and the key of the tool call in progress, for an agent that the tool runs."""
@@ -86,6 +87,9 @@ class PaidToolset(WrapperToolset[Any]):
             except (ApprovalRequired, CallDeferred) as deferral:
                 price = 0  # The tool has yet to do its work.
                 return _dump_verdict(deferral)
+            except Parked:
+                price = 0  # The call is made again after the wait, and pays when it ends.
+                raise
             except (ModelRetry, ToolFailed) as verdict:
                 return _dump_verdict(verdict)
             finally:
