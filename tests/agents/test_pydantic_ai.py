@@ -390,6 +390,20 @@ async def test_priced_tool_is_charged_once_however_often_it_parks(q, provider):
     assert (await output(q, run), await spent(q, run)) == ("Done", 1440)
 
 
+@pytest.mark.parametrize("price", [lambda: {}["cached"], lambda: None, lambda: -1])
+async def test_response_that_cost_cannot_price_is_charged_its_reservation_and_kept(q, provider, price):
+    provider.script = ["Hi"] * 3
+    durable = DurableAgent(
+        Agent(provider.model()), cost=lambda usage: price() if usage.input_tokens == 100 else 350, max_input_tokens=300
+    )
+    run = await start(q, durable)
+    with pytest.raises(WorkflowFailed, match="cost= function"):
+        await output(q, run)
+    assert (len(provider.requests), await spent(q, run)) == (1, 350)
+    await q.retry_workflow(run)
+    assert (await output(q, run), len(provider.requests), await spent(q, run)) == ("Hi", 1, 350)
+
+
 WORKER = """
     import asyncio, sys
     from pydantic_ai import Agent

@@ -25,7 +25,7 @@ from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestPar
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
-from queuety_async import Context
+from queuety_async import Context, NonRetryable
 from queuety_async.integrations.pydantic_ai.flight import InFlight
 from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
 from queuety_async.integrations.pydantic_ai.pricing import Pricing, total_tokens, was_free
@@ -71,8 +71,10 @@ class PaidModel(WrapperModel):
     ) -> ModelResponse:
         session, pricing = self._session, self._session.pricing
         key = f"{session.key}:{session.responses}"
+        unpriced: NonRetryable | None = None
 
         async def call(bill: Bill) -> Any:
+            nonlocal unpriced
             capped = await session.ctx.remaining_cost_units() is not None
             models = _models_in(self.wrapped)
             # The client's own retries could be billed unseen, and would wait for a rate limit in a slot.
@@ -89,12 +91,17 @@ class PaidModel(WrapperModel):
             except Exception as error:
                 bill.units = 0 if was_free(error) else most * len(models)
                 raise
-            bill.units = pricing.billed(response, most)
+            try:
+                bill.units = pricing.billed(response, most)
+            except NonRetryable as error:
+                bill.units, unpriced = most * len(models), error  # Raised once the response is committed.
             return ModelMessagesTypeAdapter.dump_python([response], mode="json")
 
         (response,) = ModelMessagesTypeAdapter.validate_python(await paid_once(session.ctx, key, call))
         assert isinstance(response, ModelResponse)
         session.responses += 1
+        if unpriced:
+            raise unpriced
         return response
 
     async def _ask(

@@ -14,6 +14,7 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
 from queuety_async import NonRetryable
+from queuety_async.definition.arguments import UNITS, check
 
 _FRAMING_TOKENS = 512
 """For what a provider adds around the messages, such as its preamble about tools."""
@@ -32,7 +33,13 @@ class Pricing:
     tool_cost: Mapping[str, int]
 
     def units(self, usage: RequestUsage) -> int:
-        return math.ceil(self.cost(usage))
+        try:
+            return check(UNITS, math.ceil(self.cost(usage)), "cost")
+        except Exception as error:
+            raise NonRetryable(
+                f"DurableAgent's cost= function failed on {usage!r} with {type(error).__name__}: {error}. "
+                "Make it return a number, zero or more, for every usage."
+            ) from error
 
     def most_input(self, messages: list[ModelMessage], parameters: ModelRequestParameters, *, capped: bool) -> int:
         """No tokenizer makes more than one token of a byte, so this needs none."""
