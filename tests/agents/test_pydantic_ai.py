@@ -404,6 +404,17 @@ async def test_response_that_cost_cannot_price_is_charged_its_reservation_and_ke
     assert (await output(q, run), len(provider.requests), await spent(q, run)) == ("Hi", 1, 350)
 
 
+@pytest.mark.parametrize("file", [PICTURE, ["See", PICTURE], ToolReturn("See", content=[PICTURE])])
+async def test_only_a_real_file_from_a_tool_needs_a_stated_size(q, provider, file):
+    agent = Agent(provider.model())
+    agent.tool_plain(lambda: {"kind": "binary", "name": "ls"}, name="data")
+    agent.tool_plain(lambda: file, name="file")
+    provider.script = [[("data", {})], "Done", [("file", {})]]
+    assert await output(q, await start(q, DurableAgent(agent))) == "Done"
+    with pytest.raises(WorkflowFailed, match="max_input_tokens"):
+        await output(q, await start(q, DurableAgent(agent)))
+
+
 WORKER = """
     import asyncio, sys
     from pydantic_ai import Agent

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from decimal import Decimal
 
 from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelRequest, ModelResponse, RequestUsage, UserError
 from pydantic_ai.exceptions import ModelConnectionError, ModelHTTPError
+from pydantic_ai.messages import is_multi_modal_content
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
@@ -18,11 +18,20 @@ from queuety_async.definition.arguments import UNITS, check
 
 _FRAMING_TOKENS = 512
 """For what a provider adds around the messages, such as its preamble about tools."""
-_MEDIA = re.compile(rb'"kind":"(?:(?:image|audio|video|document)-url|binary|uploaded-file)"')
 
 
 def total_tokens(usage: RequestUsage) -> int:
     return usage.input_tokens + usage.output_tokens
+
+
+def _has_file(value: object) -> bool:
+    if is_multi_modal_content(value):
+        return True
+    if isinstance(value, Mapping):
+        return any(map(_has_file, value.values()))
+    if is_dataclass(value):
+        return any(_has_file(getattr(value, field.name, None)) for field in fields(value))
+    return isinstance(value, list | tuple) and any(map(_has_file, value))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +57,7 @@ class Pricing:
         # Each request in a history repeats the instructions, but they are sent once.
         bare = [replace(each, instructions=None) if isinstance(each, ModelRequest) else each for each in messages]
         dumped = ModelMessagesTypeAdapter.dump_json(bare, include={"__all__": {"parts"}}, exclude_none=True)
-        if capped and (parameters.native_tools or _MEDIA.search(dumped)):
+        if capped and (parameters.native_tools or _has_file([each.parts for each in messages])):
             raise NonRetryable(
                 "This request has files or provider-run tools, whose tokens cannot be counted beforehand, and the "
                 "run has a spending cap. Say how many to reserve: DurableAgent(agent, max_input_tokens=...)."
