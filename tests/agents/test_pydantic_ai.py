@@ -415,6 +415,18 @@ async def test_only_a_real_file_from_a_tool_needs_a_stated_size(q, provider, fil
         await output(q, await start(q, DurableAgent(agent)))
 
 
+@pytest.mark.parametrize("value", [object(), "\ud800"], ids=["object", "surrogate"])
+async def test_tool_result_that_cannot_be_stored_fails_at_once(q, provider, value):
+    agent = Agent(provider.model())
+    calls = []
+    agent.tool_plain(lambda: calls.append(1) or value, name="fetch")
+    provider.script = [[("fetch", {})]]
+    run = await start(q, DurableAgent(agent, tool_cost={"fetch": 5}))
+    with pytest.raises(WorkflowFailed, match="tool 'fetch' cannot be stored"):
+        await output(q, run)
+    assert (calls, await spent(q, run)) == ([1], 115)
+
+
 WORKER = """
     import asyncio, sys
     from pydantic_ai import Agent

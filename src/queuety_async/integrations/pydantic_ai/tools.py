@@ -25,7 +25,7 @@ from pydantic_ai import (
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_json
 
-from queuety_async import Context, WaitTimeout
+from queuety_async import Context, InvalidPayload, NonRetryable, WaitTimeout
 from queuety_async.definition.arguments import Duration
 from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
 from queuety_async.integrations.pydantic_ai.model import Session
@@ -50,6 +50,13 @@ def _dump(result: Any) -> dict[str, Any]:
     parts += [] if rich.content is None else [UserPromptPart(rich.content)]
     messages = ModelMessagesTypeAdapter.dump_python([ModelRequest(parts)], mode="json", by_alias=True)
     return {"messages": messages, "rich": rich is result, "tools": rich.tools}
+
+
+def _unstorable(tool: str, error: Exception) -> NonRetryable:
+    return NonRetryable(
+        f"The result of tool {tool!r} cannot be stored. Return JSON data, a Pydantic model or BinaryContent. "
+        f"{type(error).__name__}: {error}"
+    )
 
 
 def _load(stored: dict[str, Any]) -> Any:
@@ -77,13 +84,15 @@ class PaidToolset(WrapperToolset[Any]):
     ) -> Any:
         session = self.session
         key = _key(session, "tool", name, ctx.tool_call_id, ctx.tool_call_approved)
+        returned = False
 
         async def call(bill: Bill) -> dict[str, Any]:
+            nonlocal returned
             price = session.pricing.tool_cost.get(name, 0)
             await bill.reserve(price)
             token = CALLING.set((session.ctx, key))
             try:
-                return _dump(await self.wrapped.call_tool(name, tool_args, ctx, tool))
+                result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
             except (ApprovalRequired, CallDeferred) as deferral:
                 price = 0  # The tool has yet to do its work.
                 return _dump_verdict(deferral)
@@ -95,8 +104,20 @@ class PaidToolset(WrapperToolset[Any]):
             finally:
                 bill.units = price
                 CALLING.reset(token)
+            try:
+                dumped = _dump(result)
+            except Exception as error:
+                raise _unstorable(name, error) from error
+            returned = True
+            return dumped
 
-        return _load(await session.tools.run(paid_once(session.ctx, key, call)))
+        try:
+            stored = await session.tools.run(paid_once(session.ctx, key, call))
+        except InvalidPayload as error:
+            if returned:
+                raise _unstorable(name, error) from error
+            raise
+        return _load(stored)
 
 
 async def approvals(session: Session, requests: DeferredToolRequests, timeout: Duration | None) -> DeferredToolResults:
