@@ -427,6 +427,15 @@ async def test_tool_result_that_cannot_be_stored_fails_at_once(q, provider, valu
     assert (calls, await spent(q, run)) == ([1], 115)
 
 
+async def test_agent_out_of_output_retries_points_to_the_rewind_that_asks_afresh(q, provider):
+    provider.script = [[("final_result", {"response": each})] for each in ("x", "x", 1)]
+    run = await start(q, DurableAgent(Agent(provider.model(), output_type=int)))
+    with pytest.raises(WorkflowFailed, match="rewind_workflow"):
+        await output(q, run)
+    await q.rewind_workflow(run, 0)
+    assert (await output(q, run), await spent(q, run)) == (1, 330)
+
+
 WORKER = """
     import asyncio, sys
     from pydantic_ai import Agent

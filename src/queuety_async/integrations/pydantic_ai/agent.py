@@ -12,7 +12,7 @@ from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResult
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, AgentNode, CapabilityOrdering, NodeResult, WrapNodeRunHandler
 from pydantic_ai.durable_exec import is_non_retryable, model_error_retry_after
-from pydantic_ai.exceptions import ModelRequestRejectedError
+from pydantic_ai.exceptions import ModelRequestRejectedError, OutputRetriesExceeded, ToolRetriesExceeded
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
@@ -113,6 +113,11 @@ class DurableAgent(Generic[Output]):
         options.setdefault("infer_name", False)
         try:
             result: AgentRunResult[Output] = await self.agent.run(user_prompt, capabilities=capabilities, **options)
+        except (OutputRetriesExceeded, ToolRetriesExceeded) as error:
+            raise NonRetryable(
+                f"{type(error).__name__}: {error}\nretry_workflow replays the same committed responses. To ask the "
+                "model afresh, use rewind_workflow to this step, which also runs its tools again."
+            ) from error
         except Exception as error:
             if is_non_retryable(error) or isinstance(error, ModelRequestRejectedError):
                 raise NonRetryable(f"{type(error).__name__}: {error}") from error
