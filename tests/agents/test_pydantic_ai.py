@@ -436,6 +436,27 @@ async def test_agent_out_of_output_retries_points_to_the_rewind_that_asks_afresh
     assert (await output(q, run), await spent(q, run)) == (1, 330)
 
 
+async def test_price_for_a_tool_that_cannot_exist_is_refused(q, provider):
+    agent = Agent(provider.model())
+    durable = DurableAgent(agent, tool_cost={"serch": 500})
+    agent.tool_plain(lambda: "found", name="search")
+    provider.script = ["Done"]
+    with pytest.raises(WorkflowFailed, match=r"serch.*search"):
+        await output(q, await start(q, durable))
+    assert not provider.requests
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("serch", 1), ("search", 0)])
+async def test_price_for_a_tool_that_may_yet_appear_is_warned_of_once(q, provider, caplog, name, warnings):
+    tools = FunctionToolset()
+    tools.tool_plain(lambda: "found", name="search")
+    durable = DurableAgent(Agent(provider.model()), tool_cost={name: 500})
+    provider.script = [[("search", {})], "Done"] * 2
+    for _ in range(2):
+        assert await output(q, await start(q, durable, toolsets=[tools])) == "Done"
+    assert caplog.text.count("tool_cost names") == warnings
+
+
 WORKER = """
     import asyncio, sys
     from pydantic_ai import Agent

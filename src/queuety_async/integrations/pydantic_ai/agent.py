@@ -19,6 +19,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from queuety_async import Context, NonRetryable, RetryAfter
 from queuety_async.definition.arguments import COUNT, NAME, SECONDS, UNITS, Duration, check
 from queuety_async.integrations.pydantic_ai.model import PaidModel, Session
+from queuety_async.integrations.pydantic_ai.names import PricedNames
 from queuety_async.integrations.pydantic_ai.pricing import Pricing, total_tokens
 from queuety_async.integrations.pydantic_ai.tools import CALLING, PaidToolset, approvals
 
@@ -31,6 +32,7 @@ _KEYS_USED: WeakKeyDictionary[Context[Any], set[str]] = WeakKeyDictionary()
 @dataclass
 class _Durability(AbstractCapability[Any]):
     session: Session
+    priced: PricedNames
     approval_timeout: Duration | None
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -41,7 +43,7 @@ class _Durability(AbstractCapability[Any]):
         return PaidModel(model, self.session)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return PaidToolset(toolset, self.session)
+        return PaidToolset(toolset, self.session, self.priced)
 
     async def wrap_node_run(
         self, ctx: RunContext[Any], *, node: AgentNode[Any], handler: WrapNodeRunHandler[Any]
@@ -90,6 +92,7 @@ class DurableAgent(Generic[Output]):
             None if max_input_tokens is None else check(COUNT, max_input_tokens, "max_input_tokens"),
             {name: check(UNITS, units, f"cost of tool {name!r}") for name, units in (tool_cost or {}).items()},
         )
+        self._priced = PricedNames(self._pricing.tool_cost)
         self._stream = stream
         self._timeout = None if approval_timeout is None else check(SECONDS, approval_timeout, "approval_timeout")
 
@@ -109,7 +112,8 @@ class DurableAgent(Generic[Output]):
         is raised as `RetryAfter`, and an error that a retry cannot cure as `NonRetryable`.
         """
         session = self._session(ctx, check(NAME, key, "key"))
-        capabilities = [*(options.pop("capabilities", None) or ()), _Durability(session, self._timeout)]
+        self._priced.refuse_unknown(self.agent, options)
+        capabilities = [*(options.pop("capabilities", None) or ()), _Durability(session, self._priced, self._timeout)]
         options.setdefault("infer_name", False)
         try:
             result: AgentRunResult[Output] = await self.agent.run(user_prompt, capabilities=capabilities, **options)

@@ -29,6 +29,7 @@ from queuety_async import Context, InvalidPayload, NonRetryable, WaitTimeout
 from queuety_async.definition.arguments import Duration
 from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
 from queuety_async.integrations.pydantic_ai.model import Session
+from queuety_async.integrations.pydantic_ai.names import PricedNames
 from queuety_async.runtime.context import Parked
 
 CALLING: ContextVar[tuple[Context[Any], str]] = ContextVar("queuety_tool_call")
@@ -78,6 +79,12 @@ def _dump_verdict(error: Exception) -> dict[str, Any]:
 @dataclass
 class PaidToolset(WrapperToolset[Any]):
     session: Session
+    priced: PricedNames
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        self.priced.warn_of_unknown(tools)
+        return tools
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
