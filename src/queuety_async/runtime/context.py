@@ -136,6 +136,7 @@ class Context(Spending, Generic[Deps]):
                 await asyncio.shield(commit)
             except asyncio.CancelledError:
                 self._undelivered[key] = value, commit
+                commit.add_done_callback(asyncio.Future.exception)  # Its refusal is no error if nobody asks again.
                 raise
         except BaseException:
             self._keys.discard(key)  # The handler may try the same call again.
