@@ -75,6 +75,17 @@ class WorkflowCancelled(QueuetyError):
         return f"Workflow {self.workflow_id} was cancelled."
 
 
+class KeyConflict(QueuetyError):
+    """The idempotency key or `unique` name belongs to other work, the run `workflow_id`. Nothing was stored."""
+
+    def __init__(self, workflow_id: int, message: str) -> None:
+        super().__init__(workflow_id, message)
+        self.workflow_id = workflow_id
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class InvalidTransition(QueuetyError):
     """The run's present state does not allow the call. Nothing was changed."""
 
@@ -114,6 +125,10 @@ class IncompatibleDatabase(QueuetyError):
     """The database is not one this release can use. It was left untouched."""
 
 
+class DamagedData(QueuetyError):
+    """What is stored cannot be read: one run, or the database file."""
+
+
 class MissingExtra(QueuetyError, ImportError):
     """A feature needs an optional dependency."""
 
@@ -127,6 +142,10 @@ class MissingExtra(QueuetyError, ImportError):
 
 class NonRetryable(QueuetyError):
     """Raise it in a handler to fail without another attempt."""
+
+
+class ReplayDiverged(NonRetryable):
+    """A handler that started again asked for something other than it did before. The message names both."""
 
 
 class RetryAfter(QueuetyError):

@@ -126,7 +126,7 @@ class Core(RuleBasedStateMachine):
         self.running |= {Claim(run.id, task.id, task.starts): (run, task, 0) for run, task in tx.claims}
         for command in self.batch:
             claim = command.args[0]
-            if command.function is effects.reserve and not command.error and command.result and claim in self.running:
+            if command.function is charges.reserve and not command.error and command.result and claim in self.running:
                 run, task, reserved = self.running[claim]
                 self.running[claim] = (run, task, reserved + command.args[1])
         self.batch = []
@@ -191,10 +191,10 @@ class Core(RuleBasedStateMachine):
         run, task, reserved = self.running[claim]
         if reserved:
             self.running[claim] = (run, task, 0)
-            self._submit(effects.charge, claim, min(units, reserved), min(units, reserved), "handler")
-            self._submit(effects.close_reservation, claim, max(reserved - units, 0), pick % 2 == 0)
+            self._submit(charges.charge, claim, min(units, reserved), min(units, reserved), "handler")
+            self._submit(charges.close_reservation, claim, max(reserved - units, 0), pick % 2 == 0)
         else:
-            self._submit(effects.reserve, claim, units, 0, 0)
+            self._submit(charges.reserve, claim, units, 0, 0)
 
     @precondition(lambda self: self.running)
     @rule(pick=PICK)

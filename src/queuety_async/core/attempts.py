@@ -10,6 +10,7 @@ from queuety_async.core.kinds import current
 from queuety_async.core.run import CLEANUP_ROLES, Run, Task
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.steps import Call
+from queuety_async.errors import ClaimLost
 
 CRASHES_BEFORE_FAILURE: Final = 5
 LONGEST_BACKOFF: Final = 300.0
@@ -46,6 +47,13 @@ def find(tx: Tx, claim: Claim) -> tuple[Run, Task] | None:
     if task.limits:
         tx.need_records(name for name, _ in task.limits)
     return run, task
+
+
+def require(tx: Tx, claim: Claim) -> tuple[Run, Task]:
+    found = find(tx, claim)
+    if found is None:
+        raise ClaimLost(f"This attempt at workflow {claim.run} has ended or was taken over.")
+    return found
 
 
 def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from queuety_async.core import effects
+from queuety_async.core import charges
 from queuety_async.core.tx import Tx
 from queuety_async.definition.arguments import UNITS, check
 from queuety_async.errors import BudgetExceeded
@@ -57,7 +57,7 @@ class Spending:
         attempt.charged += units
         claim = attempt.claim
         if breach := await attempt.engine.writer.insist(
-            claim.run, effects.charge, claim, units, drawn, attempt.call.handler
+            claim.run, charges.charge, claim, units, drawn, attempt.call.handler
         ):
             raise BudgetExceeded(breach)
 
@@ -85,7 +85,7 @@ class Spending:
             _OPEN.set(outer)
             left, reservation.left = reservation.left, 0
             if left:
-                closing = writer.insist(claim.run, effects.close_reservation, claim, left, cut_short)
+                closing = writer.insist(claim.run, charges.close_reservation, claim, left, cut_short)
                 if cut_short:
                     attempt.charged += left
                     closing.cancel()  # It still commits.
@@ -102,14 +102,14 @@ class Spending:
             # Decided from how things stand now, since several requests of one handler may share a batch.
             others = {r for o in self._requests if o is not request and o.verdict is False for r in o.around}
             enclosing = sum(each.left for each in request.around if each not in others)
-            request.verdict = effects.reserve(tx, claim, units, enclosing, sum(each.left for each in others))
+            request.verdict = charges.reserve(tx, claim, units, enclosing, sum(each.left for each in others))
             return request.verdict
 
         def withdraw(tx: Tx) -> None:
             if request.verdict is True:
-                effects.close_reservation(tx, claim, units, False)
+                charges.close_reservation(tx, claim, units, False)
             else:
-                effects.withdraw_request(tx, claim)
+                charges.withdraw_request(tx, claim)
 
         self._requests.add(request)
         try:
@@ -131,4 +131,4 @@ class Spending:
     async def remaining_cost_units(self) -> int | None:
         """What this handler may still spend under the tightest limit, or `None` if there is none."""
         claim = self._attempt.claim
-        return await self._attempt.engine.writer.insist(claim.run, effects.remaining, claim)
+        return await self._attempt.engine.writer.insist(claim.run, charges.remaining, claim)

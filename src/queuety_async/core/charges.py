@@ -1,0 +1,70 @@
+"""Commands by which a running handler records and reserves real spend. Each carries the attempt's claim."""
+
+from __future__ import annotations
+
+from queuety_async.core import attempts, budgets, tasks
+from queuety_async.core.attempts import Claim
+from queuety_async.core.tx import Tx
+from queuety_async.errors import ClaimLost
+
+
+def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | None:
+    """Record spend, of which `drawn` was reserved. Returns the breach, if this passed a limit.
+
+    Money spent is spent, so even an attempt that lost its claim is heard. Its reservation was forfeited then.
+    """
+    found = attempts.find(tx, claim)
+    run, task = found or (tx.run(claim.run), None)
+    if task is None or task.id in run.revoked:
+        units, drawn = units - drawn, 0
+    if task:
+        budgets.unreserve(tx, run, task, drawn)
+    budgets.post(tx, run, units)
+    place = (task.step, task.visit, tasks.branch_of(task)) if task else (run.step, run.visit, None)
+    tx.log(run, "charge", *place, handler, units, False)
+    if task is None or run.outcome or not units or task.id in run.revoked:
+        return None
+    task.breach = budgets.overspent(tx, run) or task.breach
+    return task.breach
+
+
+def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> bool | str:
+    """Set units aside; or return False if other reservations are in the way for now, or else the refusal.
+
+    `stuck` is held around the attempt's other waiting requests, and `enclosing` around this one alone.
+    """
+    run, task = attempts.require(tx, claim)
+    if task.id in run.revoked:
+        raise ClaimLost(f"This attempt at workflow {claim.run} was cancelled.")
+    verdict = budgets.fits(tx, run, task, units, enclosing + stuck)
+    if verdict:
+        budgets.stop_waiting(tx, run, task, stuck)
+    if verdict is True:
+        task.reserved += units
+        budgets.post(tx, run, reserved=units)
+    return verdict
+
+
+def withdraw_request(tx: Tx, claim: Claim) -> None:
+    if found := attempts.find(tx, claim):
+        budgets.stop_waiting(tx, *found)
+
+
+def close_reservation(tx: Tx, claim: Claim, left: int, cut_short: bool) -> None:
+    """What is left of a block that was cut short may have been used, so it counts as spent."""
+    if (found := attempts.find(tx, claim)) and found[1].id in found[0].claimed:
+        budgets.unreserve(tx, *found, left)
+        if cut_short:
+            budgets.post(tx, found[0], left)
+            tasks.log_forfeit(tx, *found, left)
+
+
+def remaining(tx: Tx, claim: Claim) -> int | None:
+    """What the tightest limit still allows this task, its own open reservations included."""
+    run, task = attempts.require(tx, claim)
+    room = [
+        limit - ledger.spent - ledger.held - ledger.reserved + task.reserved
+        for ledger, owner, name in budgets.ledgers(tx, run)
+        if (limit := owner.limits.get(name)) is not None
+    ]
+    return max(0, min(room)) if room else None
