@@ -189,3 +189,23 @@ async def test_job_merges_whatever_has_keys_and_stores_the_rest_as_its_result(q)
 
     assert [await run(q, produce) for _ in merged] == [{"user_id": 7}] * 3
     assert await run(q, produce) == {"result": [7]}
+
+
+async def test_equal_sets_are_stored_alike_wherever_they_are(q):
+    class Tags(BaseModel, extra="allow"):
+        typed: set[int]
+        nested: list[frozenset[frozenset[int]]]
+
+    @dataclasses.dataclass
+    class Record:
+        tags: set[int]
+
+    for order in ([1, 9], [9, 1]):
+        tags = Tags(typed=set(order), nested=[{frozenset(order)}], more=set(order))
+        payload = {"bare": set(order), "model": tags, "record": Record(set(order)), "mixed": {*"cab", *order, None}}
+        assert await run(q, noop, payload) == {
+            "bare": [1, 9],
+            "model": {"typed": [1, 9], "nested": [[[1, 9]]], "more": [1, 9]},
+            "record": {"tags": [1, 9]},
+            "mixed": [1, 9, "a", "b", "c", None],
+        }

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
+from queuety_async.values import Capacity, raised_by
+
 T = TypeVar("T")
 
 Duration: TypeAlias = float | timedelta
@@ -75,6 +77,16 @@ def check(kind: TypeAdapter[T], value: object, label: str) -> T:
         return kind.validate_python(value)
     except ValidationError as error:
         raise ValueError(f"Invalid {label} {reprlib.repr(value)}: {explain(error)}.") from None
+
+
+def check_key(key: object, label: str, capacity: Capacity) -> str:
+    """Check a key or name given at run time."""
+    text = check(TEXT, key, label)
+    if len(text) > capacity.key_length:
+        raise ValueError(
+            f"The {label} has {len(text)} characters; the limit is {capacity.key_length} {raised_by('key_length')}."
+        )
+    return text
 
 
 def build(model: type[T], label: str, /, **fields: Any) -> T:

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from queuety_async.definition.state import State
-from queuety_async.definition.values import decode, is_model, join
+from queuety_async.values import decode, is_model, join
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _MOST_ARGUMENTS = 3

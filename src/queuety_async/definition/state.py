@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from queuety_async.definition.values import decode
+from queuety_async.values import decode
 
 
 class State(Mapping[str, Any]):

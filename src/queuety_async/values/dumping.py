@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import math
 import typing
 from collections import deque
@@ -17,7 +18,7 @@ from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from queuety_async.definition.sizing import SAME_KEYS, SCALARS, check_model
+from queuety_async.values.sizing import SAME_KEYS, SCALARS, check_model, converted
 
 _LISTS = (list, tuple, set, frozenset, deque, KeysView, ValuesView)
 _ALWAYS_FIT = SCALARS - {float}
@@ -47,12 +48,21 @@ def plain(value: Any, most: int) -> object:
         return value.isoformat()
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, set | frozenset):
+        return sorted(typing.cast("list[object]", converted([*value], most, plain)), key=_order)
     if isinstance(value, _LISTS):
         return list(value)
     if hasattr(kind, "__dataclass_fields__"):
         adapter = _adapter(kind)
         return _dump(value, functools.partial(adapter.dump_python, value), most) if adapter else _attributes(value)
     return to_jsonable_python(value)
+
+
+def _order(member: object) -> tuple[int, Any]:
+    """Where a set's member goes, so that equal sets are stored alike under any hash seed."""
+    if isinstance(member, int | float):
+        return 0, member
+    return (1, member) if isinstance(member, str) else (2, json.dumps(member, sort_keys=True))
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -91,7 +101,7 @@ def _dump(model: object, method: Callable[..., object], most: int) -> object:
         dumped = as_json()
     except (TypeError, ValueError) as error:
         raise ValueError(_blame(model, as_json) or str(error)) from None
-    _rename(model, dumped)
+    _arrange(model, dumped)
     return dumped
 
 
@@ -154,23 +164,28 @@ def _layout(kind: Any) -> tuple[dict[str, str], dict[str, str]]:
     return written, {key: other for key, other in read.items() if key != other}
 
 
-def _rename(value: Any, dumped: object) -> None:
-    """Move each field of each model in the dump to the key that the model reads it from."""
+def _arrange(value: Any, dumped: object) -> None:
+    """Move each field of each model in the dump to the key that the model reads it from, and sort each set."""
     kind: Any = type(value)
     if isinstance(value, RootModel):
-        _rename(value.root, dumped)
+        _arrange(value.root, dumped)
     elif isinstance(value, BaseModel) or hasattr(kind, "__dataclass_fields__"):
         if isinstance(dumped, dict):
             written, moved = _layout(kind)
             for name, key in written.items():
                 if isinstance(dumped.get(key), dict | list):
-                    _rename(getattr(value, name, None), dumped[key])
+                    _arrange(getattr(value, name, None), dumped[key])
+            for key, extra in (getattr(value, "__pydantic_extra__", None) or {}).items():
+                _arrange(extra, dumped.get(key))
             if moved:
                 renamed = {moved.get(key, key): member for key, member in dumped.items()}
                 dumped.clear()
                 dumped.update(renamed)
     elif isinstance(value, Mapping) and isinstance(dumped, dict):
-        _rename(value.values(), [*dumped.values()])
-    elif isinstance(value, _LISTS) and isinstance(dumped, list) and not SCALARS.issuperset(map(type, dumped)):
-        for member, its_dump in zip(value, dumped, strict=False):
-            _rename(member, its_dump)
+        _arrange(value.values(), [*dumped.values()])
+    elif isinstance(value, _LISTS) and isinstance(dumped, list):
+        if not SCALARS.issuperset(map(type, dumped)):
+            for member, its_dump in zip(value, dumped, strict=False):
+                _arrange(member, its_dump)
+        if isinstance(value, set | frozenset):
+            dumped.sort(key=_order)
