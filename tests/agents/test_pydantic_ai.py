@@ -4,7 +4,6 @@ import asyncio
 from datetime import timedelta
 
 import pytest
-from aiohttp import web
 from pydantic import BaseModel
 from pydantic_ai import (
     Agent,
@@ -20,37 +19,9 @@ from pydantic_ai.models.fallback import FallbackModel
 
 from queuety_async import Queuety, WorkflowFailed, handler
 from queuety_async.integrations.pydantic_ai import DurableAgent
+from support.agents import next_gate, output, refusal, spent, start
 
 PICTURE = BinaryContent(b"\x89PNG\xff\x00", media_type="image/png")
-
-
-async def start(q, durable, prompt="Hello", *, cap=1_000_000, **options):
-    @handler(backoff=0)
-    async def ask(state, ctx):
-        return {"output": (await durable.run(ctx, prompt, **options)).output}
-
-    return await q.dispatch(q.workflow("w").then(ask, cost_units=0), limits={"max_cost_units": cap})
-
-
-async def output(q, run):
-    return (await q.result(run, timeout=60))["output"]
-
-
-async def spent(q, run):
-    return (await q.workflow_status(run)).budget["cost_units"]
-
-
-async def next_gate(q, run):
-    status = await q.wait_for_status(run, "waiting_for_signal", timeout=60)
-    assert status.error is None
-    return status.wait_details["request"]
-
-
-def refusal(status, **headers):
-    async def refuse(request):
-        return web.json_response({"error": {"message": "No."}}, status=status, headers=headers)
-
-    return refuse
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from queuety_async.errors import MissingExtra
+from queuety_async import MissingExtra
 
 if find_spec("pydantic_ai") is None:
     raise MissingExtra("pydantic-ai")

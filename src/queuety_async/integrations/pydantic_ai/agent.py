@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RequestUsage, RunContext, UserContent
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import AbstractCapability, AgentNode, CapabilityOrdering, NodeResult, WrapNodeRunHandler
-from pydantic_ai.durable_exec import is_non_retryable, model_error_retry_after
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    CapabilityOrdering,
+    FileUnderstanding,
+    NodeResult,
+    WrapNodeRunHandler,
+)
+from pydantic_ai.durable_exec import is_non_retryable, model_error_retry_after, replay_scope
 from pydantic_ai.exceptions import ModelRequestRejectedError, OutputRetriesExceeded, ToolRetriesExceeded
-from pydantic_ai.models import Model
+from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from queuety_async import Context, NonRetryable, RetryAfter
-from queuety_async.definition.arguments import COUNT, NAME, SECONDS, UNITS, Duration, check
-from queuety_async.integrations.pydantic_ai.model import PaidModel, Session
+from queuety_async.integrations.pydantic_ai.delegation import CALLING
+from queuety_async.integrations.pydantic_ai.model import PaidModel
 from queuety_async.integrations.pydantic_ai.names import PricedNames
 from queuety_async.integrations.pydantic_ai.pricing import Pricing, total_tokens
-from queuety_async.integrations.pydantic_ai.tools import CALLING, PaidToolset, approvals
+from queuety_async.integrations.pydantic_ai.session import Session
+from queuety_async.integrations.pydantic_ai.tools import PaidToolset, approvals
 
 Output = TypeVar("Output")
 
@@ -33,14 +44,28 @@ _KEYS_USED: WeakKeyDictionary[Context[Any], set[str]] = WeakKeyDictionary()
 class _Durability(AbstractCapability[Any]):
     session: Session
     priced: PricedNames
-    approval_timeout: Duration | None
+    approval_timeout: float | None
 
     def get_ordering(self) -> CapabilityOrdering:
         # Next to the provider, so that what is reserved is for the request that is really sent.
         return CapabilityOrdering(position="innermost")
 
-    def get_wrapper_model(self, model: Model) -> Model:
-        return PaidModel(model, self.session)
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        if (
+            any(isinstance(each, FileUnderstanding) for each in ctx.capabilities.values())
+            and await self.session.capped()
+        ):
+            raise NonRetryable(
+                "FileUnderstanding calls a model that cannot be metered, and the run has a spending cap. Describe "
+                "the files with a DurableAgent of their own, and pass on the text."
+            )
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        # Not `get_wrapper_model`, whose wrapper a compaction goes around.
+        request_context.model = PaidModel(request_context.model, self.session)
+        return request_context
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return PaidToolset(toolset, self.session, self.priced)
@@ -79,7 +104,7 @@ class DurableAgent(Generic[Output]):
         max_input_tokens: int | None = None,
         tool_cost: Mapping[str, int] | None = None,
         stream: bool = True,
-        approval_timeout: Duration | None = None,
+        approval_timeout: float | timedelta | None = None,
     ) -> None:
         if not isinstance(agent, AbstractAgent):
             raise TypeError(f"DurableAgent wraps a pydantic_ai.Agent, not {type(agent).__name__}.")
@@ -87,14 +112,16 @@ class DurableAgent(Generic[Output]):
             raise TypeError("cost is a function of a request's usage, as in cost=lambda usage: usage.total_tokens.")
         self.agent = agent
         self._pricing = Pricing(
-            cost,
-            check(COUNT, max_tokens, "max_tokens"),
-            None if max_input_tokens is None else check(COUNT, max_input_tokens, "max_input_tokens"),
-            {name: check(UNITS, units, f"cost of tool {name!r}") for name, units in (tool_cost or {}).items()},
+            cost=cost, max_tokens=max_tokens, max_input_tokens=max_input_tokens, tool_cost=tool_cost or {}
         )
         self._priced = PricedNames(self._pricing.tool_cost)
         self._stream = stream
-        self._timeout = None if approval_timeout is None else check(SECONDS, approval_timeout, "approval_timeout")
+        seconds = approval_timeout.total_seconds() if isinstance(approval_timeout, timedelta) else approval_timeout
+        if seconds is not None and not (type(seconds) in (int, float) and 0 <= seconds < math.inf):
+            raise ValueError(
+                f"Invalid approval_timeout {approval_timeout!r}: give seconds or a timedelta, from zero up."
+            )
+        self._timeout = seconds
 
     async def run(
         self,
@@ -111,12 +138,16 @@ class DurableAgent(Generic[Output]):
         `DurableAgent`. Several runs in one step or tool each need their own `key`. A provider's `Retry-After`
         is raised as `RetryAfter`, and an error that a retry cannot cure as `NonRetryable`.
         """
-        session = self._session(ctx, check(NAME, key, "key"))
+        if not isinstance(key, str) or not key.strip():
+            raise ValueError(f"Invalid key {key!r}: give a name, as in key='critic'.")
+        session = self._session(ctx, key)
         self._priced.refuse_unknown(self.agent, options)
         capabilities = [*(options.pop("capabilities", None) or ()), _Durability(session, self._priced, self._timeout)]
         options.setdefault("infer_name", False)
         try:
-            result: AgentRunResult[Output] = await self.agent.run(user_prompt, capabilities=capabilities, **options)
+            calling = CALLING.get(None)
+            with replay_scope(), calling.paying_for_itself(options) if calling else contextlib.nullcontext():
+                result: AgentRunResult[Output] = await self.agent.run(user_prompt, capabilities=capabilities, **options)
         except (OutputRetriesExceeded, ToolRetriesExceeded) as error:
             raise NonRetryable(
                 f"{type(error).__name__}: {error}\nretry_workflow replays the same committed responses. To ask the "
@@ -135,13 +166,13 @@ class DurableAgent(Generic[Output]):
     def _session(self, ctx: Context[Any] | RunContext[Any], key: str) -> Session:
         calling = CALLING.get(None)
         if isinstance(ctx, RunContext) and calling:
-            ctx = calling[0]
+            ctx = calling.ctx
         if not isinstance(ctx, Context):
             raise TypeError(
                 "The first argument is the handler's ctx, or inside a DurableAgent's tool its RunContext: "
                 "await agent.run(ctx, prompt)."
             )
-        scoped = f"{calling[1]}/{key}" if calling and calling[0] is ctx else key
+        scoped = f"{calling.key}/{key}" if calling and calling.ctx is ctx else key
         used = _KEYS_USED.setdefault(ctx, set())
         # Numbering the runs instead would swap the answers of concurrent ones that a replay starts in another order.
         if scoped in used:

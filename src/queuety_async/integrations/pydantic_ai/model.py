@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import contextvars
 import itertools
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, NoReturn
 
 from pydantic_ai import (
     ModelMessage,
@@ -15,33 +16,26 @@ from pydantic_ai import (
     ModelSettings,
     PartDeltaEvent,
     PartStartEvent,
-    RequestUsage,
     RunContext,
     TextPart,
     TextPartDelta,
 )
 from pydantic_ai.exceptions import ModelConnectionError
-from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    StreamedResponse,
+)
 from pydantic_ai.models.wrapper import WrapperModel
 
-from queuety_async import Context, NonRetryable
-from queuety_async.integrations.pydantic_ai.flight import InFlight
-from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
-from queuety_async.integrations.pydantic_ai.pricing import Pricing, total_tokens, was_free
+from queuety_async import NonRetryable
+from queuety_async.integrations.pydantic_ai.meter import Meter, with_each_provider
+from queuety_async.integrations.pydantic_ai.pricing import total_tokens
+from queuety_async.integrations.pydantic_ai.session import PaidCall, Session
 
-
-@dataclass(slots=True)
-class Session:
-    """One run of an agent in one attempt of a handler."""
-
-    ctx: Context[Any]
-    key: str
-    pricing: Pricing
-    stream: bool
-    tools: InFlight = field(default_factory=InFlight)
-    responses: int = 0
-    """Counts only requests that were answered, so that a replay, which meets no failures, finds the same keys."""
+_SECONDS_TO_CANCEL_A_JOB = 5
 
 
 def _new_text(event: object) -> str:
@@ -51,17 +45,11 @@ def _new_text(event: object) -> str:
     return ""
 
 
-def _models_in(model: Model) -> list[Model]:
-    """A fallback chain may be billed by each of its models."""
-    if isinstance(model, WrapperModel):
-        return _models_in(model.wrapped)
-    return [leaf for each in model.models for leaf in _models_in(each)] if isinstance(model, FallbackModel) else [model]
-
-
 class PaidModel(WrapperModel):
     def __init__(self, wrapped: Model, session: Session) -> None:
-        super().__init__(wrapped)
+        super().__init__(wrapped.wrapped if isinstance(wrapped, PaidModel) else wrapped)
         self._session = session
+        self._traced_in = contextvars.copy_context()  # A stream is opened in another task than its span.
 
     async def request(
         self,
@@ -69,56 +57,15 @@ class PaidModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        session, pricing = self._session, self._session.pricing
-        key = f"{session.key}:{session.responses}"
-        unpriced: NonRetryable | None = None
-
-        async def call(bill: Bill) -> Any:
-            nonlocal unpriced
-            capped = await session.ctx.remaining_cost_units() is not None
-            models = _models_in(self.wrapped)
-            # The client's own retries could be billed unseen, and would wait for a rate limit in a slot.
-            settings: ModelSettings = {"max_retries": 0, **(model_settings or {})}
-            stated = [settings.get("max_tokens") or (each.settings or {}).get("max_tokens") for each in models]
-            most_output = max(each or pricing.max_tokens for each in stated)
-            if capped and not all(stated):
-                settings["max_tokens"] = most_output
-            most_input = pricing.most_input(messages, model_request_parameters, capped=capped)
-            most = pricing.units(RequestUsage(input_tokens=most_input, output_tokens=most_output))
-            await bill.reserve(most * len(models))
-            try:
-                response = await self._ask(key, messages, settings, model_request_parameters)
-            except Exception as error:
-                bill.units = 0 if was_free(error) else most * len(models)
-                raise
-            try:
-                bill.units = pricing.billed(response, most)
-            except NonRetryable as error:
-                bill.units, unpriced = most * len(models), error  # Raised once the response is committed.
-            return ModelMessagesTypeAdapter.dump_python([response], mode="json")
-
-        (response,) = ModelMessagesTypeAdapter.validate_python(await paid_once(session.ctx, key, call))
-        assert isinstance(response, ModelResponse)
-        session.responses += 1
-        if unpriced:
-            raise unpriced
-        return response
-
-    async def _ask(
-        self, key: str, messages: list[ModelMessage], settings: ModelSettings, parameters: ModelRequestParameters
-    ) -> ModelResponse:
-        if not self._session.stream:
-            return await self.wrapped.request(messages, settings, parameters)
-        indexes = itertools.count()
-        async with self.wrapped.request_stream(messages, settings, parameters) as events:
-            async for event in events:
-                if text := _new_text(event):
-                    await self._session.ctx.emit({"request": key, "index": next(indexes), "text": text})
-        response = events.get()
-        # Pydantic AI takes a stream that just stops for a whole answer, and here that would be kept for good.
-        if not total_tokens(response.usage) and "finish_reason" not in (response.provider_details or {}):
-            message = "The stream ended with no finish reason and no usage, so the answer is incomplete."
-            raise ModelConnectionError(self.model_name, message, phase="read")
+        key = f"{self._session.key}:{self._session.responses}"
+        request = ModelRequestContext(
+            model=self.wrapped,
+            messages=messages,
+            model_settings=model_settings,
+            model_request_parameters=model_request_parameters,
+        )
+        response = await self._paid(key, request, lambda model: self._ask(key, model, request))
+        self._session.responses += 1
         return response
 
     @contextlib.asynccontextmanager
@@ -133,3 +80,99 @@ class PaidModel(WrapperModel):
         response = await self.request(messages, model_settings, model_request_parameters)
         _, prepared = self.prepare_request(model_settings, model_request_parameters)
         yield CompletedStreamedResponse(response, model_request_parameters=prepared, replay_events=True)
+
+    async def compact_messages(
+        self, request_context: ModelRequestContext, *, instructions: str | None = None
+    ) -> ModelResponse:
+        session = self._session
+        response = await self._paid(
+            f"{session.key}:{session.responses}:compaction:{session.compactions}",
+            request_context,
+            lambda model: model.compact_messages(request_context, instructions=instructions),
+            summary=True,
+        )
+        session.compactions += 1
+        return response
+
+    async def batch_encode(self, *_: Any, **__: Any) -> NoReturn:
+        raise NonRetryable(
+            "A DurableAgent cannot send its requests in a provider's batch, which other runs share and which may "
+            "take a day. Remove BatchModelRequests from the agent."
+        )
+
+    batch_create = batch_status = batch_encode
+
+    async def _paid(
+        self,
+        key: str,
+        request: ModelRequestContext,
+        send: Callable[[Model], Awaitable[ModelResponse]],
+        *,
+        summary: bool = False,
+    ) -> ModelResponse:
+        session, pricing = self._session, self._session.pricing
+        call = PaidCall(session.ctx, self._traced_in)
+
+        async def pay() -> Any:
+            capped = await session.capped()
+            meters: list[Meter] = []
+
+            def metered(model: Model) -> Model:
+                meters.append(meter := Meter(model, pricing, request, capped=capped))
+                if summary:  # OpenAI takes no limit for one.
+                    meter.most.output_tokens = max(meter.most.output_tokens, meter.most.input_tokens)
+                return meter
+
+            model = with_each_provider(self.wrapped, metered)
+            async with session.ctx.reserve(sum(pricing.units(meter.most) for meter in meters)):
+                try:
+                    response = await send(model)
+                finally:
+                    units, errors = zip(*(meter.owed() for meter in meters), strict=True)
+                    call.error = next(filter(None, errors), None)
+                    await call.charge(sum(units))
+            return ModelMessagesTypeAdapter.dump_python([response], mode="json")
+
+        (response,) = ModelMessagesTypeAdapter.validate_python(await call.once(key, pay))
+        assert isinstance(response, ModelResponse)
+        return response
+
+    async def _ask(self, key: str, model: Model, request: ModelRequestContext) -> ModelResponse:
+        """A background job is followed to its end here, so that it is one request with one reservation."""
+        messages, rest = request.messages, (request.model_settings, request.model_request_parameters)
+        response, events = None, None
+        if isinstance(last := messages[-1], ModelResponse) and model.continuation_delay(last) is not None:
+            messages, response = messages[:-1], last
+        try:
+            if response is None and self._session.stream:
+                async with model.request_stream(messages, *rest) as events:
+                    await self._relay(key, events)
+                response = events.get()
+                if model.continuation_delay(response) is None:
+                    return self._whole(response)
+            response = response or await model.request(messages, *rest)
+            while (delay := model.continuation_delay(response)) is not None:
+                await asyncio.sleep(delay)
+                response = await model.request([*messages, response], *rest)
+        except BaseException:
+            if unfinished := response or (events and events.get()):
+                with contextlib.suppress(Exception):  # A job that goes on is within what is charged for it.
+                    await asyncio.wait_for(model.cancel_suspended_response(unfinished), _SECONDS_TO_CANCEL_A_JOB)
+            raise
+        if self._session.stream and response.text:
+            await self._session.ctx.emit({"request": key, "index": 0, "text": response.text})
+        return response
+
+    async def _relay(self, key: str, events: StreamedResponse) -> None:
+        indexes = itertools.count()
+        async for event in events:
+            if text := _new_text(event):
+                await self._session.ctx.emit({"request": key, "index": next(indexes), "text": text})
+
+    def _whole(self, response: ModelResponse) -> ModelResponse:
+        # Pydantic AI takes a stream that just stops for a whole answer, and here that would be kept for good.
+        unfinished = not total_tokens(response.usage) and "finish_reason" not in (response.provider_details or {})
+        if unfinished or response.state == "incomplete":
+            message = "The stream ended with no finish reason, so the answer is incomplete."
+            raise ModelConnectionError(self.model_name, message, phase="read")
+        return response

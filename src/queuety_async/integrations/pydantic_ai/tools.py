@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from pydantic_ai import (
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
-    ModelMessagesTypeAdapter,
     ModelRequest,
     ModelRetry,
     RunContext,
@@ -22,35 +21,25 @@ from pydantic_ai import (
     ToolReturnPart,
     UserPromptPart,
 )
+from pydantic_ai.capabilities import ImageGeneration, XSearch
+from pydantic_ai.exceptions import ToolRetryError
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_json
 
-from queuety_async import Context, InvalidPayload, NonRetryable, WaitTimeout
-from queuety_async.definition.arguments import Duration
-from queuety_async.integrations.pydantic_ai.ledger import Bill, paid_once
-from queuety_async.integrations.pydantic_ai.model import Session
+from queuety_async import InvalidPayload, NonRetryable, RetryAfter, WaitTimeout
+from queuety_async.integrations.pydantic_ai.delegation import Delegation, add_usage
+from queuety_async.integrations.pydantic_ai.effects import Recorder, replay
 from queuety_async.integrations.pydantic_ai.names import PricedNames
-from queuety_async.runtime.context import Parked
+from queuety_async.integrations.pydantic_ai.session import PaidCall, Session
+from queuety_async.integrations.pydantic_ai.storing import dump_item, dump_message, load_item, load_message
 
-CALLING: ContextVar[tuple[Context[Any], str]] = ContextVar("queuety_tool_call")
-"""The handler's context and the key of the tool call in progress, for an agent that the tool runs."""
-
-_VERDICTS = {kind.__name__: kind for kind in (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred)}
+_VERDICTS = {kind.__name__: kind for kind in (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred, ToolRetryError)}
 """What a tool raises to steer the agent. A replay must take the same turn, so these are kept like values."""
 
 
 def _key(session: Session, purpose: str, *identity: object) -> str:
     # Hashed, because the model chooses a call's id and may put anything in it.
     return f"{session.key}:{session.responses}:{purpose}:{hashlib.sha256(to_json(identity)).hexdigest()[:16]}"
-
-
-def _dump(result: Any) -> dict[str, Any]:
-    """As message parts, whose JSON form brings back the images and files among the values."""
-    rich = result if isinstance(result, ToolReturn) else ToolReturn(result)
-    parts: list[Any] = [ToolReturnPart("", rich.return_value, "", metadata=rich.metadata)]
-    parts += [] if rich.content is None else [UserPromptPart(rich.content)]
-    messages = ModelMessagesTypeAdapter.dump_python([ModelRequest(parts)], mode="json", by_alias=True)
-    return {"messages": messages, "rich": rich is result, "tools": rich.tools}
 
 
 def _unstorable(tool: str, error: Exception) -> NonRetryable:
@@ -60,20 +49,31 @@ def _unstorable(tool: str, error: Exception) -> NonRetryable:
     )
 
 
-def _load(stored: dict[str, Any]) -> Any:
-    if "raised" in stored:
-        raise _VERDICTS[stored["raised"]](**stored["with"])
-    parts: Any = ModelMessagesTypeAdapter.validate_python(stored["messages"])[0].parts
-    if not stored["rich"]:
-        return parts[0].content
-    content = parts[1].content if parts[1:] else None
-    return ToolReturn(parts[0].content, content=content, metadata=parts[0].metadata, tools=stored["tools"])
+def _dump(result: Any) -> dict[str, Any]:
+    rich = result if isinstance(result, ToolReturn) else ToolReturn(result)
+    parts: list[Any] = [ToolReturnPart("", rich.return_value, "", metadata=rich.metadata)]
+    parts += [] if rich.content is None else [UserPromptPart(rich.content)]
+    return {"messages": dump_message(ModelRequest(parts)), "rich": rich is result, "tools": rich.tools}
 
 
 def _dump_verdict(error: Exception) -> dict[str, Any]:
     name = next(name for name, kind in _VERDICTS.items() if isinstance(error, kind))
+    if isinstance(error, ToolRetryError):
+        return {"raised": name, "feedback": dump_item(error.tool_retry)}
     wanted = ("message",) if isinstance(error, ModelRetry | ToolFailed) else ("metadata", "kind")
     return {"raised": name, "with": {field: value for field, value in vars(error).items() if field in wanted}}
+
+
+def _load(stored: dict[str, Any]) -> Any:
+    if "feedback" in stored:
+        raise ToolRetryError(load_item(stored["feedback"]))
+    if "raised" in stored:
+        raise _VERDICTS[stored["raised"]](**stored["with"])
+    parts = load_message(stored["messages"]).parts
+    if not stored["rich"]:
+        return parts[0].content
+    content = parts[1].content if parts[1:] else None
+    return ToolReturn(parts[0].content, content=content, metadata=parts[0].metadata, tools=stored["tools"])
 
 
 @dataclass
@@ -86,48 +86,70 @@ class PaidToolset(WrapperToolset[Any]):
         self.priced.warn_of_unknown(tools)
         return tools
 
+    async def _price(self, name: str, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> int:
+        prices = self.session.pricing.tool_cost
+        owner = ctx.capabilities.get(tool.tool_def.capability_id or "")
+        if name not in prices and isinstance(owner, ImageGeneration | XSearch) and await self.session.capped():
+            raise NonRetryable(
+                f"Tool {name!r} calls another model, and the run has a spending cap. Say how much to reserve for "
+                f"it: DurableAgent(agent, tool_cost={{{name!r}: ...}})."
+            )
+        return prices.get(name, 0)
+
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         session = self.session
         key = _key(session, "tool", name, ctx.tool_call_id, ctx.tool_call_approved)
+        call = PaidCall(session.ctx)
+        delegation = Delegation(session.ctx, key, ctx.usage)
+        recorder = Recorder.of(ctx, delegation.usage)
         returned = False
 
-        async def call(bill: Bill) -> dict[str, Any]:
-            nonlocal returned
-            price = session.pricing.tool_cost.get(name, 0)
-            await bill.reserve(price)
-            token = CALLING.set((session.ctx, key))
+        async def outcome() -> dict[str, Any]:
             try:
-                result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
-            except (ApprovalRequired, CallDeferred) as deferral:
-                price = 0  # The tool has yet to do its work.
-                return _dump_verdict(deferral)
-            except Parked:
-                price = 0  # The call is made again after the wait, and pays when it ends.
-                raise
-            except (ModelRetry, ToolFailed) as verdict:
+                with delegation.entered():
+                    result = await self.wrapped.call_tool(name, tool_args, recorder, tool)
+            except tuple(_VERDICTS.values()) as verdict:
                 return _dump_verdict(verdict)
-            finally:
-                bill.units = price
-                CALLING.reset(token)
             try:
-                dumped = _dump(result)
+                return _dump(result)
             except Exception as error:
                 raise _unstorable(name, error) from error
+
+        async def charge(price: int) -> None:
+            unpaid = delegation.unpaid()
+            await call.charge(max(price, session.pricing.units(unpaid) if unpaid else 0))
+
+        async def pay() -> dict[str, Any]:
+            nonlocal returned
+            price = await self._price(name, ctx, tool)
+            # A call that parks or is cancelled is left to the reservation, which knows one from the other.
+            async with session.ctx.reserve(price) if price else contextlib.nullcontext():
+                try:
+                    stored = await outcome()
+                except Exception as error:
+                    await charge(0 if isinstance(error, RetryAfter) else price)
+                    raise
+                deferred = stored.get("raised") in ("ApprovalRequired", "CallDeferred")  # Its work is yet to do.
+                if price or delegation.unpaid():
+                    await charge(0 if deferred else price)
             returned = True
-            return dumped
+            return stored | delegation.dump() | ({"effects": recorder.effects} if recorder.effects else {})
 
         try:
-            stored = await session.tools.run(paid_once(session.ctx, key, call))
+            stored = await session.tools.run(call.once(key, pay))
         except InvalidPayload as error:
             if returned:
                 raise _unstorable(name, error) from error
             raise
+        add_usage(stored, ctx.usage)
+        if not call.made:
+            await replay(stored.get("effects", ()), ctx)
         return _load(stored)
 
 
-async def approvals(session: Session, requests: DeferredToolRequests, timeout: Duration | None) -> DeferredToolResults:
+async def approvals(session: Session, requests: DeferredToolRequests, timeout: float | None) -> DeferredToolResults:
     """Open one gate after another. The run is parked at each, and comes back here through its `once` values."""
     results = DeferredToolResults()
     for call in requests.approvals:

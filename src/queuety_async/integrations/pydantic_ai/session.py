@@ -1,0 +1,64 @@
+"""One run of an agent, whose requests and tool calls are each reserved, charged and committed once."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai.durable_exec import record_durable_unit
+
+from queuety_async import BudgetExceeded, Context
+from queuety_async.integrations.pydantic_ai.flight import InFlight
+from queuety_async.integrations.pydantic_ai.pricing import Pricing
+
+
+@dataclass(slots=True)
+class Session:
+    """One run of an agent in one attempt of a handler."""
+
+    ctx: Context[Any]
+    key: str
+    pricing: Pricing
+    stream: bool
+    tools: InFlight = field(default_factory=InFlight)
+    responses: int = 0
+    """Counts only requests that were answered, so that a replay, which meets no failures, finds the same keys."""
+    compactions: int = 0
+
+    async def capped(self) -> bool:
+        return await self.ctx.remaining_cost_units() is not None
+
+
+@dataclass(slots=True)
+class PaidCall:
+    """A `once` whose value commits even if paying for it passes a cap, so that a retry has what was bought."""
+
+    ctx: Context[Any]
+    traced_in: contextvars.Context = field(default_factory=contextvars.copy_context)
+    made: bool = False
+    """False for a call that an earlier attempt made."""
+    error: Exception | None = None
+    """Raised once the value is committed."""
+
+    async def once(self, key: str, call: Callable[[], Awaitable[Any]]) -> Any:
+        async def make() -> Any:
+            self.made = True
+            return await call()
+
+        try:
+            value = await self.ctx.once(key, make)
+        finally:
+            # Pydantic AI then leaves a replay out of its spans and metrics.
+            self.traced_in.run(record_durable_unit, executed=self.made)
+        if self.error:
+            raise self.error
+        return value
+
+    async def charge(self, units: int) -> None:
+        """Everything that the enclosing reservation was for."""
+        try:
+            await self.ctx.charge(units)
+        except BudgetExceeded as breach:
+            self.error = breach
