@@ -10,13 +10,16 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+WITH_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
+TOOLS = nox.project.dependency_groups(PROJECT, "dev")
+PYTEST = ("pytest", "-n", "2", "--dist", "worksteal")
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 
 
 @nox.session(default=False)
 def dev(session: nox.Session) -> None:
     """Install the package, its extras and the tools into the one environment that the checks share."""
-    extras = ",".join(PROJECT["project"]["optional-dependencies"])
-    session.install("-e", f".[{extras}]", *nox.project.dependency_groups(PROJECT, "dev"))
+    session.install("-e", WITH_EXTRAS, *TOOLS)
 
 
 def run_in_dev(session: nox.Session, program: str, *arguments: str) -> None:
@@ -47,7 +50,7 @@ def imports(session: nox.Session) -> None:
 @nox.session(python=False, requires=["dev"])
 def tests(session: nox.Session) -> None:
     """Run the tests on SQLite and PostgreSQL."""
-    run_in_dev(session, "pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
+    run_in_dev(session, *PYTEST, *session.posargs)
 
 
 @nox.session(python=False, requires=["dev"])
@@ -56,13 +59,20 @@ def docs(session: nox.Session) -> None:
     run_in_dev(session, "mkdocs", "build", "--strict", "--quiet")
 
 
-@nox.session(default=False, python=["3.11", "3.12", "3.13"], reuse_venv=False, venv_backend="uv")
+@nox.session(default=False, python=PYTHONS[-1])
+def newest(session: nox.Session) -> None:
+    """Run the tests that depend on the interpreter on the newest Python, on SQLite."""
+    session.install("-e", WITH_EXTRAS, *TOOLS)
+    parts = session.posargs or ["tests/contract", "tests/agents", "tests/language"]
+    session.run(*PYTEST, "--stores", "sqlite", *parts)
+
+
+@nox.session(default=False, python=PYTHONS, reuse_venv=False, venv_backend="uv")
 @nox.parametrize("resolution", ["highest", "lowest-direct"])
 def installed(session: nox.Session, resolution: str) -> None:
     """Run the tests against a built wheel, with the newest and the oldest dependencies that it allows."""
-    extras = ",".join(PROJECT["project"]["optional-dependencies"])
-    session.install(f"--resolution={resolution}", f".[{extras}]", *nox.project.dependency_groups(PROJECT, "dev"))
-    session.run("pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
+    session.install(f"--resolution={resolution}", WITH_EXTRAS, *TOOLS)
+    session.run(*PYTEST, *session.posargs)
 
 
 @nox.session(default=False)

@@ -1,6 +1,5 @@
 """Fixtures for every test: an empty database on each store, a started runtime, and child processes."""
 
-import contextlib
 import os
 
 import pytest
@@ -9,6 +8,8 @@ from support.postgres import Cluster, ProgramMissing
 from support.processes import Spawner
 
 STORES = ("sqlite", "postgres", "pgbouncer")
+# Not CI, which hosted runners set whatever they have installed.
+NO_SKIPS = "QUEUETY_NO_SKIPS"
 
 
 def pytest_addoption(parser):
@@ -24,30 +25,63 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "store" not in metafunc.fixturenames:
         return
-    stores = _chosen_stores(metafunc.config)
-    if marker := metafunc.definition.get_closest_marker("stores"):
-        # A test written for PgBouncer runs whenever PostgreSQL does.
-        allowed = [*stores, "pgbouncer"] if "postgres" in stores else stores
-        stores = [name for name in marker.args if name in allowed]
-    metafunc.parametrize("store", stores)
+    marker = metafunc.definition.get_closest_marker("stores")
+    metafunc.parametrize("store", marker.args if marker else _chosen_stores(metafunc.config))
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test written for a store that was not chosen is left out, which is not a skip."""
+    stores = _chosen_stores(config)
+    # A test written for PgBouncer runs whenever PostgreSQL does.
+    allowed = [None, *stores, "pgbouncer"] if "postgres" in stores else [None, *stores]
+    config.hook.pytest_deselected(items=[item for item in items if _store_of(item) not in allowed])
+    items[:] = [item for item in items if _store_of(item) in allowed]
+
+
+def _store_of(item):
+    return item.callspec.params.get("store") if hasattr(item, "callspec") else None
 
 
 def _chosen_stores(config):
     return [name.strip() for name in config.getoption("--stores").split(",")]
 
 
-@contextlib.contextmanager
-def _needing_a_server():
-    try:
-        yield
-    except ProgramMissing as missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+def _missing_program(error):
+    """What to install, if that is why a test or a fixture raised."""
+    if isinstance(error, BaseExceptionGroup):
+        reasons = [_missing_program(each) for each in error.exceptions]
+        return all(reasons) and reasons[0]
+    # With no chromium on PATH, Playwright looks for a browser of its own.
+    if str(error).startswith("BrowserType.launch: Executable doesn't exist"):
+        return "chromium was not found. Install it (`apt-get install chromium` or `playwright install chromium`)."
+    return isinstance(error, ProgramMissing) and str(error)
+
+
+def _failing_if_skipped(report):
+    if report.skipped and os.environ.get(NO_SKIPS):
+        reason = vars(report).pop("wasxfail", None) or report.longreprtext
+        report.outcome, report.longrepr = "failed", f"No test may skip while {NO_SKIPS} is set: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(call):
+    report = yield
+    if call.excinfo and (reason := _missing_program(call.excinfo.value)):
+        # One place for all of them, so that the summary has a line for each program and not for each test.
+        report.outcome, report.longrepr = "skipped", (__file__, 1, reason)
+    return _failing_if_skipped(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failing_if_skipped((yield))
 
 
 @pytest.fixture(scope="session")
 def cluster():
     """This pytest process's own PostgreSQL server, which a test may stop and restart."""
-    with _needing_a_server(), Cluster() as cluster:
+    with Cluster() as cluster:
         yield cluster
 
 
@@ -58,8 +92,7 @@ def database(store, request, tmp_path):
         return str(tmp_path / "queuety.db")
     cluster = request.getfixturevalue("cluster")
     cluster.start()  # An earlier test may have failed while it had the server stopped.
-    with _needing_a_server():
-        return cluster.new_schema(pgbouncer=store == "pgbouncer")
+    return cluster.new_schema(pgbouncer=store == "pgbouncer")
 
 
 @pytest.fixture

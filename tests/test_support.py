@@ -60,3 +60,44 @@ def test_server_takes_no_write_while_its_disk_is_full(cluster, database):
     with cluster.full_disk(), pytest.raises(RuntimeError, match="psql failed"):
         cluster.sql("INSERT INTO before_full_disk VALUES (2)")
     assert cluster.sql("SELECT count(*) FROM before_full_disk") == "1"
+
+
+WITHOUT_PROGRAMS = """
+import shutil, sys, pytest
+shutil.which = lambda *arguments, **options: None
+sys.exit(pytest.main(["-p", "conftest", "-rsfE", "--continue-on-collection-errors", "--asyncio-mode=auto"]))
+"""
+NEEDING_PROGRAMS = """
+import shutil, pytest
+from playwright.async_api import async_playwright
+from support.postgres import ProgramMissing
+
+def test_each_store(database): pass
+
+def test_pooler():
+    raise ExceptionGroup("in a task", [ProgramMissing("pgbouncer was not found.")])
+
+async def test_browser():
+    async with async_playwright() as playwright:
+        await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+@pytest.mark.skip
+def test_marked(): pass
+
+@pytest.mark.stores("postgres")
+def test_on_one_store(database): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("no_skips", "code", "summary"), [("", 0, " 1 passed, 6 skipped"), ("1", 1, " 2 failed, 1 passed, 4 errors")]
+)
+async def test_a_missing_program_skips_by_name_unless_skips_are_forbidden(spawn, tmp_path, no_skips, code, summary):
+    (tmp_path / "test_needy.py").write_text(NEEDING_PROGRAMS)
+    (tmp_path / "test_whole_file.py").write_text("import pytest; pytest.importorskip('no_such_module')")
+    env = {"CI": "true", "QUEUETY_NO_SKIPS": no_skips, "PLAYWRIGHT_BROWSERS_PATH": str(tmp_path)}
+    child = await spawn(WITHOUT_PROGRAMS, env=env)
+    assert await child.wait(timeout=100) == code, child.lines
+    assert summary in child.lines[-1]
+    for program in ("pg_ctl", "pgbouncer", "chromium"):
+        assert any(f"{program} was not found" in line for line in child.lines)

@@ -1,14 +1,11 @@
 import asyncio
-import os
-import shutil
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from queuety_async import Queuety, handler
 
 pytestmark = pytest.mark.stores("sqlite")
-expect.set_options(timeout=30_000)
 
 
 @handler(name="browser.work", cost_units=3)
@@ -17,25 +14,6 @@ async def work(state):
 
 
 GATED = Queuety.workflow("gated").then(work).wait_for_decision()
-
-
-@pytest.fixture
-async def page(served):
-    """A signed-in page. A script error, a breach of the content policy or a request elsewhere fails the test."""
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed.")
-    origin, faults = served.split("/?")[0], []
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium)
-        page = await browser.new_page(base_url=origin, color_scheme="light")
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
-        await page.goto(served)
-        yield page
-        await browser.close()
-    assert not faults
 
 
 async def gated(q, flow=GATED, payload=None):
