@@ -9,15 +9,17 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeAlias, TypedDict, TypeVar, overload
 
 from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check, only
+from queuety_async.definition.callables import Function as Function
+from queuety_async.definition.callables import code_behind, innermost, layers
 from queuety_async.definition.models import Definition
 from queuety_async.definition.signature import Signature
 from queuety_async.definition.steps import Call, Then
 from queuety_async.errors import HandlerConflict
 
-Function: TypeAlias = Callable[..., Any]
 Middleware: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """`async def middleware(ctx, call_next)`: returns `await call_next()`, or a result of its own."""
 
@@ -39,13 +41,42 @@ class CallOptions(TypedDict, total=False):
     rate_limit: tuple[int, Duration] | None
 
 
+class Source:
+    """Where a handler's code comes from."""
+
+    def __init__(self, function: Function, registrar: CodeType) -> None:
+        """`registrar` is the code that applied `@handler`."""
+        self.written = innermost(function)
+        self.name: str = getattr(self.written or function, "__qualname__", type(function).__qualname__)
+        self.file = os.path.realpath(self.written.__code__.co_filename) if self.written else "a built-in module"
+        # A function written right there is its own code, whatever it calls. But not if that place is a decorator,
+        # which has one parameter: then it only wraps what the decorator was given.
+        is_own = self.written and self.written.__code__ in registrar.co_consts and registrar.co_argcount != 1
+        self.behind = code_behind(function, self.written if is_own else None)
+        self.holds_values = "<locals>" in self.name or any(
+            type(layer) is MethodType or not hasattr(layer, "__qualname__") for layer in layers(function)
+        )
+        """Whether it is a closure, a bound method, a partial or an object: the same code may act in another way."""
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.file}"
+
+    def is_same_place(self, other: Source) -> bool:
+        # Each cell of a notebook or a console is a file of its own, and they share one namespace.
+        shared = self.written and other.written and self.written.__globals__ is other.written.__globals__
+        return self.name == other.name and bool(self.file == other.file or shared)
+
+    def shares_code(self, other: Source) -> bool:
+        """False once the source was run again, as by a reload."""
+        return bool(self.written and other.written and self.written.__code__ is other.written.__code__)
+
+
 @dataclass(eq=False)
 class Handler:
     function: Function
     call: Call
     step_name: str
-    source: tuple[str, str]
-    """The file and qualified name that defined it."""
+    source: Source
     costed: bool
     """Whether `cost_units` was given. A reducer or a condition costs nothing otherwise."""
     aliases: tuple[str, ...]
@@ -75,11 +106,12 @@ class Handler:
 
     def check_current(self) -> None:
         """Refuse a closure that a later one displaced: the run would silently get the other's variables."""
-        if REGISTRY[self.call.handler].function != self.function and (
-            "<locals>" in self.source[1] or inspect.ismethod(self.function)
+        current = REGISTRY[self.call.handler]
+        if not _is_same(current.function, self.function) and (
+            self.source.holds_values or self.source.shares_code(current.source)
         ):
             raise HandlerConflict(
-                f"Handler {self.call.handler!r} is a closure or bound method that a later one replaced. "
+                f"Handler {self.call.handler!r} is a closure, method or object that a later one replaced. "
                 "Give each its own name: @handler(name=...)."
             )
 
@@ -88,14 +120,19 @@ REGISTRY: dict[str, Handler] = {}
 """Handlers by name and by alias."""
 
 
+def _is_same(one: object, other: object) -> bool:
+    # A proxy may claim to equal what it wraps, but each look-up of a method makes a new object.
+    return one is other or (type(one) is type(other) is MethodType and one == other)
+
+
 def _behind(function: object) -> Handler | None:
     # functools.wraps copies the mark, and a bound method cannot carry one.
     marked = getattr(function, _MARK, None)
-    if isinstance(marked, Handler) and marked.function == function:
+    if isinstance(marked, Handler) and _is_same(marked.function, function):
         return marked
-    if inspect.isfunction(function):
+    if type(function) is FunctionType:
         return None
-    return next((candidate for candidate in REGISTRY.values() if candidate.function == function), None)
+    return next((candidate for candidate in REGISTRY.values() if _is_same(candidate.function, function)), None)
 
 
 def registered(function: object, arguments: tuple[str, ...] = ("state",)) -> Handler:
@@ -112,6 +149,11 @@ def registered(function: object, arguments: tuple[str, ...] = ("state",)) -> Han
         raise TypeError(f"Pass the handler {name} itself, without calling it. Its input is the payload or the state.")
     if hasattr(function, "run_workflow"):
         raise TypeError(f"{name} is a workflow, not a handler. Use run_workflow, or start_workflows for many.")
+    if inner := next(filter(None, map(_behind, layers(function))), None):
+        raise TypeError(
+            f"{name} wraps the handler {inner.call.handler!r}, which would run without it. Put @handler above any "
+            "other decorator, or register the wrapper too: handler(name=...)(wrapper)."
+        )
     raise TypeError(f"{name} is not a handler. Decorate it with @handler, above any other decorator.")
 
 
@@ -126,22 +168,27 @@ def named_job(name: str) -> Definition:
 def _register(new: Handler) -> None:
     if (same := _behind(new.function)) and same.call.handler != new.call.handler:
         raise HandlerConflict(
-            f"{new.source[1]} is already the handler {same.call.handler!r}, so it cannot also be {new.call.handler!r}: "
-            "a builder could not tell which is meant. Write a second function that calls it, give options to the "
-            "step, as in then(..., cost_units=5), or list a former name in aliases=."
+            f"{new.source.name} is already the handler {same.call.handler!r}, so it cannot also be "
+            f"{new.call.handler!r}: a builder could not tell which is meant. Write a second function that calls it, "
+            "give options to the step, as in then(..., cost_units=5), or list a former name in aliases=."
         )
     names = (new.call.handler, *new.aliases)
     for name in names:
-        old = REGISTRY.get(name)
-        # Each cell of a notebook or a console is a file of its own, and they share one namespace.
-        same_module = old and (old.source[0] == new.source[0] or old.signature.globals is new.signature.globals)
-        if old and not (same_module and old.source[1] == new.source[1]):
+        if not (old := REGISTRY.get(name)):
+            continue
+        if not old.source.is_same_place(new.source):
             raise HandlerConflict(
-                f"Handler name {name!r} belongs to {old.source[1]} in {old.source[0]}, so "
-                f"{new.source[1]} in {new.source[0]} cannot have it. Rename one: @handler(name=...)."
+                f"Handler name {name!r} belongs to {old.source}, so "
+                f"{new.source} cannot have it. Rename one: @handler(name=...)."
+            )
+        if old.source.shares_code(new.source) and (differing := old.source.behind ^ new.source.behind):
+            listed = ", ".join(sorted(each for each, _ in differing))
+            raise HandlerConflict(
+                f"Handler name {name!r} would stand for different code ({listed}). "
+                "Use functools.wraps in the decorator, or give each its own name: @handler(name=...)."
             )
     REGISTRY.update(dict.fromkeys(names, new))
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
         setattr(new.function, _MARK, new)
 
 
@@ -194,26 +241,33 @@ def handler(
         check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
     # Postponed annotations may name models that are local to the function applying the decorator.
     caller = sys._getframe(1)
+    registrar = caller.f_code
     scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
 
     def decorate(target: F) -> F:
-        inner = inspect.unwrap(target)
-        if not hasattr(inner, "__code__"):
+        if isinstance(target, classmethod):
+            raise TypeError("A classmethod has no class yet. Register it after the class: handler(Class.method).")
+        called: Any = target.__func__ if isinstance(target, staticmethod) else target  # What the class hands out.
+        if isinstance(called, type):
+            raise TypeError(f"@handler takes a function or a callable object, not the class {called.__name__}.")
+        if not callable(called):
             raise TypeError(f"@handler takes a function, not {target!r}. To name one, use @handler(name=...).")
-        if name is None and inner.__name__ == "<lambda>":
-            raise ValueError("A lambda has no name of its own. Use handler(name=...)(lambda ...).")
-        full_name = inner.__qualname__ if name is None else name
+        named = inspect.unwrap(called)
+        if name is None and (not hasattr(named, "__qualname__") or named.__name__ == "<lambda>"):
+            what = "lambda" if hasattr(named, "__qualname__") else f"{type(named).__name__} object"
+            raise ValueError(f"A {what} has no name of its own. Use handler(name=...)(...).")
+        full_name = named.__qualname__ if name is None else name
         _register(
             Handler(
-                function=target,
+                function=called,
                 call=build(Call, "handler option", handler=full_name, cost_units=cost_units or 1, **options),
-                step_name=name or inner.__name__,
-                source=(os.path.realpath(inner.__code__.co_filename), inner.__qualname__),
+                step_name=name or named.__name__,
+                source=Source(called, registrar),
                 costed=cost_units is not None,
                 aliases=tuple(check(NAME, alias, "alias") for alias in aliases),
                 middleware=tuple(middleware),
                 on_failure=registered(on_failure, ("state", "error")) if on_failure else None,
-                signature=Signature(target, scope),
+                signature=Signature(called, scope),
             )
         )
         return target

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -62,8 +61,9 @@ class MemoryQueuety(Queuety):
         The handler's cost, retries, limits and middleware still apply.
         """
         original = _find(handler)
-        function = _as_function(stand_in)
-        replaced = dataclasses.replace(original, function=function, signature=Signature(function, {}))
+        if not callable(stand_in):
+            raise TypeError(f"An override is a function, as in `lambda state: {{...}}`, not {stand_in!r}.")
+        replaced = dataclasses.replace(original, function=stand_in, signature=Signature(stand_in, {}))
         self._settings.overrides = {**self._settings.overrides, original.call.handler: replaced}
 
     async def advance(
@@ -108,17 +108,3 @@ def _find(handler: Function | str) -> Handler:
     if handler not in REGISTRY:
         raise ValueError(f"There is no handler named {handler!r} to override. Import the module that defines it first.")
     return REGISTRY[handler]
-
-
-def _as_function(stand_in: Function) -> Function:
-    """Mocks, partials and other callable objects get the plain function that a handler has to be."""
-    if inspect.isfunction(stand_in) or inspect.ismethod(stand_in):
-        return stand_in
-    if not callable(stand_in):
-        raise TypeError(f"An override is a function, as in `lambda state: {{...}}`, not {stand_in!r}.")
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return stand_in(*args, **kwargs)
-
-    call.__signature__ = inspect.signature(stand_in)  # type: ignore[attr-defined]
-    return call

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, RootModel
+from pydantic import RootModel
 from pydantic_core import from_json, to_json
 
 from queuety_async.errors import InvalidPayload
+from queuety_async.values import zones
 from queuety_async.values.capacity import Capacity, raised_by
 from queuety_async.values.dumping import plain
+from queuety_async.values.hints import is_model
 from queuety_async.values.sizing import SAME_KEYS, check_built_in, converted
 from queuety_async.values.stored import Encoded
 
 _PARSER_DEPTH = 201
 _REFUSALS = (OverflowError, RecursionError, TypeError, ValueError)
-
-
-def is_model(kind: type) -> bool:
-    return issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
 
 
 def has_keys(value: object) -> bool:
@@ -73,7 +71,21 @@ def _as_json(value: object, depth: int, most: int) -> bytes:
     if too_deep(encoded, depth):
         raise RecursionError
     json.loads(encoded, object_pairs_hook=_distinct)
-    return encoded
+    return zones.spell(encoded)
+
+
+def encode_again(decoded: object) -> bytes:
+    """Encode a value that was decoded from stored JSON, or a part of one, and so needs no checks."""
+    try:
+        check_built_in(decoded, sys.maxsize)
+    except ValueError:
+        return zones.spell(to_json(converted(decoded, sys.maxsize, plain)))
+    return to_json(decoded)
+
+
+def split(mapping: Mapping[str, Any]) -> Encoded:
+    """`encode_again`, key by key."""
+    return {key: encode_again(value) for key, value in mapping.items()}
 
 
 def _cause(error: Exception, capacity: Capacity) -> str:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, KeysView, Set
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
+
+from queuety_async.values.zones import Zoned
 
 _PICKLE_RATIO, _PICKLE_FRAME = 3, 16
 """A pickle takes at most this many times the bytes of JSON, and this many more."""
@@ -78,6 +81,17 @@ def check_built_in(value: object, most: int) -> None:
         _stream(_BuiltInsOnly, value, most)
 
 
+def is_unordered(value: object) -> bool:
+    return isinstance(value, Set) and not isinstance(value, KeysView | ItemsView)
+
+
+def set_order(member: object) -> tuple[int, Any]:
+    """Where a set's member goes, so that equal sets are stored alike under any hash seed."""
+    if isinstance(member, int | float):
+        return 0, member
+    return (1, member) if isinstance(member, str) else (2, json.dumps(member, sort_keys=True))
+
+
 def converted(value: object, most: int, convert: Callable[[object, int], object]) -> object:
     """The value in JSON's types, or `OverflowError` if it is plainly past `most` bytes. Each object is visited once."""
     # The originals are kept too, so that no id is used twice.
@@ -85,7 +99,7 @@ def converted(value: object, most: int, convert: Callable[[object, int], object]
 
     def visit(value: Any) -> tuple[object, int]:
         if isinstance(value, str):
-            return value, len(value) + 2
+            return value.tagged() if type(value) is Zoned else value, len(value) + 2
         if isinstance(value, int):
             return value, value.bit_length() // 4
         if value is None or isinstance(value, float):
@@ -103,6 +117,9 @@ def converted(value: object, most: int, convert: Callable[[object, int], object]
             if len(mapping) < len(keys):
                 raise ValueError(SAME_KEYS)
             result: tuple[object, int] = mapping, size
+        elif is_unordered(value):
+            members, size = visit_all(value)
+            result = sorted(members, key=set_order), size
         else:
             result = visit_all(value) if isinstance(value, list | tuple) else visit(convert(value, most))
         seen[id(value)] = value, result

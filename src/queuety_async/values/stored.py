@@ -9,18 +9,24 @@ from typing import Any, TypeAlias
 
 from pydantic_core import from_json, to_json
 
+from queuety_async.values import zones
+
 Encoded: TypeAlias = dict[str, bytes]
 
-decode = from_json
+_TAB = ord("\t")
+
+
+def decode(encoded: bytes | bytearray | str) -> Any:
+    if isinstance(encoded, str):
+        encoded = encoded.encode()
+    if _TAB not in encoded:
+        return from_json(encoded)
+    encoded, found = zones.read(bytes(encoded))
+    return zones.restore(from_json(encoded), found)
 
 
 def decode_mapping(encoded: Mapping[str, bytes]) -> dict[str, Any]:
-    return {key: from_json(value) for key, value in encoded.items()}
-
-
-def split(mapping: Mapping[str, Any]) -> Encoded:
-    """Encode, key by key, a mapping that was decoded from stored JSON and so needs no checks."""
-    return {key: to_json(value) for key, value in mapping.items()}
+    return {key: decode(value) for key, value in encoded.items()}
 
 
 def join(encoded: Mapping[str, bytes]) -> bytes:
