@@ -118,7 +118,9 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
         """Open and migrate the database, and resume unfinished runs. A stopped runtime can be started again."""
         if self._started and not self._started.closed:
             raise AlreadyStarted("This Queuety is already started.")
-        engine = self._started = Engine(self._settings, self._make_store(), self)
+        store = self._make_store()
+        self._settings.follow(store.now)
+        engine = self._started = Engine(self._settings, store, self)
         try:
             await engine.started()
         except BaseException:

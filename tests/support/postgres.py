@@ -118,6 +118,17 @@ class Cluster:
         self.stop(crash=crash)
         self.start()
 
+    def configure(self, files: dict[str, bytes], settings: str) -> None:
+        """Put these files in the data directory, add lines to its configuration, and restart."""
+        for name, content in files.items():
+            (self._data / name).write_bytes(content)
+            (self._data / name).chmod(0o600)
+            if _as_server_user():
+                shutil.chown(self._data / name, USER, USER)
+        with (self._data / "postgresql.conf").open("a") as config:
+            config.write(settings + "\n")
+        self.restart()
+
     @contextlib.contextmanager
     def full_disk(self) -> Iterator[None]:
         """No file of the server takes a write, so it panics and cannot recover until there is room. Linux only."""

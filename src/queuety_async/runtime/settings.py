@@ -30,3 +30,9 @@ class Settings:
     clock: Callable[[], float] = time.time
     overrides: Mapping[str, Handler] = field(default_factory=dict)
     """Stand-ins for registered handlers, by name."""
+    _followed: Callable[[], float] = time.time
+
+    def follow(self, clock: Callable[[], float]) -> None:
+        """Go by a store's clock, unless this runtime was given its own."""
+        if self.clock is self._followed:
+            self.clock = self._followed = clock

@@ -11,6 +11,7 @@ Shared SQL numbers its parameters (`$1`) and has three macros, which each store 
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Final, TypeAlias
@@ -101,6 +102,10 @@ class Store(ABC):
     @abstractmethod
     def stalled(self) -> None:
         """Called from another thread while the event loop is blocked: stop holding up other processes."""
+
+    def now(self) -> float:
+        """The time that every process on this database goes by, once it is open. Does no I/O."""
+        return time.time()
 
     def borrowing(self, connection: Any) -> Store:
         """This store as seen through a caller's connection, so that `commit` joins their transaction."""

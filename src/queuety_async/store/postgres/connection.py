@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import ssl
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, TypeVar
@@ -11,6 +13,7 @@ import asyncpg
 
 from queuety_async.errors import StoreUnavailable
 from queuety_async.store.interface import PATIENCE, Conflict, Row
+from queuety_async.store.postgres import crowding
 from queuety_async.store.postgres.address import Address
 
 if TYPE_CHECKING:
@@ -35,10 +38,15 @@ _SESSION = "".join(
     f"SET {setting};"
     for setting in (*PLANNER, "default_transaction_isolation = 'read committed'", "client_min_messages = error")
 )
+_LIMITS = """
+    SELECT pg_backend_pid(), current_setting('default_transaction_isolation') = 'read committed',
+        string_agg(name || '=' || setting, ',') FROM pg_settings
+    WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout', 'idle_session_timeout')"""
+"""Set for an application's queries, these would cut off a large commit at every try. We keep our own time."""
 _CONFLICTS = ("23505", "40001", "40P01", "55P03")
 _BAD_DATA = ("21", "22", "23", "54")
 _MISCONFIGURED = ("28", "3D", "42")
-_CONNECTING = PATIENCE / 2
+_READ_ONLY = "25006"
 _STATEMENTS_KEPT = 256
 
 
@@ -66,8 +74,29 @@ def sort_error(error: Exception, label: str) -> Exception:
         return Silent(f"{label} did not answer in time.")
     if state.startswith(_MISCONFIGURED):
         return Refused(f"{label}: {message}.")
+    if state == _READ_ONLY:
+        # Hosts switch this on when a disk is full or a successor takes over, so it is not ours to switch off.
+        return StoreUnavailable(
+            f"{label} is read-only: {message}. Connect to the primary, with default_transaction_read_only off."
+        )
     rolled_back = getattr(error, "severity_en", None) == "ERROR" and not state.startswith("08")
     return (StoreUnavailable if rolled_back else Lost)(f"{label}: {message}.")
+
+
+def _failure_to_connect(error: Exception, address: Address) -> StoreUnavailable:
+    label = f"Cannot connect to {address.label}"
+    because = f", as {address.strict_for} requires" if address.strict_for else ""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return Refused(
+            f"{label}: its certificate could not be verified{because} ({error.verify_message.rstrip('.')}). "
+            "Use the host name in the certificate, and set sslrootcert to the file of the authority that signed it."
+        )
+    if isinstance(error, ConnectionError) and "rejected SSL upgrade" in str(error):
+        return Refused(f"{label}: it does not offer TLS{because or ', as sslmode requires'}.")
+    if isinstance(error, ValueError | OverflowError) or "unsupported startup parameter" in str(error):
+        return Refused(f"{address.label}: the URL has a bad option ({error}).")
+    fault = sort_error(error, label)
+    return (Refused if isinstance(fault, Refused) else StoreUnavailable)(str(fault))
 
 
 class Connection:
@@ -78,6 +107,9 @@ class Connection:
         self._driver: asyncpg.Connection[Any] | None = None
         self._statements: dict[str, PreparedStatement[Any]] = {}
         self._closed = False
+        self._lifting = ""
+        self._cut_off = math.inf
+        """Behind a pooler, a statement that may take longer than this needs a transaction to lift the limits in."""
         self.direct = False
         """Whether the session is ours alone. Behind a pooler nothing outlasts a transaction."""
 
@@ -91,33 +123,47 @@ class Connection:
 
     async def _connect(self) -> asyncpg.Connection[Any]:
         self.drop()
-        label = self._address.label
+        address = self._address
+        timeout = max(address.connect_timeout, 3 * crowding.allowance())
         try:
-            async with asyncio.timeout(_CONNECTING):
+            async with asyncio.timeout(timeout):
                 if not self._closed:
-                    self._driver = await asyncpg.connect(self._address.dsn, statement_cache_size=0)
+                    self._driver = await asyncpg.connect(**address.arguments(), timeout=timeout, statement_cache_size=0)
                 if self._closed or not (driver := self._driver):
                     raise ConnectionError("the runtime has stopped")
-                # A pooler makes up the process id that it announces.
-                self.direct = await driver.fetchval("SELECT pg_backend_pid()") == driver.get_server_pid()
-                if self.direct:
-                    await driver.execute(_SESSION)
+                await self._adapt(driver)
                 return driver
         except BaseException as error:
             self.drop()
-            if isinstance(error, ValueError | OverflowError):
-                raise Refused(f"{label}: the URL has a bad option ({error}).") from None
-            if not isinstance(error, DRIVER_ERRORS):
-                raise
-            fault = sort_error(error, f"Cannot connect to {label}")
-            raise (Refused if isinstance(fault, Refused) else StoreUnavailable)(str(fault)) from None
+            if isinstance(error, (ValueError, OverflowError, *DRIVER_ERRORS)):
+                raise _failure_to_connect(error, address) from None
+            raise
+
+    async def _adapt(self, driver: asyncpg.Connection[Any]) -> None:
+        pid, read_committed, settings = (await driver.fetch(_LIMITS))[0]
+        limits = {name: int(value) / 1000 for name, value in (each.split("=") for each in settings.split(","))}
+        # A pooler makes up the process id that it announces.
+        self.direct = pid == driver.get_server_pid()
+        if self.direct:
+            await driver.execute(_SESSION + "".join(f"SET {name} = 0;" for name in limits))
+            self._lifting, self._cut_off = "", math.inf
+        else:
+            limits.pop("idle_session_timeout", None)
+            self._lifting = "".join(f"SET LOCAL {name} = 0;" for name in limits)
+            self._cut_off = min(filter(None, limits.values()), default=math.inf) if read_committed else 0
+
+    def _beginning(self, idle: float) -> str:
+        return (
+            f"BEGIN ISOLATION LEVEL READ COMMITTED;{self._lifting}"
+            f"SET LOCAL idle_in_transaction_session_timeout = {idle * 1000:.0f};"
+        )
 
     async def use(self, work: Callable[[asyncpg.Connection[Any]], Awaitable[T]], timeout: float = PATIENCE) -> T:
         driver = self._driver
         if driver is None or driver.is_closed():
             driver = await self._connect()
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(max(timeout, crowding.allowance())):
                 return await work(driver)
         except DRIVER_ERRORS as error:
             fault = sort_error(error, self._address.label)
@@ -132,7 +178,7 @@ class Connection:
     async def fetch(self, sql: str, parameters: Sequence[Any] = (), timeout: float = PATIENCE) -> Sequence[Row]:
         """One statement in one round trip, once it has been described."""
 
-        async def work(driver: asyncpg.Connection[Any]) -> Any:
+        async def run(driver: asyncpg.Connection[Any]) -> Any:
             statement = self._statements.get(sql)
             if statement is None:
                 if len(self._statements) >= _STATEMENTS_KEPT:
@@ -141,6 +187,19 @@ class Connection:
                 name = f"queuety_{uuid.uuid4().hex}" if self.direct else ""
                 statement = self._statements[sql] = await driver.prepare(sql, name=name)
             return await statement.fetch(*parameters)
+
+        async def work(driver: asyncpg.Connection[Any]) -> Any:
+            if timeout <= self._cut_off or driver.is_in_transaction():
+                return await run(driver)
+            await driver.execute(self._beginning(max(timeout / 2, crowding.allowance())))
+            try:
+                rows = await run(driver)
+            except asyncpg.PostgresError as error:
+                if error.sqlstate in _CONFLICTS:  # After any other, the connection is dropped.
+                    await driver.execute("ROLLBACK")
+                raise
+            await driver.execute("COMMIT")
+            return rows
 
         rows: Sequence[Row] = await self.use(work, timeout)
         return rows
@@ -162,7 +221,7 @@ class Connection:
         if self.direct or "LIMIT $" not in sql:
             return await self.query(sql, parameters)
         # Listings have several indexes to choose from, so behind a pooler they are worth two more round trips.
-        await self.script("BEGIN;" + "".join(f"SET LOCAL {setting};" for setting in PLANNER))
+        await self.begin("".join(f"SET LOCAL {setting};" for setting in PLANNER), idle=PATIENCE)
         try:
             rows = await self.fetch(sql, parameters)
         except Conflict:
@@ -170,6 +229,10 @@ class Connection:
             raise
         await self.script("COMMIT")
         return rows
+
+    async def begin(self, sql: str, *, idle: float, timeout: float = PATIENCE) -> None:
+        """Open a transaction with these statements. The server ends it after `idle` seconds of silence."""
+        await self.use(lambda driver: driver.execute(self._beginning(idle) + sql), timeout)
 
     async def script(self, sql: str, timeout: float = PATIENCE) -> None:
         """Several statements in one round trip."""
@@ -198,7 +261,7 @@ class Pool:
 
     async def read(self, sql: str, parameters: Sequence[Any]) -> Sequence[Row]:
         try:
-            async with asyncio.timeout(PATIENCE), self._free:
+            async with asyncio.timeout(max(PATIENCE, crowding.allowance())), self._free:
                 connection = self._idle.pop()
                 try:
                     return await connection.read(sql, parameters)

@@ -11,7 +11,7 @@ from typing import Final
 
 from queuety_async.errors import StoreUnavailable
 from queuety_async.store.interface import PATIENCE, Conflict
-from queuety_async.store.postgres import dialect
+from queuety_async.store.postgres import crowding, dialect
 from queuety_async.store.postgres.address import Address
 from queuety_async.store.postgres.connection import Connection
 
@@ -23,7 +23,7 @@ LISTED: Final = "SELECT worker FROM queuety_heartbeats WHERE worker IN_TEXTS($1)
 LEAVE: Final = "DELETE FROM queuety_heartbeats WHERE worker = $1"
 _BEAT = """
     INSERT INTO queuety_heartbeats VALUES ($1, clock_timestamp(), make_interval(secs => $2))
-    ON CONFLICT (worker) DO UPDATE SET seen_at = excluded.seen_at"""
+    ON CONFLICT (worker) DO UPDATE SET seen_at = excluded.seen_at, lease = excluded.lease"""
 _BEATS_PER_LEASE = 5
 _LONGEST_LEASE = 1e9
 
@@ -33,9 +33,10 @@ class Heartbeat:
         self.worker = worker
         self._address = address
         self._lease = lease
-        self._beat = dialect.translate(_BEAT, schema, (worker, min(lease, _LONGEST_LEASE)))
+        self._sql = dialect.translate(_BEAT, schema)[0]
         self._owner = asyncio.get_running_loop()
         self._stopping = threading.Event()
+        self._under_way = asyncio.Event()
         self._ended = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="queuety-heartbeat", daemon=True)
         self._doubt_until = 0.0
@@ -46,8 +47,10 @@ class Heartbeat:
         return time.monotonic() < self._doubt_until
 
     async def start(self, connection: Connection) -> None:
-        await connection.query(*self._beat)
+        await self._beat(connection, PATIENCE)
         self._thread.start()
+        # Connecting takes many round trips, so it must not have to compete with the first handlers for the GIL.
+        await self._under_way.wait()
 
     async def stop(self) -> None:
         """Returns once no more heartbeats are sent. If this is cancelled, the thread still ends."""
@@ -56,17 +59,40 @@ class Heartbeat:
             await self._ended.wait()
             self._thread.join()
 
+    async def _beat(self, connection: Connection, timeout: float) -> None:
+        """Says how long to wait for the next, which in a crowded process may be longer than the lease."""
+        lease = min(max(self._lease, crowding.allowance()), _LONGEST_LEASE)
+        await connection.query(self._sql, (self.worker, lease), timeout)
+
+    def _rest(self, seconds: float) -> bool:
+        """Returns whether to go on."""
+        due = time.monotonic() + seconds
+        stopping = self._stopping.wait(seconds)
+        crowding.note(time.monotonic() - due)
+        return not stopping and not self._owner.is_closed()
+
+    def _tell(self, event: asyncio.Event) -> None:
+        if not event.is_set():
+            with contextlib.suppress(RuntimeError):  # The loop was closed without a `stop`.
+                self._owner.call_soon_threadsafe(event.set)
+
     def _run(self) -> None:
-        interval = pause = min(self._lease / _BEATS_PER_LEASE, PATIENCE)
+        try:
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                self._keep_beating(runner)
+        finally:
+            self._tell(self._under_way)
+            self._tell(self._ended)
+
+    def _keep_beating(self, runner: asyncio.Runner) -> None:
+        interval, pause = min(self._lease / _BEATS_PER_LEASE, PATIENCE), 0.0
         connection = Connection(self._address)
-        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-            while not self._stopping.wait(pause) and not self._owner.is_closed():
-                try:
-                    runner.run(connection.query(*self._beat, timeout=max(1.0, interval)))
-                except (StoreUnavailable, Conflict):
-                    self._doubt_until, pause = math.inf, min(interval, 0.25)
-                else:
-                    self._doubt_until, pause = min(self._doubt_until, time.monotonic() + self._lease), interval
-            connection.close()
-        with contextlib.suppress(RuntimeError):  # The loop was closed without a `stop`.
-            self._owner.call_soon_threadsafe(self._ended.set)
+        while self._rest(pause):
+            try:
+                runner.run(self._beat(connection, max(1.0, interval)))
+            except (StoreUnavailable, Conflict):
+                self._doubt_until, pause = math.inf, min(interval, 0.25)
+            else:
+                self._doubt_until, pause = min(self._doubt_until, time.monotonic() + self._lease), interval
+            self._tell(self._under_way)
+        connection.close()

@@ -19,10 +19,11 @@ from queuety_async.errors import StoreUnavailable
 from queuety_async.store.interface import Conflict
 from queuety_async.store.postgres import dialect
 from queuety_async.store.postgres.address import Address
+from queuety_async.store.postgres.clock import ServerClock
 from queuety_async.store.postgres.connection import Connection
 
 _SEND = "SELECT nextval('queuety_news'), pg_notify($1, $2)"
-_COUNTER = "SELECT last_value - (NOT is_called)::int FROM queuety_news"
+_COUNTER = "SELECT (SELECT last_value - (NOT is_called)::int FROM queuety_news)"
 _STILL_OPEN = """
     SELECT id FROM unnest($1::text::int8[]) id WHERE NOT txid_visible_in_snapshot(id, txid_current_snapshot())"""
 
@@ -33,14 +34,17 @@ _POLL = 0.06
 _WATCH = 0.02
 """Seconds between looks at the open transactions of callers, or at a run that another has locked."""
 _WHILE_LISTENING = 2.0
-"""Seconds between reads of the counter that only show whether the listening connection still works."""
+"""Seconds between reads of the counter that only set the clock and show that the listening connection works."""
 _AFTER_FAULT = 0.25
 _WITHOUT_HINTS = 0.9
 """Seconds after which there is taken to be news anyway: a process may die between its commit and its hint."""
 
 
 class News:
-    def __init__(self, address: Address, schema: str, sender: str, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, address: Address, schema: str, sender: str, on_news: Callable[[], None], clock: ServerClock
+    ) -> None:
+        self._clock = clock
         self._connection = Connection(address)
         self._schema = schema
         self._channel = "queuety_" + hashlib.sha256(schema.encode()).hexdigest()[:32]
@@ -145,7 +149,7 @@ class News:
                 self._heard()
         sending, self._unsent = self._unsent, False
         sql, parameters = (_SEND, (self._channel, self._sender)) if sending else (_COUNTER, ())
-        counter = (await connection.fetch(*dialect.translate(sql, self._schema, parameters)))[0][0]
+        counter = (await self._clock.ask(connection, *dialect.translate(sql, self._schema, parameters)))[0]
         if counter != self._counter + sending and not connection.direct:
             self._heard()
         self._counter = counter

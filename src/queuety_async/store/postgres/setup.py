@@ -8,7 +8,7 @@ from typing import NamedTuple
 from queuety_async.errors import IncompatibleDatabase
 from queuety_async.store import schema
 from queuety_async.store.interface import PATIENCE
-from queuety_async.store.postgres import dialect
+from queuety_async.store.postgres import dialect, privacy
 from queuety_async.store.postgres.address import Address
 from queuety_async.store.postgres.connection import Connection
 from queuety_async.store.postgres.writing import FUNCTIONS
@@ -47,7 +47,11 @@ _SURVEY = """
               WHERE relnamespace = n.oid AND relkind = 'r' AND relname LIKE 'queuety\\_%'),
         ARRAY(SELECT proname::text FROM pg_proc WHERE pronamespace = n.oid AND proname LIKE 'queuety\\_%'),
         ARRAY(SELECT attname::text FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid
-              WHERE relnamespace = n.oid AND relname = 'queuety_meta')
+              WHERE relnamespace = n.oid AND relname = 'queuety_meta'),
+        ARRAY(SELECT relname::text FROM pg_class
+              WHERE relnamespace = n.oid AND relkind = 'S' AND relname LIKE 'queuety\\_%'),
+        ARRAY(SELECT proname::text FROM pg_proc WHERE pronamespace = n.oid AND proname LIKE 'queuety\\_%'
+              AND NOT has_function_privilege(oid, 'EXECUTE'))
     FROM (SELECT coalesce($1::text, current_schema())::name AS name) s LEFT JOIN pg_namespace n ON nspname = s.name"""
 _MIGRATION_LOCK = 0x71756575
 _MIGRATING = 60 * PATIENCE
@@ -60,7 +64,8 @@ class _Pending(NamedTuple):
 
 async def _pending(connection: Connection, address: Address, *, create: bool) -> _Pending:
     """Only reads."""
-    name, exists, encoding, tables, functions, columns = (await connection.fetch(_SURVEY, [address.schema]))[0]
+    survey = await connection.fetch(_SURVEY, [address.schema])
+    name, exists, encoding, tables, functions, columns, sequences, forbidden = survey[0]
     if name is None:
         raise IncompatibleDatabase(f"{address.label} has no default schema for this role. Add ?schema=NAME to the URL.")
     if encoding not in ("UTF8", "SQL_ASCII"):
@@ -72,6 +77,14 @@ async def _pending(connection: Connection, address: Address, *, create: bool) ->
     statements += schema.statements(stored, dialect.TYPES)
     statements += () if stored else _OWN_OBJECTS
     statements += [function.creation(name) for function in FUNCTIONS if function.name not in functions]
+    if statements and name == "public":
+        # Format 1 was left open, so leaving it closes everything. After that, what exists keeps its grants.
+        statements.append(privacy.statement(() if stored == 1 < schema.FORMAT else [*tables, *sequences, *functions]))
+    if any(function.name in forbidden for function in FUNCTIONS):
+        raise IncompatibleDatabase(
+            f"This role may not call the functions in {address.label}. As their owner, "
+            f"GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA {dialect.identifier(name)} to it."
+        )
     return _Pending(name, statements)
 
 
@@ -79,12 +92,8 @@ async def prepare(connection: Connection, address: Address, *, create: bool) -> 
     """Returns the schema's name. After an error, the caller closes the connection."""
     name, statements = await _pending(connection, address, create=create)
     if statements:
-        await connection.script(
-            f"""BEGIN ISOLATION LEVEL READ COMMITTED;
-            SET LOCAL idle_in_transaction_session_timeout = {PATIENCE * 1000:.0f};
-            SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}, {zlib.crc32(name.encode()) >> 1})""",
-            2 * PATIENCE,
-        )
+        turn = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}, {zlib.crc32(name.encode()) >> 1})"
+        await connection.begin(turn, idle=PATIENCE, timeout=2 * PATIENCE)
         _, statements = await _pending(connection, address, create=create)
         in_schema = f"SET LOCAL search_path = {dialect.identifier(name)}"
         await connection.script(";\n".join([in_schema, *statements, "COMMIT"]), _MIGRATING)

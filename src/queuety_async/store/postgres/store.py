@@ -9,14 +9,13 @@ import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final
 
-import asyncpg
-
 from queuety_async.core.journal import Changes
 from queuety_async.core.lanes import LIMITED
 from queuety_async.errors import IncompatibleDatabase, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import DEFINITION_TRUST
 from queuety_async.store.interface import PATIENCE, Conflict, Row, Store
-from queuety_async.store.postgres import address, dialect, heartbeat, setup, writing
+from queuety_async.store.postgres import address, callers, dialect, heartbeat, setup, writing
+from queuety_async.store.postgres.clock import ServerClock
 from queuety_async.store.postgres.connection import DRIVER_ERRORS, Connection, Lost, Pool, Refused, Silent, sort_error
 from queuety_async.store.postgres.news import News
 
@@ -37,6 +36,7 @@ _FORGET_THE_LONG_GONE = """
     DELETE FROM queuety_heartbeats WHERE worker IN (
         SELECT worker FROM queuety_heartbeats WHERE seen_at + lease < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
 """
+_WHERE = "SELECT current_database() || ' ' || date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)"
 
 _READERS = 3
 _HOLDING_LOCKS = 1.0
@@ -58,6 +58,9 @@ class PostgresStore(Store):
         self._writer = Connection(self._address)
         self._readers = Pool(self._address, _READERS)
         self._heartbeat: heartbeat.Heartbeat | None = None
+        self._clock = ServerClock()
+        self._where: str | None = None
+        """The answer to `_WHERE`, as last seen."""
         self._opened = False
         self._definitions: dict[str, float] = {}
         """Until when each definition stored for a caller's transaction is taken to be still there."""
@@ -65,11 +68,12 @@ class PostgresStore(Store):
     async def open(self, *, create: bool, on_news: Callable[[], None]) -> None:
         try:
             self._schema = await setup.prepare(self._writer, self._address, create=create)
+            await self._clock.ask(self._writer, "SELECT 1")
         except Refused as refusal:
             raise IncompatibleDatabase(f"{refusal} Check the URL and the role's rights.") from None
         except Conflict:
             raise StoreUnavailable(f"Another transaction is changing {self._address.label}. Try again.") from None
-        self._news = News(self._address, self._schema, self._id, on_news)
+        self._news = News(self._address, self._schema, self._id, on_news, self._clock)
         self._opened = True
 
     async def close(self) -> None:
@@ -96,6 +100,9 @@ class PostgresStore(Store):
             await self.fetch(_FORGET_WRITER, self._id)
         await self._news.flush()
 
+    def now(self) -> float:
+        return self._clock.now()
+
     async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
         return await self._readers.read(*dialect.translate(sql, self._schema, parameters))
 
@@ -104,11 +111,7 @@ class PostgresStore(Store):
         return await self._writer.query(*dialect.translate(sql, self._schema, parameters))
 
     async def lock(self, runs: Collection[int], records: Collection[str]) -> None:
-        await self._writer.script(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f"SET LOCAL idle_in_transaction_session_timeout = {_HOLDING_LOCKS * 1000:.0f};"
-            + writing.locking(self._schema, runs, records)
-        )
+        await self._writer.begin(writing.locking(self._schema, runs, records), idle=_HOLDING_LOCKS)
 
     async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
         lanes, ranks, counts = zip(*wanted, strict=True)
@@ -131,7 +134,7 @@ class PostgresStore(Store):
             await self.unlock()
         else:
             self._batch += 1
-            accepted = await self._write(writing.committing(self._schema, changes, self._id, self._batch))
+            accepted = await self._write(writing.committing(self._schema, changes, self.now(), self._id, self._batch))
         if not accepted:
             raise Conflict
 
@@ -199,11 +202,6 @@ class PostgresStore(Store):
         """The server sees to it: see `_HOLDING_LOCKS`."""
 
     def borrowing(self, connection: Any) -> Store:
-        if not isinstance(connection, asyncpg.Connection | asyncpg.pool.PoolConnectionProxy):
-            raise TypeError(
-                f"connection= takes an asyncpg connection, not {type(connection).__name__}. "
-                "From a pool, use `async with pool.acquire() as connection`."
-            )
         return _Borrowed(self, connection)
 
 
@@ -212,9 +210,22 @@ class _Borrowed(PostgresStore):
 
     def __init__(self, store: PostgresStore, connection: Any) -> None:
         vars(self).update(vars(store))
-        self._connection = connection
+        self._store = store
+        self._given = connection
+        self._connection: Any = None
+
+    async def _join(self) -> None:
+        if self._connection is not None:
+            return
+        self._connection = await callers.driver_of(self._given)
+        store, theirs = self._store, (await self._run(_WHERE, ()))[0][0]
+        if theirs != store._where:  # Not asked yet, or the server has restarted since.
+            store._where = (await store.read(_WHERE))[0][0]
+        if theirs != store._where:
+            raise ValueError(f"connection= leads to another database or server. Connect it to {self._address.label}.")
 
     async def _run(self, sql: str, parameters: Sequence[Any], timeout: float = PATIENCE) -> Sequence[Row]:
+        await self._join()
         try:
             rows: Sequence[Row] = await self._connection.fetch(sql, *parameters, timeout=timeout)
         except DRIVER_ERRORS as error:
@@ -228,7 +239,7 @@ class _Borrowed(PostgresStore):
         """Apart, or the caller's transaction would hold up every other dispatch of the same workflow."""
         now, trusted = time.monotonic(), self._definitions
         if lacking := {key: each for key, each in changes.definitions.items() if trusted.get(key, now) <= now}:
-            await self._readers.read(*writing.committing(self._schema, Changes(definitions=lacking))[:2])
+            await self._readers.read(*writing.committing(self._schema, Changes(definitions=lacking), self.now())[:2])
             if len(trusted) > _DEFINITIONS_KEPT:
                 trusted.clear()
             trusted.update(dict.fromkeys(lacking, now + DEFINITION_TRUST))
@@ -239,8 +250,9 @@ class _Borrowed(PostgresStore):
             if not (await self._run(*writing.verifying(self._schema, changes)))[0][0]:
                 raise Conflict
             return
+        await self._join()
         await self._store_definitions(changes)
-        sql, parameters, timeout = writing.committing(self._schema, changes)
+        sql, parameters, timeout = writing.committing(self._schema, changes, self.now())
         if self._connection.is_in_transaction():
             accepted, transaction = await self._in_savepoint(f"{sql}, txid_current()", parameters, timeout)
         else:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import time
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any, Final, NamedTuple
@@ -189,7 +188,7 @@ def locking(schema_name: str, runs: Collection[int], records: Collection[str]) -
     return f"SELECT {function}(ARRAY[{names}]::text[], '{dialect.numbers(sorted(runs))}')"
 
 
-def _rows(changes: Changes) -> dict[str, Sequence[Sequence[Any]]]:
+def _rows(changes: Changes, now: float) -> dict[str, Sequence[Sequence[Any]]]:
     expected = [(row[0], row[1] - 1) for rows in (changes.updates, changes.moves) for row in rows]
     writes_policy = POLICY in changes.record_deletes or any(row[0] == POLICY for row in changes.record_puts)
     offsets = accumulate((len(row[6]) for row in changes.artifacts), initial=1)
@@ -199,7 +198,7 @@ def _rows(changes: Changes) -> dict[str, Sequence[Sequence[Any]]]:
         "last_id": [(max(row[0] for row in changes.inserts),)] if changes.inserts else [],
         "check_records": [*changes.record_checks.items()],
         "keys": changes.keys,
-        "definitions": [(key, time.time(), each.canonical) for key, each in changes.definitions.items()],
+        "definitions": [(key, now, each.canonical) for key, each in changes.definitions.items()],
         "updates": changes.updates,
         "moves": changes.moves,
         "inserts": changes.inserts,
@@ -231,13 +230,13 @@ def verifying(schema_name: str, changes: Changes) -> Statement:
     return Statement(*dialect.translate(UNMOVED, schema_name, values), PATIENCE)
 
 
-def committing(schema_name: str, changes: Changes, writer: str | None = None, batch: int = 0) -> Statement:
+def committing(schema_name: str, changes: Changes, now: float, writer: str | None = None, batch: int = 0) -> Statement:
     contents = b"".join([row[6] for row in changes.artifacts])
     parameters: list[Any] = [writer, batch, contents]
     parts = []
     texts: list[str] = []
     count = 0
-    for name, rows in _rows(changes).items():
+    for name, rows in _rows(changes, now).items():
         if rows:
             parts.append(name)
             count += len(rows)
