@@ -152,13 +152,18 @@ async def test_machine_is_shown_and_sent_events(q, queuety):
 
 
 @sqlite_only
-async def test_webhook_secret_is_printed_only_by_add(queuety):
+async def test_webhook_secret_is_printed_only_by_add_and_rotate(queuety):
     await queuety("migrate")  # No worker, so nothing is ever posted.
     secret = (await queuety("webhook", "add", "ops", "https://hooks.invalid/", "--event", "failed")).stdout.strip()
     listed = await queuety.json("webhook", "list")
     assert secret.startswith("whsec_")
     assert listed[0]["events"] == ["failed"]
     assert secret not in json.dumps(listed) + (await queuety("webhook", "list")).stdout
+    rotated = (await queuety("webhook", "rotate", "ops", "--overlap", "1h")).stdout.strip()
+    assert secret != rotated == (await queuety("webhook", "add", "ops", "https://hooks.invalid/")).stdout.strip()
+    await queuety("webhook", "enable", "ops")
+    for verb in ("rotate", "enable"):
+        await queuety("webhook", verb, "other", code=3)
     await queuety("webhook", "remove", "ops")
     await queuety("webhook", "remove", "ops", code=3)
 

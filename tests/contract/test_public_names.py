@@ -58,7 +58,7 @@ OBJECTS = {
     "runtime": (Queuety(), RUNTIME),
     "queues": (Queuety().queues, "pause resume set_budget set_group_budget stats"),
     "schedules": (Queuety().schedules, "add list remove"),
-    "webhooks": (Queuety().webhooks, "add list remove"),
+    "webhooks": (Queuety().webhooks, "add enable list remove rotate_secret"),
     "workflow": (Queuety.workflow("w"), EVERY_BUILDER + WORKFLOW),
     "machine": (Queuety.machine("m"), EVERY_BUILDER + "action on state"),
     "memory": (testing.MemoryQueuety(), RUNTIME + "advance now override"),

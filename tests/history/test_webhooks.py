@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import sys
+import time
+from email.utils import formatdate
 
 import pytest
 from aiohttp import web
@@ -32,9 +34,10 @@ class Subscriber:
     async def receive(self, request):
         self.requests.put_nowait((request.path, dict(request.headers), await request.read()))
         status = self.answers.pop(0) if self.answers else 204
+        status, headers = status if isinstance(status, tuple) else (status, {})
         if status is None:
             await self.closing.wait()
-        return web.Response(status=status or 204, headers={"location": "/elsewhere"})
+        return web.Response(status=status or 204, headers={"location": "/elsewhere"} | headers)
 
     async def message(self, secret=SECRET):
         path, headers, body = await asyncio.wait_for(self.requests.get(), 60)
@@ -103,14 +106,74 @@ async def test_silent_subscriber_times_out(q, subscriber):
     assert (delivery.status, delivery.error.type) == ("failed", "TimeoutError")
 
 
-async def test_gone_is_retried_only_by_hand(q, subscriber):
+async def test_gone_disables_the_subscription_until_it_is_enabled(q, subscriber, caplog):
     subscriber.answers = [410]
     await q.webhooks.add("ops", subscriber.url, backoff=0)
     await q.result(await q.dispatch(work))
     (delivery,) = await deliveries(q)
-    assert (delivery.status, subscriber.requests.qsize()) == ("failed", 1)
+    assert "'ops' answered 410 Gone" in caplog.text
+
+    await q.webhooks.add("ops", subscriber.url, backoff=0)  # As at the program's next start.
+    assert (await q.webhooks.list())[0].disabled_at
+    await q.result(await q.dispatch(work))
+    await q.retry_workflow(delivery.workflow_id)
+    assert ([info.status for info in await deliveries(q)], subscriber.requests.qsize()) == (["failed"], 1)
+
+    assert [await q.webhooks.enable("ops"), await q.webhooks.enable("other")] == [True, False]
     await q.retry_workflow(delivery.workflow_id)
     assert (await q.result(delivery.workflow_id))["delivered"]
+
+
+async def test_another_url_enables_a_subscription_that_is_gone(q, subscriber):
+    subscriber.answers = [410]
+    await q.webhooks.add("ops", subscriber.url + "-old")
+    await q.result(await q.dispatch(work))
+    await deliveries(q)
+    assert (await q.webhooks.list())[0].disabled_at
+    await q.webhooks.add("ops", subscriber.url)
+    assert (await q.webhooks.list())[0].disabled_at is None
+
+
+@pytest.mark.parametrize(("header", "delay"), [("7200", 7200), ("date", 7200), ("1", 600), ("soon", 600)])
+async def test_retry_after_puts_the_next_attempt_off_but_never_brings_it_forward(q, subscriber, header, delay):
+    now = time.time()
+    subscriber.answers = [(429, {"retry-after": formatdate(now + delay, usegmt=True) if header == "date" else header})]
+    await q.webhooks.add("ops", subscriber.url, backoff=600)
+    await q.result(await q.dispatch(work))
+    (delivery,) = await q.list_workflows(name=DELIVERY)
+    while (pending := (await q.workflow_outline(delivery.workflow_id)).pending[0]).kind != "backoff":
+        await asyncio.sleep(0.01)
+    assert pending.until.timestamp() - now == pytest.approx(delay, abs=100)
+
+
+async def test_both_secrets_verify_during_a_rotation_and_then_only_the_new(queuety, subscriber):
+    await queuety.webhooks.add("ops", subscriber.url, secret=SECRET)
+    new = await queuety.webhooks.rotate_secret("ops", overlap=3600)
+    assert await queuety.webhooks.add("ops", subscriber.url) == new != SECRET
+    for secret in (SECRET, new):
+        await queuety.dispatch(work)
+        await subscriber.message(secret)
+    await deliveries(queuety)
+    await queuety.advance(3601)
+    await queuety.dispatch(work)
+    await subscriber.message(new)
+    await queuety.dispatch(work)
+    with pytest.raises(WebhookVerificationError):
+        await subscriber.message(SECRET)
+
+
+async def test_rotation_without_overlap_ends_every_earlier_secret(q, subscriber):
+    await q.webhooks.add("ops", subscriber.url, secret=SECRET)
+    second = await q.webhooks.rotate_secret("ops")
+    await q.dispatch(work)
+    await subscriber.message(SECRET)
+    await q.webhooks.rotate_secret("ops", overlap=0)
+    for secret in (SECRET, second):
+        await q.dispatch(work)
+        with pytest.raises(WebhookVerificationError):
+            await subscriber.message(secret)
+    with pytest.raises(LookupError, match="no webhook 'other'"):
+        await q.webhooks.rotate_secret("other")
 
 
 async def test_message_commits_with_its_event_and_is_sent_by_a_later_worker(database, subscriber):

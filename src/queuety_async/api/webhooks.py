@@ -6,13 +6,25 @@ import base64
 import builtins
 import secrets
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Annotated, Final, Literal, TypeAlias, get_args
 
 from pydantic import AfterValidator, AnyHttpUrl, Field
 
 from queuety_async.api.base import Api, Reading
 from queuety_async.core import webhooks
-from queuety_async.definition.arguments import NAME, Backoff, Count, Delays, Duration, Name, Period, build, check
+from queuety_async.definition.arguments import (
+    NAME,
+    SECONDS,
+    Backoff,
+    Count,
+    Delays,
+    Duration,
+    Name,
+    Period,
+    build,
+    check,
+)
 from queuety_async.runtime import delivery
 
 WebhookEvent: TypeAlias = Literal["completed", "failed", "cancelled", "gate_opened"]
@@ -42,9 +54,13 @@ class WebhookInfo(Reading):
     max_attempts: Count
     backoff: Delays
     timeout: Period
+    disabled_at: datetime | None = None
+    """When its URL answered `410 Gone`. From then on it gets no messages, until `enable` or another URL."""
 
 
-def _checked_secret(secret: str) -> str:
+def _checked_secret(secret: str | None) -> str:
+    if secret is None:
+        return delivery.SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
     try:
         if len(delivery.signing_key(secret)) >= _SHORTEST_KEY:
             return secret
@@ -93,9 +109,22 @@ class Webhooks:
             backoff=backoff,
             timeout=timeout,
         )
-        made = delivery.SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
-        stored = info.model_dump(mode="json") | {"secret": made if secret is None else _checked_secret(secret)}
+        stored = info.model_dump(mode="json") | {"secret": _checked_secret(secret)}
         return await self._api._engine.writer.call(None, webhooks.subscribe, info.name, stored, secret is None)
+
+    async def rotate_secret(self, name: str, *, secret: str | None = None, overlap: Duration = 86400) -> str:
+        """Sign with a new secret, and return it. It is on disk on return.
+
+        For `overlap`, messages carry the old secret's signature too, so the receiver can change over at any time.
+        """
+        new, seconds = _checked_secret(secret), check(SECONDS, overlap, "overlap")
+        if not await self._api._engine.writer.call(None, webhooks.rotate, check(NAME, name, "name"), new, seconds):
+            raise LookupError(f"There is no webhook {name!r}. Add it first.")
+        return new
+
+    async def enable(self, name: str) -> bool:
+        """Send messages again to a subscription that `410 Gone` disabled, and return whether it exists."""
+        return await self._api._engine.writer.call(None, webhooks.enable, check(NAME, name, "name"))
 
     async def remove(self, name: str) -> bool:
         """Remove a subscription, and return whether it existed. Its undelivered messages are not sent."""

@@ -137,7 +137,7 @@ async def machine_event(q: Queuety, workflow_id: int, event: str, payload: Any) 
 @command("list")
 async def webhook_list(q: Queuety) -> None:
     """List the subscriptions, without their secrets."""
-    fields = ("name", "url", "events", "workflows")
+    fields = ("name", "url", "events", "workflows", "disabled_at")
     output.show(await q.webhooks.list(), lambda rows: output.listing(rows, fields, "No webhooks."))
 
 
@@ -159,6 +159,28 @@ async def webhook_add(q: Queuety, name: str, url: str, events: Any, workflows: S
     output.done(secret, name=name, secret=secret)
 
 
+@command("rotate")
+@_name
+@parameters.duration_option("--overlap", "How long the old secret signs too. Default: 1d.")
+async def webhook_rotate(q: Queuety, name: str, overlap: float | None) -> None:
+    """Replace a subscription's signing secret, and print the new one."""
+    options: dict[str, Any] = {} if overlap is None else {"overlap": overlap}
+    try:
+        secret = await q.webhooks.rotate_secret(name, **options)
+    except LookupError as error:
+        raise Problem(str(error), Exit.NOT_FOUND) from None
+    output.done(secret, name=name, secret=secret)
+
+
+@command("enable")
+@_name
+async def webhook_enable(q: Queuety, name: str) -> None:
+    """Send messages again to a subscription that answered 410 Gone."""
+    if not await q.webhooks.enable(name):
+        raise Problem(f"There is no webhook {name!r}.", Exit.NOT_FOUND)
+    output.done(f"Enabled webhook {name!r}.", name=name)
+
+
 @command("remove")
 @_name
 async def webhook_remove(q: Queuety, name: str) -> None:
@@ -170,5 +192,5 @@ GROUPS = (
     _group("queue", "Inspect, pause and budget queues.", queue_stats, queue_pause, queue_resume, queue_budget),
     _group("schedule", "List, add and remove schedules.", schedule_list, schedule_add, schedule_remove),
     _group("machine", "Inspect state machines and send them events.", machine_status, machine_event),
-    _group("webhook", "List, add and remove webhooks.", webhook_list, webhook_add, webhook_remove),
+    _group("webhook", "Manage webhooks.", webhook_list, webhook_add, webhook_rotate, webhook_enable, webhook_remove),
 )

@@ -26,13 +26,55 @@ _AT_ONCE = 16
 """Deliveries in flight to one subscriber, across all processes."""
 
 
+def _store(tx: Tx, name: str, subscription: dict[str, Any]) -> None:
+    tx.set_policy(SECTION, tx.policy.get(SECTION, {}) | {name: subscription})
+
+
 def subscribe(tx: Tx, name: str, subscription: dict[str, Any], keep_secret: bool) -> str:
     """Command: add or replace a subscription, and return its secret."""
-    current = tx.policy.get(SECTION, {})
-    if keep_secret and name in current:
-        subscription = subscription | {"secret": current[name]["secret"]}
-    tx.set_policy(SECTION, current | {name: subscription})
+    # A program that subscribes at every start neither cuts a rotation short nor wakes an endpoint that is gone.
+    if old := tx.policy.get(SECTION, {}).get(name):
+        if keep_secret or old["secret"] == subscription["secret"]:
+            subscription = subscription | {"secret": old["secret"], "old_secrets": _old_secrets(old, tx.now)}
+        if old["url"] == subscription["url"]:
+            subscription = subscription | {"disabled_at": old.get("disabled_at")}
+    _store(tx, name, subscription)
     return str(subscription["secret"])
+
+
+def _old_secrets(subscription: dict[str, Any], now: float) -> dict[str, float]:
+    """The replaced secrets that still sign, each with the time when it stops."""
+    return {secret: until for secret, until in subscription.get("old_secrets", {}).items() if until > now}
+
+
+def signing_secrets(subscription: dict[str, Any], now: float) -> list[str]:
+    return [subscription["secret"], *_old_secrets(subscription, now)]
+
+
+def rotate(tx: Tx, name: str, secret: str, overlap: float) -> bool:
+    """Command. No earlier secret signs for longer than `overlap`. Returns whether there is such a subscription."""
+    if subscription := tx.policy.get(SECTION, {}).get(name):
+        end = tx.now + overlap
+        earlier = _old_secrets(subscription, tx.now) | {subscription["secret"]: end}
+        kept = {old: min(until, end) for old, until in earlier.items() if overlap and old != secret}
+        _store(tx, name, subscription | {"secret": secret, "old_secrets": kept})
+    return bool(subscription)
+
+
+def enable(tx: Tx, name: str) -> bool:
+    """Command. Returns whether there is such a subscription."""
+    if subscription := tx.policy.get(SECTION, {}).get(name):
+        _store(tx, name, subscription | {"disabled_at": None})
+    return bool(subscription)
+
+
+def disable(tx: Tx, name: str, url: str) -> bool:
+    """Command: `url` is gone. Returns whether that is still the subscription's URL."""
+    subscription = tx.policy.get(SECTION, {}).get(name)
+    if not subscription or subscription["url"] != url:
+        return False
+    _store(tx, name, subscription | {"disabled_at": subscription.get("disabled_at") or tx.now})
+    return True
 
 
 def unsubscribe(tx: Tx, name: str) -> bool:
@@ -84,6 +126,8 @@ def notify(tx: Tx, run: Run, event: str, wait: Wait | None = None) -> None:
     if run.definition.name == HANDLER:
         return
     for name, subscription in tx.policy.get(SECTION, {}).items():
+        if subscription.get("disabled_at"):
+            continue
         workflows, backoff = subscription["workflows"], subscription["backoff"]
         if event in subscription["events"] and (workflows is None or run.definition.name in workflows):
             delays = tuple(backoff) if isinstance(backoff, list) else backoff

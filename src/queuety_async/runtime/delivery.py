@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import email.utils
 import functools
 import hmac
 import importlib
+import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC
 from typing import TYPE_CHECKING, Any, Final
 
 from pydantic_core import to_json
 
 from queuety_async.core import webhooks
 from queuety_async.definition.handlers import handler
-from queuety_async.errors import MissingExtra, NonRetryable, QueuetyError
+from queuety_async.errors import MissingExtra, NonRetryable, QueuetyError, RetryAfter
 from queuety_async.runtime.attempt import CURRENT
 from queuety_async.runtime.engine import Engine
 
@@ -24,11 +27,25 @@ if TYPE_CHECKING:
 
 SECRET_PREFIX: Final = "whsec_"
 
+log = logging.getLogger("queuety_async")
+
 _GONE = 410
+_LONGEST_DELAY = 7 * 86400.0
 
 
 class WebhookRefused(QueuetyError):
     """The subscriber answered with a status other than 2xx. Seen only in a delivery's timeline and error."""
+
+
+class WebhookDeferred(RetryAfter):
+    """The same, with a `Retry-After` header."""
+
+    def __init__(self, refusal: str, seconds: float) -> None:
+        super().__init__(seconds)
+        self._refusal = refusal
+
+    def __str__(self) -> str:
+        return f"{self._refusal} It asked for {self.seconds:.0f} s of rest."
 
 
 def load_httpx() -> Any:
@@ -53,16 +70,34 @@ def signing_key(secret: str) -> bytes:
     return base64.b64decode(secret.removeprefix(SECRET_PREFIX), validate=True)
 
 
-def _headers(secret: str, message_id: str, body: bytes) -> dict[str, str]:
+def _headers(secrets: Sequence[str], message_id: str, body: bytes) -> dict[str, str]:
     # Receivers compare this with their own real clock.
     timestamp = str(int(time.time()))
-    signature = hmac.digest(signing_key(secret), f"{message_id}.{timestamp}.".encode() + body, "sha256")
+    signed = f"{message_id}.{timestamp}.".encode() + body
+    signatures = (hmac.digest(signing_key(secret), signed, "sha256") for secret in secrets)
     return {
         "content-type": "application/json",
         "webhook-id": message_id,
         "webhook-timestamp": timestamp,
-        "webhook-signature": "v1," + base64.b64encode(signature).decode(),
+        "webhook-signature": " ".join("v1," + base64.b64encode(signature).decode() for signature in signatures),
     }
+
+
+def _asked_delay(header: str) -> float:
+    """The seconds in a `Retry-After` header, which is a number or a date; 0 if it is neither."""
+    try:
+        if header.isdigit():
+            return min(float(header), _LONGEST_DELAY)
+        date = email.utils.parsedate_to_datetime(header)
+        return min(date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time(), _LONGEST_DELAY)
+    except (ValueError, OverflowError):
+        return 0
+
+
+def _planned_delay(backoff: object, attempt: int) -> float:
+    if isinstance(backoff, tuple):
+        backoff = backoff[min(attempt, len(backoff)) - 1]
+    return backoff if isinstance(backoff, int | float) else 0
 
 
 async def subscriptions(engine: Engine) -> dict[str, dict[str, Any]]:
@@ -74,22 +109,32 @@ async def deliver(state: Mapping[str, Any]) -> dict[str, Any]:
     """Each attempt uses the subscription as it is now, so a corrected URL or secret applies to the retries."""
     attempt = CURRENT.get()
     assert attempt
-    subscription = (await subscriptions(attempt.engine)).get(state["webhook"])
+    engine, name = attempt.engine, state["webhook"]
+    subscription = (await subscriptions(engine)).get(name)
     if subscription is None:
         return {"delivered": False}
+    how_to_resume = f"Run `queuety webhook enable {name}`, then retry this delivery."
+    if subscription.get("disabled_at"):
+        raise NonRetryable(f"Webhook {name!r} is disabled, so this message was not sent. {how_to_resume}")
     make_client = await asyncio.to_thread(_client_maker)
     body = to_json(state["message"])
-    headers = _headers(subscription["secret"], state["id"], body)
+    headers = _headers(webhooks.signing_secrets(subscription, engine.settings.clock()), state["id"], body)
     # A slow subscriber must not keep workflows from their slots. Its answer's body is never read.
     async with (
-        attempt.engine.executor.slot_lent(),
+        engine.executor.slot_lent(),
         make_client() as client,
         client.stream("POST", subscription["url"], content=body, headers=headers) as response,
     ):
         status = response.status_code
-    if status == _GONE:
-        raise NonRetryable(f"Webhook {state['webhook']!r} answered 410 Gone, so this message is not sent again.")
+    if status == _GONE and await engine.writer.insist(None, webhooks.disable, name, subscription["url"]):
+        log.error("Webhook %r answered 410 Gone and is disabled until it is enabled or given another URL.", name)
+        raise NonRetryable(f"Webhook {name!r} answered 410 Gone and is now disabled. {how_to_resume}")
     if not response.is_success:
         hint = " Redirects are not followed; subscribe the final URL." if response.is_redirect else ""
-        raise WebhookRefused(f"Webhook {state['webhook']!r} answered with status {status}.{hint}")
+        refusal = f"Webhook {name!r} answered with status {status}.{hint}"
+        # Never sooner than planned, or a short delay would use up days' worth of attempts in seconds.
+        delay = _asked_delay(response.headers.get("retry-after", ""))
+        if delay > _planned_delay(attempt.call.backoff, attempt.task.attempt):
+            raise WebhookDeferred(refusal, delay)
+        raise WebhookRefused(refusal)
     return {"delivered": True, "status_code": status}
