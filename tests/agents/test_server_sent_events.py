@@ -131,3 +131,20 @@ async def test_browser_gets_the_text_once_and_then_stops_reconnecting(q, site):
         )
         await browser.close()
     assert texts == AWKWARD
+
+
+@pytest.mark.stores("postgres")
+async def test_headers_and_keep_alives_come_while_the_database_is_away(q, client, cluster):
+    run = await q.dispatch(talk)
+    await q.result(run)
+    await asyncio.to_thread(cluster.stop)
+    try:
+        response, unknown = await asyncio.wait_for(asyncio.gather(client.get(f"/{run}"), client.get("/999")), 30)
+        assert (response.status, await next_event(response)) == (200, {"": "keep-alive"})
+    finally:
+        await asyncio.to_thread(cluster.start)
+    async with response, unknown:
+        assert json.loads((await next_message(response))["data"])["data"] == AWKWARD[0]
+        assert b"event: end" not in await unknown.read()
+    async with client.get("/999") as reconnected:
+        assert reconnected.status == 404

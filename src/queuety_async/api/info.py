@@ -8,13 +8,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from queuety_async.api.base import Reading
-from queuety_async.core import budgets, cleanup, dependencies, effects, signals
+from queuety_async.core import budgets, cleanup, damage, dependencies, effects, signals
+from queuety_async.core.damage import DamagedRun
 from queuety_async.core.events import error_fields
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import for_each, wait_signals
 from queuety_async.definition.enums import Priority, WaitMode, WorkflowStatus
 from queuety_async.definition.values import decode, decode_mapping, public
-from queuety_async.errors import ErrorInfo
+from queuety_async.errors import DamagedData, ErrorInfo
 
 
 class WorkflowInfo(Reading):
@@ -55,7 +56,7 @@ class WorkflowInfo(Reading):
     ended_at: datetime | None = None
     deadline_at: datetime | None = None
     stalled_reason: str | None = None
-    """Why a run that has work to do is not getting it done."""
+    """Why a run that has work to do is not getting it done, or what is damaged in a run that cannot be read."""
 
 
 def moment(seconds: float | None) -> datetime | None:
@@ -118,6 +119,23 @@ def _progress(run: Run) -> Any:
 
 
 def describe(run: Run) -> WorkflowInfo:
+    if isinstance(run, DamagedRun):
+        return _describe_damaged(run, run.reason, run.row.definition)
+    try:
+        with damage.reading(run.id, "data"):  # Values are decoded only now.
+            return _describe(run)
+    except DamagedData as error:
+        return _describe_damaged(run, str(error), run.definition.hash)
+
+
+def _describe_damaged(run: Run, reason: str, definition_hash: str) -> WorkflowInfo:
+    blank = Run(run.id, run.definition, run.origin, run.parent, run.created_at, updated_at=run.updated_at)
+    blank.ended_at = run.ended_at
+    known = {"status": WorkflowStatus(run.status), "definition_hash": definition_hash}
+    return _describe(blank).model_copy(update=known | {"current_step_name": None, "stalled_reason": reason})
+
+
+def _describe(run: Run) -> WorkflowInfo:
     definition = run.definition
     return WorkflowInfo(
         workflow_id=run.id,

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 from queuety_async.api.base import Api, also_on_class, optional_seconds
 from queuety_async.api.info import WorkflowInfo, describe, error_of
 from queuety_async.api.workers import WorkerInfo, live_workers, stalled_reasons
+from queuety_async.core.damage import SET_ASIDE, DamagedRun
 from queuety_async.core.journal import RunRow
 from queuety_async.core.run import Run
 from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, run_id
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.values import Encoded, decode_mapping, public
-from queuety_async.errors import WorkflowCancelled, WorkflowFailed, WorkflowNotFound
+from queuety_async.errors import DamagedData, WorkflowCancelled, WorkflowFailed, WorkflowNotFound
 from queuety_async.runtime.attempt import CURRENT
 from queuety_async.runtime.deadlocks import unless_stuck
 from queuety_async.store.queries import RUN_COLUMNS, pages
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 def _final_state(run: Run) -> Encoded | None:
     if not run.finished:
+        if isinstance(run, DamagedRun) and run.row.ended_at is not None:
+            raise DamagedData(run.reason)
         return None
     if run.outcome == "cancelled":
         raise WorkflowCancelled(run.id)
@@ -81,7 +84,7 @@ class Inspecting(Api):
     async def workflow_status(self, workflow_id: int) -> WorkflowInfo | None:
         """The run as last committed by any process, or `None` if there is no such run."""
         try:
-            return (await self._describe([await self._load(workflow_id)]))[0]
+            return (await self._describe([await self._find(workflow_id)]))[0]
         except WorkflowNotFound:
             return None
 
@@ -107,7 +110,7 @@ class Inspecting(Api):
         runs: list[Run] = []
         for page in pages([RunRow(*row) for row in rows]):
             runs += (await reader.build(page, {}, data=not brief)).values()
-        return await self._describe(runs)
+        return await self._describe(runs, brief=brief)
 
     @also_on_class
     async def workers(self) -> list[WorkerInfo]:
@@ -124,16 +127,26 @@ class Inspecting(Api):
             return await engine.until(workflow_id, look, for_end=for_end)
 
     async def _load(self, workflow_id: int, *, data: bool = True) -> Run:
-        """A private copy of the run as last committed."""
+        """A private copy of the run as last committed. Raises `DamagedData`."""
+        run = await self._find(workflow_id, data=data)
+        if isinstance(run, DamagedRun):
+            raise DamagedData(run.reason)
+        return run
+
+    async def _find(self, workflow_id: int, *, data: bool = True) -> Run:
+        """As `_load`, but it may be a stand-in."""
         checked = run_id(workflow_id)
         run = (await self._engine.reader.runs([checked], {}, data=data)).get(checked)
         if run is None:
             raise WorkflowNotFound(workflow_id)
         return run
 
-    async def _describe(self, runs: Sequence[Run]) -> list[WorkflowInfo]:
+    async def _describe(self, runs: Sequence[Run], *, brief: bool = False) -> list[WorkflowInfo]:
         reasons = await stalled_reasons(self._engine, runs)
+        if brief:  # A header does not show that its journal is damaged.
+            aside = (await self._engine.reader.records([SET_ASIDE]))[SET_ASIDE].value or {}
+            reasons |= {run.id: aside[str(run.id)][0] for run in runs if str(run.id) in aside}
         described = [describe(run) for run in runs]
         for info in described:
-            info.stalled_reason = reasons.get(info.workflow_id)
+            info.stalled_reason = info.stalled_reason or reasons.get(info.workflow_id)
         return described

@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, TypeAlias
 
-from queuety_async.core import journal
+from queuety_async.core import damage, journal
 from queuety_async.core.data import Data
 from queuety_async.core.events import fields
 from queuety_async.core.run import Run
-from queuety_async.errors import InvalidTransition, WorkflowNotFound
-from queuety_async.store.queries import Loader
+from queuety_async.errors import DamagedData, InvalidTransition, WorkflowNotFound
+from queuety_async.store.queries import EXISTING, Loader
 
 Position: TypeAlias = tuple[int, int]
 """A journal entry, and an event in it."""
@@ -26,11 +26,28 @@ async def events(reader: Loader, run: Run, first: int = 1) -> AsyncGenerator[tup
     """The events from entry `first` up to the version at which `run` was loaded."""
     expected = first
     async for seq, entry in reader.entries(run.id, first, run.version):
+        if seq != expected:
+            break
         expected += 1
-        for index, event in enumerate(journal.events([entry])):
+        for index, event in enumerate(decoded(run.id, entry)):
             yield (seq, index), event
     if expected <= run.version:
-        raise WorkflowNotFound(run.id)  # Purged while it was being read.
+        raise await gap(reader, run.id)
+
+
+def decoded(run_id: int, entry: str) -> list[Event]:
+    with damage.reading(run_id, "journal"):
+        found = [*journal.events([entry])]
+        if not all(isinstance(event[0], str) and isinstance(event[2], list) for event in found):
+            raise TypeError("not a list of events")
+        return found
+
+
+async def gap(reader: Loader, run_id: int) -> Exception:
+    """The error for an entry that is not there."""
+    if await reader.fetch(EXISTING, [run_id]):
+        return DamagedData(damage.reason(run_id, "journal", "an entry is missing"))
+    return WorkflowNotFound(run_id)  # Purged while it was being read.
 
 
 async def data_after(reader: Loader, run: Run, is_wanted: Callable[[Position, Event], bool]) -> Data | None:

@@ -11,9 +11,11 @@ from pydantic_core import from_json, to_json
 from queuety_async.api import past, timeline
 from queuety_async.api.base import Reading
 from queuety_async.api.timeline import TimelineEvent, Translator
+from queuety_async.core import damage
 from queuety_async.core.data import STATE
 from queuety_async.core.run import Run
 from queuety_async.core.steps.for_each import OUTPUTS
+from queuety_async.errors import DamagedData
 from queuety_async.store.queries import ENTRY_PAGE, Loader
 
 EXCERPT: Final = 2000
@@ -33,6 +35,8 @@ class RecentEvents(Reading):
     """The cursors of the events in which a long value was cut short."""
     before: str | None
     """Pass it as `before` to read further back; `None` once the dispatch is reached."""
+    damage: str | None = None
+    """Why there are no events, if they cannot be read."""
 
 
 async def _backwards(reader: Loader, run_id: int, last: int) -> AsyncGenerator[tuple[int, list[Any]]]:
@@ -41,7 +45,7 @@ async def _backwards(reader: Loader, run_id: int, last: int) -> AsyncGenerator[t
     while last > 0 and entries < _MOST_ENTRIES and size < _MOST_BYTES:
         rows = await reader.fetch(ENTRY_PAGE, run_id, last - page + 1, last)
         for seq, entry in reversed(rows):
-            yield seq, from_json(entry)
+            yield seq, past.decoded(run_id, entry)
         last = last - page if rows else 0
         taken = sum(len(entry) for _, entry in rows)
         entries, size = entries + len(rows), size + taken
@@ -65,7 +69,7 @@ def _shortened(op: list[Any]) -> list[Any]:
     space, key, text = op[:3]
     if len(op) == 3:
         return [space, key, _excerpt(text)]
-    opening = '"' if text[-1] == '"' else {"]": "[", "}": "{"}.get(text[-1]) if text[0] == "," else None
+    opening = timeline.opening_of(text)
     if opening is None:
         return [space, key, to_json("…" + text[:EXCERPT]).decode()]  # It goes on from the middle of a member.
     comma = "," * (opening != '"')
@@ -80,6 +84,17 @@ def _is_news(event: past.Event) -> bool:
 
 async def read(reader: Loader, run: Run, before: str | None, limit: int, chunks: bool) -> RecentEvents:
     end = (run.version + 1, 0) if before is None else timeline.position_of(before)
+    if isinstance(run, damage.DamagedRun):
+        reason = run.reason
+    else:
+        try:
+            return await _read(reader, run, end, limit, chunks)
+        except DamagedData as error:  # An overview of many runs must not fail for one.
+            reason = str(error)
+    return RecentEvents(events=[], shortened=set(), before=None, damage=reason)
+
+
+async def _read(reader: Loader, run: Run, end: past.Position, limit: int, chunks: bool) -> RecentEvents:
     found: list[tuple[past.Position, past.Event]] = []
     reached, count = end, 0
     async with aclosing(_backwards(reader, run.id, min(end[0], run.version))) as entries:

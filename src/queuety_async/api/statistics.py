@@ -80,15 +80,15 @@ class Statistics(Dispatching, Inspecting, Steering):
     @also_on_class
     async def workflow_outline(self, workflow_id: int) -> WorkflowOutline:
         """The run's status, step graph and unfinished work, without its state. Raises `WorkflowNotFound`."""
-        run = await self._load(workflow_id, data=False)
+        run = await self._find(workflow_id, data=False)
         if run.state_bytes + run.journal_bytes <= _SMALL_RUN and not run.fan:
-            run = await self._load(workflow_id)
+            run = await self._find(workflow_id)
         return outline(run, (await self._describe([run]))[0])
 
     @also_on_class
     async def state_excerpt(self, workflow_id: int, *, limit: int = 100) -> dict[str, tuple[Any, int]]:
         """The first keys of the public state, each with the first 10,000 bytes of its value and its whole size."""
-        entries = islice(public((await self._load(workflow_id)).state).items(), check(COUNT, limit, "limit"))
+        entries = islice(public((await self._find(workflow_id)).state).items(), check(COUNT, limit, "limit"))
         return {key: (recent.beginning(value, _STATE_EXCERPT), len(value)) for key, value in entries}
 
     @also_on_class
@@ -106,7 +106,7 @@ class Statistics(Dispatching, Inspecting, Steering):
         Stream output is left out; with `chunks`, it is all there is, and `limit` counts chunks. One call looks
         back over at most 4,000 commits, so it may return fewer than `limit` although there are more.
         """
-        run = await self._load(workflow_id, data=False)
+        run = await self._find(workflow_id, data=False)
         return await recent.read(self._engine.reader, run, before, check(COUNT, limit, "limit"), chunks)
 
     @also_on_class

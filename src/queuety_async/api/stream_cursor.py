@@ -15,7 +15,7 @@ START: Final[Position] = (1, 0)
 
 _NUMBER = "[0-9a-f]{1,15}"
 _SPAN = rf"{_NUMBER}(?:-{_NUMBER})?(?:\.{_NUMBER}\.{_NUMBER})?"
-_CURSOR = re.compile(rf"([rt])({_NUMBER})\.({_NUMBER})\.({_NUMBER})\.({_NUMBER})((?:_{_SPAN})*)")
+_CURSOR = re.compile(rf"([rtf])({_NUMBER})\.({_NUMBER})\.({_NUMBER})\.({_NUMBER})(?:\.({_NUMBER}))?((?:_{_SPAN})*)")
 
 
 class Span(NamedTuple):
@@ -44,6 +44,8 @@ class Cursor:
     """A descendant is listed from when its start is passed until it has been read to its end.
 
     So the text grows with the runs that are part-way through at different places, not with the tree.
+    A failed descendant may be retried, yet is not listed either: one that is not listed has been read through its
+    first finish, and through every other up to `horizon`.
     """
 
     def __init__(self, root: int, descendants: bool) -> None:
@@ -52,6 +54,10 @@ class Cursor:
         self.stamp: int | None = None
         """Tells the run from one with the same id in another database."""
         self.position = START
+        self.horizon = 0
+        """In seconds since the epoch."""
+        self.failures = False
+        """Whether a failed descendant has been taken off the list, so that resuming must look for it."""
         self.spans: list[Span] = []
         self._texts: list[str] = []
 
@@ -66,11 +72,11 @@ class Cursor:
         owner, stamp, seq, passed = (int(part, 16) for part in match.group(2, 3, 4, 5))
         if owner != root:
             raise ValueError(f"This cursor is from the stream of workflow {owner}, not of workflow {root}.")
-        if (match[1] == "t") != descendants:
+        if (match[1] != "r") != descendants:
             raise ValueError(
                 f"This cursor is from a stream with descendants={not descendants}. Resume it the same way."
             )
-        spans = [Span.parse(each) for each in match[6].split("_")[1:]]
+        spans = [Span.parse(each) for each in match[7].split("_")[1:]]
         floor = root
         for span in spans:
             if not (descendants and floor < span.first <= span.last):
@@ -78,6 +84,7 @@ class Cursor:
             floor = span.last
         cursor = cls(root, descendants)
         cursor.stamp, cursor.position = stamp, (seq, passed)
+        cursor.horizon, cursor.failures = int(match[6] or "0", 16), descendants and match[1] == "f"
         return cursor, spans
 
     def move(self, run_id: int, position: Position | None) -> None:
@@ -101,5 +108,6 @@ class Cursor:
 
     def __str__(self) -> str:
         seq, passed = self.position
-        form = "t" if self.descendants else "r"
-        return f"{form}{self.root:x}.{self.stamp:x}.{seq:x}.{passed:x}{''.join(self._texts)}"
+        form = "f" if self.failures else "t" if self.descendants else "r"
+        horizon = f".{self.horizon:x}" if self.horizon else ""
+        return f"{form}{self.root:x}.{self.stamp:x}.{seq:x}.{passed:x}{horizon}{''.join(self._texts)}"

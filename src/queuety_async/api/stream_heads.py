@@ -6,9 +6,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
+from queuety_async.core.damage import DamagedRun
 from queuety_async.core.run import Run
 from queuety_async.definition.models import Definition
-from queuety_async.errors import NotRunning, StoreUnavailable
+from queuety_async.errors import DamagedData, NotRunning, StoreUnavailable
 from queuety_async.runtime.deadlocks import unless_stuck
 from queuety_async.runtime.engine import Engine
 
@@ -27,12 +28,14 @@ class Head(NamedTuple):
     definition: Definition
     parent: int | None
     created_at: float
+    ended_at: float | None
+    damage: str | None
+    """Why the run cannot be read."""
 
     @classmethod
     def of(cls, run: Run) -> Head:
-        return cls(
-            run.id, run.version, run.outcome if run.finished else None, run.definition, run.parent, run.created_at
-        )
+        outcome, damage = run.outcome if run.finished else None, run.reason if isinstance(run, DamagedRun) else None
+        return cls(run.id, run.version, outcome, run.definition, run.parent, run.created_at, run.ended_at, damage)
 
 
 class Heads:
@@ -55,6 +58,8 @@ class Heads:
             self._check_running()
             try:
                 return await read(*args, **options)
+            except DamagedData:
+                raise
             except StoreUnavailable:
                 await asyncio.sleep(_PAUSE)
 

@@ -6,18 +6,20 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from typing import Any, Self
 
+from queuety_async.api import past
 from queuety_async.api.chunks import Chunk, announcement
 from queuety_async.api.stream_cursor import START, Cursor, Position, Span
 from queuety_async.api.stream_heads import Head, Heads
-from queuety_async.core import journal
 from queuety_async.core.events import fields
 from queuety_async.definition.values import decode
-from queuety_async.errors import WorkflowNotFound
+from queuety_async.errors import DamagedData, WorkflowNotFound
 from queuety_async.runtime.engine import Engine
-from queuety_async.store.queries import ENTRY_PAGE, pages
+from queuety_async.store.queries import ENTRY_PAGE
 
 _ENTRIES = 32
 """Entries in one page. Each may hold hundreds of chunks."""
+_SETTLED = 60
+"""Seconds by which a cursor's horizon trails the clock: more than a commit takes, or than workers' clocks differ."""
 _RUNS_BETWEEN = "SELECT id, parent FROM queuety_runs WHERE id >= $1 AND id <= $2 ORDER BY id LIMIT 250"
 _PARENTS = "SELECT id, parent FROM queuety_runs WHERE id IN_INTS($1)"
 
@@ -37,6 +39,11 @@ class _Reader:
         self._root: Head | None = None
         self._next: dict[int, Position] = {}
         """Where to read on in each open run. The cursor moves only when it must, which keeps it short."""
+        self._finishes: dict[int, int] = {}
+        """How often each descendant that was read from its start has finished."""
+        self._lingering: dict[int, Head] = {}
+        """Descendants that are listed only until the horizon passes their ending."""
+        self._unsought = self._cursor.failures
 
     async def open(self) -> Head:
         if self._root is None:
@@ -44,6 +51,8 @@ class _Reader:
             root = (await self._heads.read([cursor.root])).get(cursor.root)
             if root is None:
                 raise WorkflowNotFound(cursor.root)
+            if root.damage:
+                raise DamagedData(root.damage)
             if cursor.stamp not in (None, _stamp(root)) or cursor.position[0] > root.version:
                 raise ValueError(f"This cursor is from workflow {root.id} of another database. Start without one.")
             cursor.stamp = _stamp(root)
@@ -76,19 +85,94 @@ class _Reader:
         self._cursor.move(run_id, position)
 
     def _leave(self, run_id: int) -> None:
-        self._next.pop(run_id, None)
+        for kept in (self._next, self._finishes, self._lingering):
+            kept.pop(run_id, None)
         self._cursor.move(run_id, None)
         self._heads.forget(run_id)
+
+    async def _entries(self, head: Head, first: int) -> AsyncIterator[tuple[int, list[past.Event]]]:
+        if head.damage:
+            raise DamagedData(head.damage)
+        reader, patiently = self._engine.reader, self._heads.patiently
+        for start in range(first, head.version + 1, _ENTRIES):
+            last = min(head.version, start + _ENTRIES - 1)
+            page = await patiently(reader.fetch, ENTRY_PAGE, head.id, start, last)
+            if len(page) <= last - start:
+                raise await patiently(past.gap, reader, head.id)
+            for seq, entry in page:
+                yield seq, past.decoded(head.id, entry)
+
+    async def _history(self, head: Head) -> AsyncIterator[tuple[Position, past.Event]]:
+        """Each event with the position just after it, as far as they can be read."""
+        with contextlib.suppress(DamagedData, WorkflowNotFound):
+            async for seq, events in self._entries(head, 1):
+                count = 0
+                for event in events:
+                    count += len(fields(event)["chunks"]) if event[0] == "chunks" else 1
+                    yield (seq, count), event
+
+    async def _seek_failures(self, root: Head) -> None:
+        """Find again the failed descendants that the cursor has passed, and where it left each."""
+        pending = [root]
+        while pending:
+            head = pending.pop()
+            listed, reached, failed = self._next.get(head.id), None, False
+            started: list[tuple[Position, list[int]]] = []
+            async for position, event in self._history(head):
+                if event[0] == "started":
+                    started.append((position, fields(event)["workflow_ids"]))
+                elif event[0] == "finished" and not listed and (not reached or event[1] <= self._cursor.horizon):
+                    reached, failed = position, fields(event)["status"] == "failed"
+            if reached and failed:
+                self._next[head.id] = reached
+            for position, ids in started:
+                if position <= (listed or reached or START):
+                    pending += await self._own_children(head, ids)
+
+    async def _rest(self, head: Head) -> None:
+        """Take a descendant that has been read to its end off the list, if a resumed stream can tell as much."""
+        if (head.ended_at or 0) > self._cursor.horizon:
+            if head.id not in self._finishes:
+                self._finishes[head.id] = sum([event[0] == "finished" async for _, event in self._history(head)])
+            if self._finishes[head.id] > 1:
+                self._enter(head.id, self._next[head.id])
+                self._lingering[head.id] = head
+                self._heads.watch(head.id)
+                return
+        if head.outcome == "failed":  # It may yet be retried.
+            self._cursor.failures = True
+            self._cursor.move(head.id, None)
+            self._heads.watch(head.id)
+        else:
+            self._leave(head.id)
+
+    async def _survey(self) -> dict[int, Head | None]:
+        """Every open descendant's head, asked of the store. That lets the horizon move up."""
+        cursor = self._cursor
+        horizon = int(self._engine.settings.clock()) - _SETTLED
+        ids = self._next.keys() - {cursor.root}
+        heads = await self._heads.read(ids)
+        for head in heads.values():
+            if self._next[head.id][0] <= head.version:
+                self._enter(head.id, self._next[head.id])
+        if cursor.descendants:
+            cursor.horizon = max(cursor.horizon, horizon)
+        return dict.fromkeys(ids) | heads
+
+    def _lingered_enough(self) -> bool:
+        oldest = next(iter(self._lingering.values()), None)
+        return oldest is not None and (oldest.ended_at or 0) < self._engine.settings.clock() - 2 * _SETTLED
 
     async def follow(self) -> AsyncGenerator[Chunk]:
         root = await self.open()
         moved: dict[int, Head | None] | None = None
         with contextlib.closing(self._heads):
+            if self._unsought:
+                await self._seek_failures(root)
             while True:
-                if moved is None or root.outcome:
-                    # Asked of the store, so that all that descendants committed before the root ended is read.
-                    ids = self._next.keys() - {root.id}
-                    moved = dict.fromkeys(ids) | await self._heads.read(ids)
+                # Once the root has ended, so that all that descendants committed before that is read.
+                if moved is None or root.outcome or self._lingered_enough():
+                    moved = await self._survey()
                 for run_id in [run_id for run_id, head in moved.items() if head is None]:
                     self._leave(run_id)
                 # A stack, because a chain of runs can be deeper than Python's. The root goes last: it tells of
@@ -116,23 +200,30 @@ class _Reader:
         for head in heads:
             if head.id not in self._next:
                 continue
-            while (first := self._next[head.id][0]) <= head.version:
-                last = min(head.version, first + _ENTRIES - 1)
-                page = await self._heads.patiently(self._engine.reader.fetch, ENTRY_PAGE, head.id, first, last)
-                for seq, entry in page:
-                    async for item in self._read_entry(head, seq, entry):
+            self._lingering.pop(head.id, None)
+            is_root = head.id == self._cursor.root
+            try:
+                async for seq, events in self._entries(head, self._next[head.id][0]):
+                    async for item in self._read_entry(head, seq, events):
                         yield item
-                self._next[head.id] = (last + 1, 0)
-            if head.id != self._cursor.root and head.outcome in ("completed", "cancelled"):
+                    self._next[head.id] = (seq + 1, 0)
+            except (DamagedData, WorkflowNotFound) as error:
+                if is_root:
+                    raise
+                if isinstance(error, DamagedData):
+                    self._engine.reader.complain(str(error), head.id)
                 self._leave(head.id)
-            else:  # A failed run may yet be retried.
+                continue
+            if head.outcome and not is_root:
+                await self._rest(head)
+            else:
                 self._heads.watch(head.id)
 
-    async def _read_entry(self, head: Head, seq: int, entry: str) -> AsyncIterator[Chunk | list[Head]]:
+    async def _read_entry(self, head: Head, seq: int, events: list[past.Event]) -> AsyncIterator[Chunk | list[Head]]:
         resume_seq, passed = self._next[head.id]
         passed = passed if seq == resume_seq else 0
         count = 0
-        for event in journal.events([entry]):
+        for event in events:
             if event[0] == "chunks":
                 given = fields(event)
                 place = {name: given[name] for name in ("visit", "branch", "attempt")}
@@ -145,22 +236,23 @@ class _Reader:
             count += 1
             if count <= passed:
                 continue
+            if event[0] == "finished" and head.id in self._finishes:
+                self._finishes[head.id] += 1
             if event[0] == "started" and self._cursor.descendants:
-                children = await self._children(head, fields(event)["workflow_ids"])
+                children = await self._own_children(head, fields(event)["workflow_ids"])
+                children = [child for child in children if child.id not in self._next]
+                for child in children:
+                    self._enter(child.id, START)
+                    self._finishes[child.id] = 0
                 self._cursor.move(head.id, (seq, count))
                 yield children
             elif self._events and (told := announcement(event, head.definition)):
                 yield self._chunk(head, (seq, count), **told)
 
-    async def _children(self, parent: Head, ids: Sequence[int]) -> list[Head]:
-        children = []
-        for page in pages(sorted(ids)):
-            for _, child in sorted((await self._heads.read(page)).items()):
-                # A forked or replayed run's history names children that belong to another run.
-                if child.parent == parent.id and child.id not in self._next:
-                    self._enter(child.id, START)
-                    children.append(child)
-        return children
+    async def _own_children(self, parent: Head, ids: Sequence[int]) -> list[Head]:
+        """A forked or replayed run's history also names children that belong to another run."""
+        heads = await self._heads.read(ids)
+        return [child for _, child in sorted(heads.items()) if child.parent == parent.id]
 
     def _chunk(self, head: Head, position: Position, **told: Any) -> Chunk:
         self._cursor.move(head.id, position)

@@ -66,7 +66,7 @@ class Streams(Dispatching, Inspecting, Steering):
         """The run's artifacts, by key, without their content. Raises `WorkflowNotFound`."""
         rows = await self._engine.reader.fetch(_ARTIFACTS, run_id(workflow_id))
         if not rows:
-            await self._load(workflow_id, data=False)
+            await self._find(workflow_id, data=False)
         return [ArtifactInfo(**_described(row)) for row in rows]
 
     @also_on_class

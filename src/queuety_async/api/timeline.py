@@ -64,11 +64,17 @@ def _details(definition: Definition, event: past.Event) -> dict[str, Any]:
     return details
 
 
-def _new_part(tail: str) -> Any:
-    """What a value gained, or `None` if the tail continues its last member, as when 1 becomes 12."""
+def opening_of(tail: str) -> str | None:
+    """What makes a value of the tail, or `None` if it continues a number or a last member, as when [1] becomes [12]."""
     if tail.endswith('"'):
-        return decode('"' + tail)
-    return decode({"]": "[", "}": "{"}[tail[-1]] + tail[1:]) if tail.startswith(",") else None
+        return '"'
+    return {"]": "[", "}": "{"}.get(tail[-1:]) if tail.startswith(",") else None
+
+
+def _new_part(tail: str) -> Any:
+    """What a value gained, if that can be told without the value."""
+    opening = opening_of(tail)
+    return opening and decode(opening + (tail if opening == '"' else tail[1:]))
 
 
 class Translator:

@@ -69,11 +69,19 @@ def chosen_database() -> str | None:
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     """Turn what a user can cause into a `Problem`. Anything else is a bug, and keeps its traceback."""
-    from queuety_async import IncompatibleDatabase, InvalidPayload, QueuetyError, StoreUnavailable, WorkflowNotFound
+    from queuety_async import (
+        DamagedData,
+        IncompatibleDatabase,
+        InvalidPayload,
+        QueuetyError,
+        StoreUnavailable,
+        WorkflowNotFound,
+    )
 
     codes: dict[type[Exception], Exit] = {
         WorkflowNotFound: Exit.NOT_FOUND,
         IncompatibleDatabase: Exit.DATABASE,
+        DamagedData: Exit.DATABASE,
         StoreUnavailable: Exit.DATABASE,
         TimeoutError: Exit.TIMEOUT,
         InvalidPayload: Exit.USAGE,

@@ -56,7 +56,8 @@ class Data:
         space[key] = value
         if name:
             self._undo.append((name, key, old))
-        if old and len(old) > _WORTH_A_TAIL and value.startswith(memoryview(old)[:-1]):
+        # Only a string, list or mapping has a last byte that closes it. A number's is part of the value.
+        if old and len(old) > _WORTH_A_TAIL and old[-1] in b'"]}' and value.startswith(memoryview(old)[:-1]):
             self.ops.append((name, key, value[len(old) - 1 :], 1))
         else:
             self.ops.append((name, key, value))

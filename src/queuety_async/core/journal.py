@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from queuety_async.core import damage
+from queuety_async.core.damage import DamagedRecord, DamagedRun
+from queuety_async.core.lanes import PRIORITY_RANKS
 from queuety_async.core.run import Origin, Run, origin_row
 from queuety_async.core.tx import ArtifactRow, Tx
+from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.models import Definition
 
 _SNAPSHOT_RATIO = 3
@@ -72,9 +77,8 @@ class Changes:
 
     @property
     def read_only(self) -> bool:
-        return not (
-            self.journal or self.deletes or self.record_puts or self.record_deletes or self.definitions_unused_since
-        )
+        runs = self.journal or self.deletes or self.lanes_removed
+        return not (runs or self.record_puts or self.record_deletes or self.definitions_unused_since)
 
 
 def _entry(tx: Tx, run: Run) -> tuple[str, int, int]:
@@ -89,6 +93,19 @@ def _entry(tx: Tx, run: Run) -> tuple[str, int, int]:
     return entry.decode(), run.base, written
 
 
+def _collect_damaged(changes: Changes, run: DamagedRun, now: float) -> None:
+    changes.lanes_removed += [(lane, rank, run.id) for lane, rank in run.stored_lanes.items() - run.kept_lanes.items()]
+    if not run.events:
+        changes.checks[run.id] = run.version
+        return
+    # A cancel replaces only the header, and keeps a copy of that.
+    old, version = run.row, run.version + 1
+    entry = to_json([*run.events, ("data", now, [(damage.SET_ASIDE, "head", to_json(ascii(old.head)))])])
+    changes.journal.append((run.id, version, entry.decode()))
+    changes.moves.append((run.id, version, old.base, now, run.head(), run.status, old.definition, old.queue, now))
+    changes.began_waiting -= old.status.startswith("waiting")
+
+
 def collect(tx: Tx) -> Changes:
     """What the transaction must write."""
     changes = Changes(keys=tx.new_keys, artifacts=[*tx.artifacts.values()])
@@ -98,6 +115,9 @@ def collect(tx: Tx) -> Changes:
         if run_id in tx.deleted:
             changes.deletes[run_id] = run.version
             changes.lanes_removed += [(lane, rank, run_id) for lane, rank in run.stored_lanes.items()]
+            continue
+        if type(run) is DamagedRun:
+            _collect_damaged(changes, run, now)
             continue
         if run.data.ops:
             tx.log(run, "data")
@@ -130,6 +150,9 @@ def collect(tx: Tx) -> Changes:
         changes.written.append((run, row, new, written))
     for name, record in tx.records.items():
         changes.record_checks[name] = record.version
+        if type(record) is DamagedRecord:
+            kept = to_json(record.held).decode()
+            changes.record_puts.append((damage.KEPT + name, tx.random.getrandbits(62) + 1, kept, None, None))
         if record.value is None:
             if record.version:
                 changes.record_deletes.append(name)
@@ -149,8 +172,8 @@ def confirm(tx: Tx, changes: Changes) -> None:
         run.journal_bytes = written
         run.data.committed()
     for name, version, value, due, closed_until in changes.record_puts:
-        tx.records[name].version = version
-        tx.records[name].stored = (value, due, closed_until)
+        if record := tx.records.get(name):
+            record.version, record.stored = version, (value, due, closed_until)
     for name in changes.record_deletes:
         tx.records[name].version = 0
         tx.records[name].stored = (None, None, None)
@@ -162,7 +185,7 @@ def confirm(tx: Tx, changes: Changes) -> None:
 def rollback(tx: Tx) -> None:
     """Put every run and record the transaction touched back as it was last committed."""
     for run in tx.runs.values():
-        if run.version:
+        if run.version and type(run) is not DamagedRun:
             run.data.rollback()
             _, run.definition, run.ended_at = run.stored_row
             _restore(run, run.stored_head)
@@ -184,15 +207,59 @@ def events(entries: Iterable[str], *, from_snapshot: bool = False) -> Iterator[S
         from_snapshot = False
 
 
+def _origin(row: RunRow) -> Origin:
+    origin = Origin(*from_json(row.origin))
+    if origin.priority not in PRIORITY_RANKS:
+        raise ValueError("unknown priority")
+    return origin
+
+
 def load(row: RunRow, definition: Definition, entries: Sequence[str], known: Run | None = None) -> Run:
-    """Build a run, or bring a known one up to date, from its row and the entries it has not seen."""
-    run = known or Run(row.id, definition, Origin(*from_json(row.origin)), row.parent, row.created_at)
-    if row.base > run.version:
-        run.journal_bytes = run.snapshot_at = 0
-    run.journal_bytes += sum(map(len, entries))
-    run.data.replay(events(entries, from_snapshot=row.base > max(run.version, 1)))
-    run.definition = definition
-    run.version, run.base, run.updated_at, run.ended_at = row.version, row.base, row.updated_at, row.ended_at
-    run.stored_row = (row.status, definition, row.ended_at)
-    _restore(run, row.head)
+    """Build a run, or bring a known one up to date, from its row and the entries it has not seen.
+
+    Raises `DamagedData`, after which `known` is of no use.
+    """
+    part = "origin"
+    try:
+        run = known or Run(row.id, definition, _origin(row), row.parent, row.created_at)
+        part = "journal"
+        if row.base > run.version:
+            run.journal_bytes = run.snapshot_at = 0
+        run.journal_bytes += sum(map(len, entries))
+        run.data.replay(events(entries, from_snapshot=row.base > max(run.version, 1)))
+        part = "header"
+        run.definition = definition
+        run.version, run.base, run.updated_at, run.ended_at = row.version, row.base, row.updated_at, row.ended_at
+        run.stored_row = (row.status, definition, row.ended_at)
+        _restore(run, row.head)
+        if run.status != row.status or not 0 <= run.step <= len(definition.steps):
+            raise ValueError("the header does not fit its row")
+    except Exception:
+        with damage.reading(row.id, part):  # Entered only now, because every load comes this way.
+            raise
+    return run
+
+
+def stand_in(row: RunRow, reason: str) -> DamagedRun:
+    """What takes the place of a run that cannot be loaded, made from the columns that can be read."""
+
+    def text(value: object, otherwise: str) -> str:
+        return value if isinstance(value, str) else otherwise
+
+    row = row._replace(
+        status=row.status if row.status in [*WorkflowStatus] else "running",
+        definition=text(row.definition, ""),
+        queue=text(row.queue, "default"),
+    )
+    # Never its own definition, whose hooks and compensations would be run without their state.
+    unknown = Definition.model_construct(name=text(row.name, "damaged"), steps=damage.STEPS, queue=row.queue)
+    origin = Origin()
+    with contextlib.suppress(Exception):
+        origin = _origin(row)
+    run = DamagedRun(row.id, unknown, origin, row.parent, row.created_at, reason=reason, row=row)
+    run.version, run.updated_at = row.version, row.updated_at
+    if row.ended_at is not None:
+        origin.caps = None  # It has been counted out of their trees already.
+        if row.status == "cancelled":
+            run.outcome, run.finished, run.ended_at = "cancelled", True, row.ended_at
     return run

@@ -37,7 +37,7 @@ def _is_needed(tx: Tx, run: Run, cutoff: float) -> bool:
 
 
 def _is_busy(run: Run) -> bool:
-    return bool(run.tree_live or run.revoked)
+    return run.tree_live > 0 or bool(run.revoked)  # A count rebuilt after damage may end below zero.
 
 
 def _is_part_of(run: Run, parent: Run) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from http import HTTPStatus
 from typing import Final
 
-from queuety_async import Chunk, NotRunning, Queuety, WorkflowNotFound
+from queuety_async import Chunk, DamagedData, NotRunning, Queuety, WorkflowNotFound
 from queuety_async.definition.arguments import PERIOD, Duration, check
 
 REFUSAL_HEADERS: Final = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
@@ -21,6 +21,7 @@ HEADERS: Final = REFUSAL_HEADERS | {
 _KEEP_ALIVE = b": keep-alive\n\n"
 _END = b"event: end\ndata: {}\n\n"
 _FRAMES_AHEAD = 64
+_VERDICT_WITHIN = 2.0
 
 
 def _frame(chunk: Chunk) -> bytes:
@@ -45,15 +46,22 @@ class EventFeed:
         self._keep_alive = check(PERIOD, keep_alive, "keep_alive")
 
     async def refusal(self) -> tuple[HTTPStatus, str] | None:
-        """The status and plain text to answer with if there is nothing to stream. Each stops an `EventSource`."""
+        """The status and plain text to answer with if there is nothing to stream. Each stops an `EventSource`.
+
+        While the database is away there is none: the response begins, and the client learns of one on reconnecting.
+        """
         try:
-            async with self._open() as stream:
+            async with asyncio.timeout(_VERDICT_WITHIN), self._open() as stream:
                 if stream.finished and await anext(stream, None) is None:
                     return HTTPStatus.NO_CONTENT, ""
         except WorkflowNotFound as error:
             return HTTPStatus.NOT_FOUND, str(error)
         except ValueError as error:
             return HTTPStatus.BAD_REQUEST, str(error)
+        except DamagedData:
+            return HTTPStatus.INTERNAL_SERVER_ERROR, "The stored data of this workflow is damaged."
+        except (TimeoutError, NotRunning):
+            pass
         return None
 
     async def frames(self) -> AsyncGenerator[bytes]:
@@ -72,8 +80,8 @@ class EventFeed:
                 if body := b"".join(item for item in items if isinstance(item, bytes)):
                     yield body
                 last = items[-1]
-                # With no `end` event the client reconnects: to another process, or to learn that the run is gone.
-                if last is _END or isinstance(last, NotRunning | WorkflowNotFound):
+                # With no `end` event the client reconnects: to another process, or to learn why not.
+                if last is _END or isinstance(last, NotRunning | WorkflowNotFound | ValueError):
                     return
                 if isinstance(last, Exception):
                     raise last

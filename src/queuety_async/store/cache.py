@@ -7,15 +7,26 @@ from collections import OrderedDict
 from collections.abc import Collection, Container
 from typing import Final
 
+from queuety_async.core import budgets, dispatch, limits
+from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.journal import Changes
 from queuety_async.core.records import Record
-from queuety_async.core.run import Run
+from queuety_async.core.run import Ledger, Run
 from queuety_async.core.tx import Missing, Tx
 from queuety_async.store.interface import Store
 from queuety_async.store.queries import Loader
 
 DEFINITION_TRUST: Final = 600.0
 """Seconds for which a stored definition is taken to be still there. Purging spares them far longer."""
+
+_CHILDREN: Final = "SELECT id FROM queuety_runs WHERE parent = $1"
+_LIVE_DESCENDANTS: Final = """
+    WITH RECURSIVE tree(id, ended_at) AS (
+        SELECT id, ended_at FROM queuety_runs WHERE parent = $1
+        UNION ALL SELECT r.id, r.ended_at FROM tree JOIN queuety_runs r ON r.parent = tree.id
+    )
+    SELECT count(*) FROM tree WHERE ended_at IS NULL"""
+_UNIQUE: Final = "SELECT name FROM queuety_records WHERE name > 'unique:' AND name < 'unique;' AND value = $1"
 
 _MOST_RUNS = 16_384
 _MOST_BYTES = 64 * 2**20
@@ -27,10 +38,12 @@ _MOST_RECORDS = 4096
 class Cache:
     def __init__(self, store: Store, *, worker: bool = False) -> None:
         self._store = store
-        self._worker = worker
-        self._loader = Loader(store.fetch)
+        self.worker = worker
+        self.loader = Loader(store.fetch)
         self.runs: OrderedDict[int, Run] = OrderedDict()
         self.records: dict[str, Record] = {}
+        self.damaged: set[int | str] = set()
+        """The runs and records that are here as stand-ins."""
         self._bytes = 0
         self._sizes: dict[int, int] = {}
         self._stored_definitions: set[str] = set()
@@ -38,13 +51,48 @@ class Cache:
 
     async def refresh(self, tx: Tx, runs: Collection[int], records: Collection[str]) -> None:
         """Load these, or bring them up to date. The transaction must not have touched them."""
-        for run_id, run in (await self._loader.runs(runs, self.runs)).items():
+        for run_id, run in (await self.loader.runs(runs, self.runs)).items():
             if run is None:
                 self.runs.pop(run_id, None)
                 tx.absent.add(run_id)
             else:
                 self.runs[run_id] = run
-        self.records.update(await self._loader.records(records))
+                if type(run) is DamagedRun:
+                    self.damaged.add(run_id)
+                    await self._fill_in(run)
+        for name, record in (await self.loader.records(records)).items():
+            self.records[name] = record
+            if type(record) is DamagedRecord:
+                self.damaged.add(name)
+                if name.startswith(limits.PREFIX) and (held := await self.loader.places_held()) and held[name]:
+                    record.value = {"used": held[name], "window": []}
+
+    async def _fill_in(self, run: DamagedRun) -> None:
+        """Give a stand-in what a cancel needs, as far as other rows tell it."""
+        children = [row[0] for row in await self.loader.fetch(_CHILDREN, run.id)]
+        for child in children:
+            run.data.put(dispatch.ADOPTED, str(child), b"1")
+        eldest = (await self.loader.runs(children[:1], {}, data=False)).values()
+        if any(child and run.id in (child.origin.caps or ()) for child in eldest):
+            # Nobody can tell how much of its tree cap is left.
+            run.tree, run.limits = Ledger(), {budgets.TREE_LIMIT: 0}
+            run.tree_live = (await self.loader.fetch(_LIVE_DESCENDANTS, run.id))[0][0]
+        if run.parent and not run.origin.caps and run.row.ended_at is None:  # Its origin may be lost.
+            parent = (await self.loader.runs([run.parent], {}, data=False)).get(run.parent)
+            if parent:
+                run.origin.caps = [*(parent.origin.caps or ()), *([parent.id] if parent.tree else ())]
+        if not run.origin.unique:
+            for (name,) in await self.loader.fetch(_UNIQUE, str(run.id)):
+                run.origin.unique = name.removeprefix("unique:")
+
+    def forget_damaged(self) -> None:
+        """A stand-in lasts for one transaction, so what is done to it leaves no trace and a repair is noticed."""
+        for key in self.damaged:
+            if isinstance(key, int):
+                self.runs.pop(key, None)
+            else:
+                self.records.pop(key, None)
+        self.damaged.clear()
 
     async def supply(self, tx: Tx, wanted: Collection[Missing]) -> None:
         """Load everything that commands have asked for."""
@@ -52,7 +100,7 @@ class Cache:
         records = {name for missing in wanted for name in missing.records if name not in self.records}
         await self.refresh(tx, runs - tx.runs.keys(), records)
         tx.keys.update(
-            await self._loader.key_owners({key for missing in wanted for key in missing.keys} - tx.keys.keys())
+            await self.loader.key_owners({key for missing in wanted for key in missing.keys} - tx.keys.keys())
         )
         if (count := sum(missing.ids for missing in wanted) - len(tx.ids)) > 0:
             tx.ids.extend(await self._store.new_ids(count))
@@ -68,11 +116,11 @@ class Cache:
         """Note what was stored, and let go of the runs used longest ago."""
         for definition in changes.definitions.values():
             self._stored_definitions.add(definition.hash)
-            self._loader.remember(definition)
+            self.loader.remember(definition)
         runs, sizes = self.runs, self._sizes
         for run_id, run in tx.runs.items():
             # A run that is new in a client is about to be moved by some worker.
-            done_with = not run.parent if run.finished else not self._worker and run.version == 1
+            done_with = not run.parent if run.finished else not self.worker and run.version == 1
             if done_with and len(runs) > _ROOMY and run_id not in in_use:
                 # Under load, dropping these while they are young spares the garbage collector most of its work.
                 runs.pop(run_id, None)

@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from queuety_async.core import flow
+from queuety_async.core import attempts, flow
+from queuety_async.core.damage import SET_ASIDE
 from queuety_async.core.records import POLICY
+from queuety_async.core.salvage import review
 from queuety_async.core.signals import Overdue
 from queuety_async.core.tx import Missing, Tx
-from queuety_async.errors import QueuetyError
+from queuety_async.errors import DamagedData, QueuetyError
 from queuety_async.store.cache import Cache
+from queuety_async.store.salvaging import Salvage
 
 _BETWEEN_YIELDS = 400
 """Commands and follow-ups decided before the event loop gets a turn."""
@@ -41,12 +44,32 @@ class Spoiled(Exception):
         self.error = error
 
 
-async def decide(tx: Tx, cache: Cache, commands: Sequence[Command]) -> None:
+async def decide(
+    tx: Tx, cache: Cache, commands: Sequence[Command], chores: Sequence[Command] = (), *, locked: bool = True
+) -> None:
     """Give each command its result or its refusal. Neither counts until the transaction commits."""
     if POLICY not in cache.records:
-        await cache.refresh(tx, (), [POLICY])
+        await cache.refresh(tx, (), [POLICY, SET_ASIDE])  # The second saves a starting worker a query.
     tx.open()
-    queue = [(command, command.function, command.args, True) for command in commands]
+    commands = [*chores, *commands]
+    await _drain(tx, cache, [(command, command.function, command.args, True) for command in commands])
+    reviews = [command for command in commands if command.function is review and command.result]
+    if not (cache.damaged or reviews):
+        return
+    salvage = Salvage(tx, cache, locked=locked)
+    for command in reviews:
+        await salvage.take_up(command.result)
+    called_for = {chore.run_id for chore in chores if chore.run_id}
+    dead = {chore.args[1] for chore in chores if chore.function is attempts.recover}
+    while True:
+        await salvage.settle(called_for, dead)
+        if not tx.follow_ups:
+            return
+        cause = next((command for command in commands if command.run_id in cache.damaged), commands[-1])
+        await _drain(tx, cache, [(cause, *tx.follow_ups.popleft(), False)])
+
+
+async def _drain(tx: Tx, cache: Cache, queue: list[tuple[Command, Callable[..., Any], tuple[Any, ...], bool]]) -> None:
     follow_ups = tx.follow_ups
     decided = 0
     while queue:
@@ -67,7 +90,7 @@ async def decide(tx: Tx, cache: Cache, commands: Sequence[Command]) -> None:
                         queue.append((command, function, args, is_command))
                     elif is_command and isinstance(error, QueuetyError | Overdue):
                         command.error = error
-                    else:
+                    elif not isinstance(error, DamagedData):  # A damaged run stays as it is, and the rest goes on.
                         raise Spoiled(command, error) from None
                 decided += 1
                 if not decided % _BETWEEN_YIELDS:

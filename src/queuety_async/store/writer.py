@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Container
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from queuety_async.core import control, journal
+from queuety_async.core import control, journal, salvage
 from queuety_async.core.journal import Changes
 from queuety_async.core.records import POLICY
 from queuety_async.core.tx import Tx
@@ -34,6 +35,8 @@ _LOCKED_BATCHES = 16
 _SHARED_KEPT = 32
 _CONFLICTS_IN_A_ROW = 10
 _LONGEST_PAUSE = 0.5
+_REVIEW_EVERY = 60.0
+"""Seconds between a worker's looks at whether the runs that were set aside can be read again."""
 
 
 class Host(Protocol):
@@ -67,6 +70,7 @@ class Writer:
         self._shared_runs: list[int] = []
         self._shared_records: list[str] = []
         self._closed = False
+        self._next_review = 0.0 if cache.worker else math.inf
         self.committing = False
         self.fault: StoreUnavailable | None = None
 
@@ -113,11 +117,18 @@ class Writer:
         self.submit(command)
         return future
 
+    def _has_work(self) -> bool:
+        """A worker's lookout kicks the writer every round, so the review needs no timer."""
+        if self._next_review <= (now := time.monotonic()):
+            self._next_review = now + _REVIEW_EVERY
+            self._waiting.append(Command(salvage.review, ()))
+        return bool(self._waiting) or self._host.has_chores()
+
     async def serve(self) -> None:
         waiting = self._waiting
         try:
             while True:
-                while not waiting and not self._host.has_chores():
+                while not self._has_work():
                     self._wake = asyncio.get_running_loop().create_future()
                     await self._wake
                 self._batch = [waiting.popleft() for _ in range(min(len(waiting), _LARGEST_BATCH))]
@@ -139,6 +150,8 @@ class Writer:
         pause = 0.01
         conflicts = 0
         while True:
+            if self._cache.damaged:
+                self._cache.forget_damaged()
             tx = self._host.begin()
             chores: list[Command] = []
             has_chores = self._host.has_chores()
@@ -151,7 +164,7 @@ class Writer:
                     runs.update(command.run_id for command in chores if command.run_id)
                     records.update(command.record for command in chores if command.record)
                     await self._cache.refresh(tx, runs, records)
-                await decide(tx, self._cache, chores + self._batch)
+                await decide(tx, self._cache, self._batch, chores, locked=locked)
                 changes = journal.collect(tx)
                 self._cache.omit_stored_definitions(changes)
                 await self._write(changes)

@@ -12,7 +12,7 @@ import aiosqlite
 import anyio.to_thread
 from pydantic_core import to_json
 
-from queuety_async.errors import StoreUnavailable
+from queuety_async.errors import DamagedData, StoreUnavailable
 from queuety_async.store.interface import PATIENCE, Row
 
 T = TypeVar("T")
@@ -37,7 +37,28 @@ def query(cursor: sqlite3.Cursor, sql: str, *parameters: Any) -> list[Any]:
         f"p{number}": to_json(value).decode() if isinstance(value, list | dict) else value
         for number, value in enumerate(parameters, 1)
     }
-    return cursor.execute(translate(sql), bound).fetchall()
+    try:
+        return cursor.execute(translate(sql), bound).fetchall()
+    except sqlite3.OperationalError as error:
+        if not str(error).startswith("Could not decode"):
+            raise
+    # One value that is not UTF-8 must not hide the other rows.
+    cursor.connection.text_factory = _text_or_bytes
+    try:
+        return cursor.execute(translate(sql), bound).fetchall()
+    finally:
+        cursor.connection.text_factory = str
+
+
+def _text_or_bytes(stored: bytes) -> str | bytes:
+    try:
+        return stored.decode()
+    except UnicodeDecodeError:
+        return stored
+
+
+class DamagedFile(DamagedData, StoreUnavailable):
+    """Also a storage fault, so that the runtime holds its results and serves what it still can."""
 
 
 class _Outcome:
@@ -71,6 +92,9 @@ class Connection:
         except (sqlite3.DatabaseError, OSError) as error:
             if type(error) in (sqlite3.DataError, sqlite3.ProgrammingError):
                 raise
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                advice = "Restore a backup, or rescue what is left with the sqlite3 shell's `.recover`."
+                raise DamagedFile(f"{self._label} is damaged: {error}. {advice}") from error
             raise StoreUnavailable(f"{self._label}: {error}.") from error
 
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:

@@ -26,10 +26,13 @@ def stored_format(cursor: sqlite3.Cursor, label: str, *, create: bool) -> int:
     try:
         listed = cursor.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB 'queuety_*'")
         tables = [name for (name,) in listed.fetchall()]
-    except sqlite3.OperationalError:
-        raise
     except sqlite3.DatabaseError as error:
-        raise IncompatibleDatabase(f"{label} is not a usable SQLite database ({error}). Give another path.") from None
+        if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
+            raise
+        raise IncompatibleDatabase(
+            f"{label} is not a usable SQLite database: it is another kind of file, or its start is damaged. "
+            "Give another path, or restore a backup."
+        ) from None
     columns = {row[1] for row in cursor.execute("PRAGMA table_info(queuety_meta)").fetchall()}
     rows = cursor.execute(schema.FORMAT_QUERY).fetchall() if tables and columns >= {"name", "value"} else []
     return schema.check(label, tables, rows[0][0] if rows else None, create=create)

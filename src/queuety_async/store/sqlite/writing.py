@@ -33,7 +33,8 @@ REMOVE_LANES = """
         SELECT CAST(column1 AS TEXT), CAST(column2 AS INTEGER), CAST(column3 AS INTEGER) FROM ({}))"""
 _MOVED_RECORDS = """
     SELECT 1 FROM ({}) v LEFT JOIN queuety_records r ON r.name = v.column1 WHERE coalesce(r.version, 0) <> v.column2"""
-_PUT_DEFINITIONS = "INSERT INTO queuety_definitions {} ON CONFLICT (hash) DO UPDATE SET used_at = excluded.used_at"
+# The body too, which mends a damaged one.
+_PUT_DEFINITIONS = "INSERT OR REPLACE INTO queuety_definitions {}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,98 @@
+"""Finding out from the other rows what a damaged run can no longer say: its lanes, its waiters and what it holds."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+from typing import Final
+
+from queuety_async.core import lanes, limits, salvage
+from queuety_async.core.damage import SET_ASIDE, DamagedRun
+from queuety_async.core.run import Run
+from queuety_async.core.tx import Tx
+from queuety_async.store.cache import Cache
+from queuety_async.store.interface import Conflict
+
+log = logging.getLogger("queuety_async")
+
+_LANES: Final = "SELECT run, lane, rank FROM queuety_lanes WHERE run IN_INTS($1)"
+_MAY_WAIT: Final = """
+    SELECT id FROM queuety_runs r WHERE status IN ('waiting_for_workflows', 'paused')
+    AND EXISTS (SELECT 1 FROM queuety_journal j WHERE j.run = r.id AND j.seq >= r.base AND j.events LIKE $1)"""
+
+
+class Salvage:
+    """Adds follow-ups to one transaction. Its queries scan, which is fine because damage is rare."""
+
+    def __init__(self, tx: Tx, cache: Cache, *, locked: bool) -> None:
+        self._tx = tx
+        self._cache = cache
+        self._loader = cache.loader
+        self._locked = locked
+        self._set_aside: set[int] = set()
+        self._cancelled: set[int] = set()
+        self._emptied: set[int] = set()
+        """The runs whose claims are given up."""
+        self._freed: dict[str, int] = {}
+
+    async def settle(self, called_for: Collection[int], dead: Collection[str]) -> None:
+        """Set aside the damaged runs that a lane has `called_for`, and see through those that were cancelled."""
+        damaged = [run for run in self._tx.runs.values() if isinstance(run, DamagedRun)]
+        aside = [run for run in damaged if run.id in called_for and run.id not in self._set_aside and not run.events]
+        cancelled = [run for run in damaged if run.events and run.id not in self._cancelled]
+        if not (aside or cancelled):
+            return
+        await self._find_lanes([*aside, *cancelled])
+        for run in aside:
+            self._set_aside.add(run.id)
+            # A live worker may still be running a handler, which keeps its place in shared limits.
+            run.kept_lanes = {lane: 0 for lane in run.stored_lanes if lane[0] == lanes.WORKER and lane[1:] not in dead}
+            self._tx.then(salvage.set_aside, run)
+        for run in cancelled:
+            self._cancelled.add(run.id)
+            run.kept_lanes = {}
+            await self._rejoin(run)
+        held = [run for run in (*aside, *cancelled) if any(lane[0] == lanes.WORKER for lane in run.stored_lanes)]
+        if emptied := [run.id for run in held if not run.kept_lanes]:
+            self._emptied.update(emptied)
+            await self._free_places()
+
+    async def take_up(self, run_ids: Collection[int]) -> None:
+        """These were set aside, and can be read again."""
+        tx = self._tx
+        runs, entries = [tx.run(run_id) for run_id in run_ids], dict(tx.record(SET_ASIDE).value)
+        await self._find_lanes(runs)
+        for run in runs:
+            log.warning("Workflow %s can be read again, and goes on.", run.id)
+            tx.then(salvage.take_up, run, entries[str(run.id)][1])
+            await self._rejoin(run)
+
+    async def _find_lanes(self, runs: Collection[Run]) -> None:
+        if not self._locked:
+            raise Conflict  # Or a run could begin to wait between the search for waiters and the commit.
+        for run in runs:
+            run.stored_lanes = {}
+        for run_id, lane, rank in await self._loader.fetch(_LANES, [run.id for run in runs]):
+            self._tx.runs[run_id].stored_lanes[lane] = rank
+
+    async def _rejoin(self, run: Run) -> None:
+        waiters = [row[0] for row in await self._loader.fetch(_MAY_WAIT, f"%{run.id}%")]
+        # Those of this transaction may not be stored as waiting yet.
+        waiters += [other.id for other in self._tx.runs.values() if other.waits]
+        self._tx.then(salvage.rejoin, run, [*waiters, *filter(None, [run.parent])])
+
+    async def _free_places(self) -> None:
+        records = await self._loader.records_under(limits.PREFIX)
+        held = await self._loader.places_held(without=self._emptied)
+        if held is None:
+            return  # Another unreadable run has a claim. All is counted when that is given up.
+        leaks = {}
+        for record in records:
+            if (units := record.value["used"] - held[record.name] - self._freed.get(record.name, 0)) > 0:
+                if record.name not in self._tx.records:
+                    await self._cache.refresh(self._tx, (), [record.name])
+                if self._tx.record(record.name).version != record.version:
+                    raise Conflict
+                leaks[record.name] = units
+                self._freed[record.name] = self._freed.get(record.name, 0) + units
+        self._tx.then(salvage.free_places, leaks)
