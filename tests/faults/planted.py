@@ -7,10 +7,10 @@ from unittest import mock
 
 import click
 
-from queuety_async import Context
 from queuety_async.core import budgets, limits, signals, state, tasks
 from queuety_async.core.steps.then import ThenKind
 from queuety_async.runtime.lookout import Lookout
+from queuety_async.runtime.record import Record
 
 
 class Fault(NamedTuple):
@@ -37,9 +37,8 @@ def _double_children(read_items, tx, run, key):
     return read_items(tx, run, key) * (2 if key == "kids" else 1)
 
 
-def _forget(recall, ctx, key):
-    value = recall(ctx, key)
-    return None if key == "first" else value
+def _forget(check, record, key, *rest, **options):
+    return key != "first" and check(record, key, *rest, **options)
 
 
 def _fits_its_own_run(fits, tx, run, *rest):
@@ -62,7 +61,7 @@ FAULTS = {
     "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
     "repeated-step": Fault(ThenKind, "result", _repeat_first_step, "claimed again after it had committed"),
     "doubled-children": Fault(state, "read_items", _double_children, "children for"),
-    "forgotten-once": Fault(Context, "_recall", _forget, "was paid for again"),
+    "forgotten-once": Fault(Record, "check", _forget, "was paid for again"),
     "no-takeover": Fault(Lookout, "_check_workers", _never_take_over, "never ended"),
     "no-concurrency-limit": Fault(limits, "_closed_until", _ignoring_shared("running"), "ran at once"),
     "no-rate-limit": Fault(limits, "_closed_until", _ignoring_shared("rate"), "started within"),

@@ -12,12 +12,14 @@ from queuety_async import Capacity
 from queuety_async.core import (
     attempts,
     budgets,
+    charges,
     control,
     dependencies,
     dispatch,
     effects,
     journal,
     lanes,
+    memos,
     signals,
     tasks,
     timers,
@@ -177,7 +179,7 @@ class Core(RuleBasedStateMachine):
         if outcome == "failed":
             report.error, report.retry = ("OSError", "no", ""), pick % 2 == 0
         elif outcome == "parked" and task.role in ("step", "branch"):
-            report.output = signals.Request("tool", self.random.choice(("tool", None)), 0.5)
+            report.output = [signals.Request("tool", self.random.choice(("tool", None)), 0.5)]
         else:
             fanned = task.role == "branch" and run.definition.steps[task.step].kind == "for_each"
             output = split({f"k{pick % 4}": "x" * (pick % 150), "_private": pick})
@@ -199,7 +201,8 @@ class Core(RuleBasedStateMachine):
     @precondition(lambda self: self.running)
     @rule(pick=PICK)
     def memoise(self, pick):
-        self._submit(effects.memoise, self._claim(pick), f"key{pick % 2}", b'"%b"' % (b"x" * 40 * pick))
+        change = memos.Change(f"key{pick % 2}", b'"%b"' % (b"x" * 40 * pick), memos.Note("once"))
+        self._submit(effects.memoise, self._claim(pick), change.key, [change], pick % 3)
 
     @rule(pick=PICK)
     def lose_worker(self, pick):

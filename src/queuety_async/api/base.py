@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict
 
@@ -16,6 +17,8 @@ from queuety_async.definition.draft import Draft
 from queuety_async.errors import NotRunning
 from queuety_async.runtime.attempt import CURRENT
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.record import IN_THREAD
+from queuety_async.runtime.threads import from_here
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,11 +67,27 @@ def current_runtime() -> Any:
     )
 
 
+def in_any_handler(method: Callable[P, R]) -> Callable[P, R]:
+    """For an async method, whose coroutine a plain `def` handler could only drop."""
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        result: Any = method(*args, **kwargs)
+        if IN_THREAD.get() and (attempt := CURRENT.get()) and inspect.iscoroutine(result):
+            result = from_here(attempt.engine.loop, result)
+        return cast(R, result)
+
+    return call
+
+
 class also_on_class(Generic[P, R]):
-    """A method that, looked up on the class, uses `current_runtime()` at the time of the call."""
+    """A method that, looked up on the class, uses `current_runtime()` at the time of the call.
+
+    In the thread of a plain `def` handler, the call itself waits and returns the result, as those of `ctx` do.
+    """
 
     def __init__(self, method: Callable[Concatenate[Any, P], R]) -> None:
-        self._method = method
+        self._method = in_any_handler(method)
 
         @functools.wraps(method)
         def on_current(_: object, /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -8,19 +8,27 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, Unpack
 
+from pydantic_core import to_json
+
 from queuety_async.api.base import Api, also_on_class
 from queuety_async.api.orders import Target, make_order
 from queuety_async.core.control import unless_cascaded
 from queuety_async.core.dispatch import Order
 from queuety_async.core.dispatch import dispatch as create_runs
+from queuety_async.core.run import Run
 from queuety_async.core.tx import Tx
 from queuety_async.definition.draft import DispatchOptions, Payload
-from queuety_async.definition.values import raised_by
+from queuety_async.runtime.record import Record
 from queuety_async.store import borrowed
+from queuety_async.values import join, join_list, raised_by
 
 T = TypeVar("T")
 
 _BETWEEN_YIELDS = 1000
+
+
+def _identity(order: Order) -> bytes:
+    return join_list([to_json(order.definition.name), join(order.payload), to_json(order.origin.unique)])
 
 
 class Dispatching(Api):
@@ -37,7 +45,8 @@ class Dispatching(Api):
         """Start a builder, a handler (as a job) or a handler's name, and return the run's id.
 
         The run is on disk on return. A used `idempotency_key` returns the first run's id. Called inside a
-        handler, it starts a child of that handler's run, under the same tree cap. With an asyncpg
+        handler, it starts a child of that handler's run, under the same tree cap, and does so once however often
+        the handler starts again. With an asyncpg
         `connection`, the run commits with that connection's transaction instead.
         """
         order = make_order(self._engine.settings, target, payload, options, idempotency_key)
@@ -79,14 +88,27 @@ class Dispatching(Api):
         orders: Sequence[Order],
         connection: Any = None,
         command: Callable[[Tx, Sequence[Order], int | None], list[int]] = create_runs,
+        what: str | None = None,
     ) -> list[int]:
-        """Commit the orders under one dispatch span."""
+        """Commit the orders under one dispatch span.
+
+        A handler that starts again gets the same ids: for equal orders, or for the same `what` if that is given.
+        """
+        attempt = self._engine.executor.caller()
+        if attempt is None:
+            return await self._commit_orders(orders, connection, None, command)
+        send = functools.partial(self._commit_orders, orders, connection, attempt.run)
+        command = functools.partial(unless_cascaded, command, attempt.claim.task)
+        details = [] if what else [*map(_identity, orders)]
+        what = what or f"a dispatch of {orders[0].definition.name!r}"
+        keyed = any(order.origin.key is not None for order in orders)
+        return await Record.of(attempt).call(what, None if keyed else join_list(details), command, send)
+
+    async def _commit_orders(
+        self, orders: Sequence[Order], connection: Any, parent: Run | None, command: Callable[..., list[int]]
+    ) -> list[int]:
         engine = self._engine
-        attempt = engine.executor.caller()
-        parent = attempt.run if attempt else None
         parent_id = parent.id if parent else None
-        if attempt:
-            command = functools.partial(unless_cascaded, command, attempt.claim.task)
         with engine.telemetry.dispatching(orders[0].definition) as (trace, span):
             for order in orders:
                 order.origin.trace = parent.origin.trace if parent and not span.is_recording() else trace

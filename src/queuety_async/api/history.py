@@ -24,6 +24,7 @@ from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Limits
 from queuety_async.definition.values import decode_mapping, encode_mapping, public
 from queuety_async.errors import InvalidTransition
+from queuety_async.values import fingerprint, join
 
 
 def _refuse_batch(run: Run, action: str) -> None:
@@ -70,7 +71,8 @@ class History(Dispatching, Inspecting, Steering):
         run = await self._load(workflow_id, data=False)
         _refuse_batch(run, "rewound")
         step = past.step_index(run, to_step)
-        await self._command(run.id, restarts.rewind, step, await past.data_on_entering(self._engine.reader, run, step))
+        data = await past.data_on_entering(self._engine.reader, run, step)
+        await self._steer(run.id, f"a rewind to step {step}", b"null", restarts.rewind, step, data)
 
     @also_on_class
     async def fork_workflow(self, workflow_id: int, *, at_step: str | int | None = None, state: Payload = None) -> int:
@@ -95,7 +97,8 @@ class History(Dispatching, Inspecting, Steering):
             [int(target) for target in run.data.space(flow.AFTER)],
         )
         outset = restarts.Outset(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
-        return (await self._place([order], command=partial(restarts.begin_at, outset)))[0]
+        what = f"a fork of workflow {run.id} at {at_step!r} with {fingerprint(join(overrides))}"
+        return (await self._place([order], None, partial(restarts.begin_at, outset), what))[0]
 
     @also_on_class
     async def export_workflow(self, workflow_id: int) -> dict[str, Any]:

@@ -35,6 +35,7 @@ from queuety_async.errors import (
     StoreUnavailable,
     WorkflowNotFound,
 )
+from queuety_async.runtime.record import Record
 
 _REFUSALS = {error.__name__: error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
 _VERDICT_MARGIN = 60.0
@@ -115,10 +116,14 @@ class Machines(Dispatching, Inspecting, Steering):
         settings, seconds = engine.settings, check(SECONDS, timeout, "timeout")
         if (attempt := engine.executor.caller()) and attempt.run.id == checked:
             raise EventRejected("A machine's own handler cannot wait for it. Return {'_event': name} from the action.")
+        data = join(encode_mapping(payload, f"the payload of event {event!r}", settings.capacity))
+        key = checked_key(idempotency_key, settings)
+        if attempt and key is None:  # So that a handler which starts again does not send it twice.
+            key = Record.of(attempt).key_for(f"event {event!r} of machine {checked}", data)
         sent = machines.Event(
             check(NAME, event, "event"),
-            join(encode_mapping(payload, f"the payload of event {event!r}", settings.capacity)).decode(),
-            checked_key(idempotency_key, settings),
+            data.decode(),
+            key,
             uuid.uuid4().hex,
             settings.clock() + seconds + _VERDICT_MARGIN,
         )

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, Unpack
 
+from pydantic_core import to_json
+
 from queuety_async.api.base import Api, also_on_class
 from queuety_async.api.orders import LimitOptions, checked_key, checked_limits
 from queuety_async.core import control, signals, timers
 from queuety_async.definition.arguments import run_id
 from queuety_async.definition.values import check_key, encode, encode_mapping, join
+from queuety_async.runtime.record import Record
 
 R = TypeVar("R")
 
@@ -23,6 +26,19 @@ class Steering(Api):
         except signals.Overdue:
             await writer.call(checked, timers.tick, checked, True)
         return await writer.call(checked, timers.in_time, command, checked, *args)
+
+    async def _steer(
+        self, workflow_id: int, what: str, details: bytes | None, command: Callable[..., None], *args: Any
+    ) -> None:
+        """Like `_command`, but a handler that starts again does not repeat an equal call."""
+
+        async def send(command: Callable[..., None]) -> None:
+            await self._command(workflow_id, command, *args)
+
+        if attempt := self._engine.executor.caller():
+            await Record.of(attempt).call(f"{what} of workflow {run_id(workflow_id)}", details, command, send)
+        else:
+            await send(command)
 
     @also_on_class
     async def signal(
@@ -43,9 +59,9 @@ class Steering(Api):
         settings = self._engine.settings
         name = check_key(name, "signal name", settings.capacity)
         key = checked_key(idempotency_key, settings)
-        await self._command(
-            workflow_id, signals.send, name, self._encoded(data, f"signal {name!r}"), key, require_waiting
-        )
+        encoded = self._encoded(data, f"signal {name!r}")
+        details = encoded if key is None else None
+        await self._steer(workflow_id, f"a signal {name!r}", details, signals.send, name, encoded, key, require_waiting)
 
     def _encoded(self, data: Any, label: str) -> bytes:
         capacity = self._engine.settings.capacity
@@ -54,7 +70,8 @@ class Steering(Api):
         return encode(data, label, capacity)
 
     async def _answer(self, workflow_id: int, outcome: str, data: Any, token: str | None) -> None:
-        await self._command(workflow_id, signals.answer, outcome, self._encoded(data, "the answer"), token)
+        encoded = self._encoded(data, "the answer")
+        await self._steer(workflow_id, f"an answer ({outcome})", encoded, signals.answer, outcome, encoded, token)
 
     @also_on_class
     async def approve_workflow(self, workflow_id: int, data: Any = None, *, token: str | None = None) -> None:
@@ -77,24 +94,29 @@ class Steering(Api):
 
         Its handlers are cancelled, then its compensations and `on_cancel` run; `result` waits for those.
         """
-        await self._command(workflow_id, control.cancel, cascade)
+        await self._steer(workflow_id, "a cancel", to_json(cascade), control.cancel, cascade)
 
     @also_on_class
     async def pause_workflow(self, workflow_id: int) -> None:
         """Let the running step finish and start no other. Signals are kept, and a deadline still counts."""
-        await self._command(workflow_id, control.pause)
+        await self._steer(workflow_id, "a pause", b"null", control.pause)
 
     @also_on_class
     async def resume_workflow(self, workflow_id: int) -> None:
         """Let a paused run go on."""
-        await self._command(workflow_id, control.resume)
+        await self._steer(workflow_id, "a resume", b"null", control.resume)
 
     @also_on_class
     async def retry_workflow(self, /, workflow_id: int, **limits: Unpack[LimitOptions]) -> None:
-        """Continue a failed run from the failed step, with fresh attempts and these limits, redoing nothing."""
-        await self._command(workflow_id, control.retry, checked_limits(limits))
+        """Continue a failed run from the failed step, with fresh attempts and these limits, redoing nothing.
+
+        The failed runs that it started and waits for are retried too. Handlers run with their present options.
+        """
+        checked = checked_limits(limits)
+        await self._steer(workflow_id, "a retry", to_json(checked), control.retry, checked)
 
     @also_on_class
     async def set_limits(self, /, workflow_id: int, **limits: Unpack[LimitOptions]) -> None:
         """Change a run's budgets from its next check on. `None` lifts a limit."""
-        await self._command(workflow_id, control.set_limits, checked_limits(limits))
+        checked = checked_limits(limits)
+        await self._steer(workflow_id, "a change of limits", to_json(checked), control.set_limits, checked)

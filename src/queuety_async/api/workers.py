@@ -34,9 +34,17 @@ async def live_workers(engine: Engine) -> list[WorkerInfo]:
     return [WorkerInfo(id=worker, **details) for worker, details in listed.items() if worker not in dead]
 
 
+def _behind_thread(run: Run) -> bool:
+    return any(task.hung for task in run.revoked.values()) and (bool(run.outcome) or not run.claimed)
+
+
 def _reason(run: Run, workers: Sequence[WorkerInfo], paused: Sequence[str]) -> str | None:
     if not workers:
         return "No live worker is running."
+    if _behind_thread(run):
+        return (
+            "An attempt has timed out, but its thread is still running. What would overlap it waits until it returns."
+        )
     live = {worker.id for worker in workers}
     if any(task.worker not in live for task in run.claimed.values()):
         return "Its worker has died; another is about to take over."
@@ -59,7 +67,12 @@ async def stalled_reasons(engine: Engine, runs: Sequence[Run]) -> dict[int, str 
         for run in runs
         if not run.paused
         and not engine.executor.is_running(run.id)
-        and (run.ready or run.claimed or run.stored_lanes.get(lanes.TIMER, lanes.NO_RANK) < lanes.time_rank(now))
+        and (
+            run.ready
+            or run.claimed
+            or _behind_thread(run)
+            or run.stored_lanes.get(lanes.TIMER, lanes.NO_RANK) < lanes.time_rank(now)
+        )
     ]
     if not due:
         return {}

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Final, Literal, NamedTuple
 
-from queuety_async.core import budgets, cleanup, limits, signals, tasks
+from queuety_async.core import budgets, cleanup, limits, memos, signals, tasks
 from queuety_async.core.kinds import current
 from queuety_async.core.run import CLEANUP_ROLES, Run, Task
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.steps import Call
 from queuety_async.errors import ClaimLost
 
-CRASHES_BEFORE_FAILURE: Final = 5
+CRASHES_BEFORE_SUSPICION: Final = 5
+"""Fewer are put down to hard deploys, or to whatever ran beside the task."""
+BLAMES_BEFORE_FAILURE: Final = 3
 LONGEST_BACKOFF: Final = 300.0
 
 
@@ -29,13 +32,18 @@ class Report:
     outcome: Literal["ok", "failed", "parked", "released", "crashed"]
     started_at: float | None = None
     output: Any = None
-    """For `parked`, a `signals.Request`."""
+    """For `parked`, a list of `signals.Request`."""
     error: tuple[str, str, str] | None = None
     """Type, message and traceback."""
     retry: bool = True
     delay: float | None = None
     totals: tuple[int, int] | None = None
     """Filled in on success: the run's transitions and cost, this attempt included."""
+    over_budget: bool = False
+    """The error is the engine's own `BudgetExceeded`, which fails the whole run."""
+    changes: Sequence[memos.Change] = ()
+    hung: bool = False
+    """A thread of the attempt is still running. A second report comes when it has returned."""
 
 
 def find(tx: Tx, claim: Claim) -> tuple[Run, Task] | None:
@@ -54,6 +62,26 @@ def require(tx: Tx, claim: Claim) -> tuple[Run, Task]:
     if found is None:
         raise ClaimLost(f"This attempt at workflow {claim.run} has ended or was taken over.")
     return found
+
+
+def may_store(run: Run, task: Task) -> bool:
+    """A cancelled attempt may still save its work, until a later one could have stored something of its own."""
+    gone_on = task.superseded or task.visit != run.visit or run.outcome in (None, "completed")
+    return not (gone_on and task.id in run.revoked)
+
+
+def note_progress(task: Task, reached: int) -> None:
+    """An attempt that gets further than any before it starts the counts of failures and crashes again."""
+    if reached > task.furthest:
+        task.furthest, task.forgiven = reached, task.attempt - 1
+        task.crashes = task.blames = 0
+
+
+def put_on_trial(tx: Tx, claim: Claim, on_trial: bool) -> None:
+    """Command: a suspect's handler is about to begin, or has come through its trial."""
+    _, task = require(tx, claim)
+    task.tried, task.on_trial = True, on_trial
+    task.blames *= on_trial
 
 
 def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:
@@ -86,44 +114,73 @@ def _backoff(tx: Tx, call: Call, failures: int) -> float:
 
 
 def _try_again(tx: Tx, run: Run, task: Task, delay: float) -> None:
-    if delay > 0:
+    if delay > 0:  # It may come to stand behind a thread after that.
         task.due = tx.now + delay
         run.idle.append(task)
     else:
         tasks.make_ready(tx, run, task)
 
 
+def _count_crash(task: Task) -> None:
+    task.crashes += task.tried or task.crashes < CRASHES_BEFORE_SUSPICION
+    task.blames += task.on_trial
+
+
+def _let_go(tx: Tx, run: Run, task: Task) -> None:
+    """The handler of a revoked task has stopped, so what waited for that can go on."""
+    del run.revoked[task.id]
+    for waiting in [each for each in run.idle if each.behind] if task.hung else ():
+        run.idle.remove(waiting)
+        tasks.make_ready(tx, run, waiting)
+        tx.then(tasks.offer, run)
+    if run.outcome:
+        tx.then(cleanup.advance, run)
+
+
 def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     call = tasks.call_of(run, task)
     outcome: str = result.outcome
-    error, retry = result.error, result.retry
-    if task.limits:
+    error, retry, over_budget = result.error, result.retry, result.over_budget
+    revoked = task.id in run.revoked
+    if result.changes and may_store(run, task):
+        memos.apply(run, task, result.changes)
+    if task.limits and not result.hung:
         limits.release(tx, run, task)
-    if task.id in run.revoked:
+    if revoked:
         outcome = "revoked"
     elif task.breach:
         outcome, retry, error = "failed", False, ("BudgetExceeded", task.breach, error[2] if error else "")
-    elif outcome == "crashed" and task.crashes + 1 >= CRASHES_BEFORE_FAILURE:
-        message = (
-            f"The process died {task.crashes + 1} times while running {call.handler!r}, lately with no other work."
-        )
-        outcome, retry, error = "failed", False, ("WorkerCrashed", message, "")
+        over_budget = True
+    elif outcome == "crashed":
+        _count_crash(task)
+        if task.blames >= BLAMES_BEFORE_FAILURE:
+            message = f"The process died {task.crashes} times while running {call.handler!r}, lately soon after it."
+            outcome, retry, error = "failed", False, ("WorkerCrashed", message, "")
+    if task.hung:  # Its attempt is in the journal already.
+        _let_go(tx, run, task)
+        return
     place = (task.step, task.visit, task.role, task.index if task.role == "branch" else None)
     event = tx.log(run, "attempt", *place, call.handler, task.attempt, result.started_at, outcome, error, 0)
-    if outcome == "revoked":
-        del run.revoked[task.id]
-        if run.outcome:
-            tx.then(cleanup.advance, run)
+    if revoked:
+        task.hung = result.hung
+        task.superseded |= result.hung
+        if not result.hung:
+            _let_go(tx, run, task)
         return
 
     cost = task.held
     tasks.release_funds(tx, run, task)
     del run.claimed[task.id]
+    if result.hung:
+        run.revoked[task.id] = replace(task, hung=True, superseded=True)
+        task.limits = None
     if run.fan or run.ready or outcome != "ok":
         tx.then(tasks.offer, run)
+    if run.waits and (error or outcome == "ok"):
+        signals.close_waits(tx, run, task)
     if outcome == "ok":
         if task.role in CLEANUP_ROLES:
-            run.data.drop(tasks.memo_space(task))
+            run.data.drop(memos.space(task))
             cleanup.done(tx, run, task, None)
             return
         kind, step = current(run)
@@ -131,31 +188,33 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
         kind.result(tx, run, step, task, result.output)
         # After the result: an output that is refused is not paid for, and a retry gets its `once` values.
         if len(run.data.spaces) > 1:
-            run.data.drop(tasks.memo_space(task))
+            run.data.drop(memos.space(task))
         budgets.post(tx, run, cost)
         event[-1] = cost
         result.totals = (run.transitions, run.cost.spent)
         if task.role == "branch":
             event[2], run.data.ops = [*event[2], *run.data.ops], []  # So that the timeline finds its output.
-    elif outcome == "parked":
+        return
+    task.tried = task.on_trial = False
+    if outcome != "crashed" and outcome != "released":
+        task.crashes = task.blames = 0
+    if outcome == "parked":
         signals.park(tx, run, task, result.output)
-    elif error is None:
-        task.crashes += outcome == "crashed"
+        return
+    memos.forget_chunks(run, task)
+    failures = task.attempt - task.forgiven
+    if error is None:
         rank = task.rank
         _try_again(tx, run, task, result.delay or 0)
         task.rank = rank  # It keeps its place in line.
-    elif retry and task.attempt < (run.origin.max_attempts or call.max_attempts or run.definition.max_attempts):
-        delay = _backoff(tx, call, task.attempt) if result.delay is None else result.delay
+    elif retry and failures < (run.origin.max_attempts or call.max_attempts or run.definition.max_attempts):
         task.attempt += 1
-        task.crashes = 0
-        _try_again(tx, run, task, delay)
+        _try_again(tx, run, task, _backoff(tx, call, failures) if result.delay is None else result.delay)
     elif task.role in CLEANUP_ROLES:
         cleanup.done(tx, run, task, error)
     else:
         cleanup.note_begun(run)
-        if error[0] == "WaitTimeout":
-            signals.forget_timeout(run, task)
-        if error[0] == "BudgetExceeded" and (task.breach or task.role != "guard"):
+        if over_budget and (task.breach or task.role != "guard"):
             raise Failure(run, error[0], error[1])
         kind, step = current(run)
         kind.failure(tx, run, step, task, error[0], error[1])

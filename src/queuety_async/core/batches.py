@@ -13,9 +13,10 @@ from queuety_async.core.steps import batch
 from queuety_async.core.tx import Missing, Tx, refusing
 
 
-def _admit(tx: Tx, orders: Sequence[Order], parent_id: int | None, key: str | None) -> int | None:
+def _admit(tx: Tx, orders: Sequence[Order], parent_id: int | None, keyed: Order) -> int | None:
     """Ask for all that the orders need and refuse any that is unfit. Returns the run that has the key, if any."""
-    if key is not None and (owner := tx.key_owner(key)):
+    if keyed.origin.key is not None and (owner := tx.key_owner(keyed.origin.key)):
+        dispatch.check_same_work(tx, keyed, owner, "idempotency key")
         return owner
     tx.need([parent_id] if parent_id else ())
     if len(tx.ids) < len(orders):
@@ -28,7 +29,7 @@ def _admit(tx: Tx, orders: Sequence[Order], parent_id: int | None, key: str | No
 
 def create_batch(tx: Tx, orders: Sequence[Order], parent_id: int | None) -> list[int]:
     """Command: the first order is the batch, and the rest become its children. Returns the batch's id."""
-    if owner := _admit(tx, orders, parent_id, orders[0].origin.key):
+    if owner := _admit(tx, orders, parent_id, orders[0]):
         return [owner]
     (batch_id,) = dispatch.dispatch(tx, orders[:1], parent_id)
     jobs = dispatch.dispatch(tx, orders[1:], batch_id)
@@ -38,7 +39,7 @@ def create_batch(tx: Tx, orders: Sequence[Order], parent_id: int | None) -> list
 
 def create_chain(tx: Tx, orders: Sequence[Order], parent_id: int | None) -> list[int]:
     """Command: each run starts once the one before has completed. Returns the id of the last."""
-    if owner := _admit(tx, orders, parent_id, orders[-1].origin.key):
+    if owner := _admit(tx, orders, parent_id, orders[-1]):
         return [owner]
     previous: list[int] = []
     for order in orders:

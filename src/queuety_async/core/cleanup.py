@@ -6,7 +6,7 @@ from typing import Final
 
 from pydantic_core import from_json, to_json
 
-from queuety_async.core import flow, tasks
+from queuety_async.core import flow, memos, tasks
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.events import error_fields
 from queuety_async.core.run import Run, Task
@@ -95,7 +95,7 @@ def pending(run: Run) -> int:
     return len(run.data.space(HOOKS)) + run.compensated * len(run.data.space(UNDO))
 
 
-def start(tx: Tx, run: Run) -> None:
+def start(tx: Tx, run: Run, overdue: bool) -> None:
     if run.outcome == "cancelled" or run.definition.compensate_on_failure:
         if begun := _BEGUN in run.data.spaces:
             run.data.drop(_BEGUN)
@@ -106,9 +106,7 @@ def start(tx: Tx, run: Run) -> None:
         if run.nested and not run.compensated and not begun:
             _push(run, run.nested)
         run.compensated = True
-    occasions = {run.outcome}
-    if run.outcome == "failed" and run.error and run.error[0] == "DeadlineExceeded":
-        occasions.add("deadline")  # type: ignore[arg-type]
+    occasions = {run.outcome, "deadline"} if overdue else {run.outcome}
     for index, (occasion, _) in enumerate(_hooks(run)):
         if occasion in occasions:
             run.data.put(HOOKS, str(index), b"1")
@@ -139,7 +137,7 @@ def advance(tx: Tx, run: Run) -> None:
     else:
         task = Task(run.task_count + 1, "hook", run.step, run.turn, min(map(int, run.data.space(HOOKS))))
     run.task_count += 1
-    run.data.drop(tasks.memo_space(task))  # A hook that runs again, for another failure, starts afresh.
+    run.data.drop(memos.space(task))  # A hook that runs again, for another failure, starts afresh.
     tasks.make_ready(tx, run, task)
     tasks.offer(tx, run)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
-from queuety_async.core import budgets, cleanup, dispatch, flow, tasks, waits
+from queuety_async.core import attempts, budgets, cleanup, dependencies, dispatch, flow, memos, tasks, waits
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.run import Ledger, Run
 from queuety_async.core.tx import Tx
+from queuety_async.definition.steps import WaitForRuns
 from queuety_async.errors import ClaimLost, InvalidTransition, WorkflowFinished
 
 CALLED_OFF: Final = SCRATCH + "called_off"
@@ -140,8 +141,40 @@ def retry(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
     budgets.require_caps(tx, run.origin, "retried")
     _change_limits(tx, run, limits)
     reopen(tx, run)
+    run.retried = True
     tx.log(run, "retried", run.step)
+    tx.then(_retry_awaited, run, run.turn)
+
+
+def _retry_awaited(tx: Tx, run: Run, turn: int) -> None:
+    """Go on, after taking up the failed runs that this one started and that its step waits for."""
+    if run.turn != turn:
+        return
+    step = next(iter(run.definition.steps[run.step :]), None)
+    awaited = dependencies.targets(run) if isinstance(step, WaitForRuns) and flow.AFTER not in run.data.spaces else []
+    tx.need(awaited)
+    called_off = run.data.space(dependencies.CALLED_OFF)
+    for child in filter(None, map(tx.find, awaited)):
+        if child.parent == run.id:
+            take_up_again(tx, child, even_cancelled=str(child.id) in called_off)
+    run.data.drop(dependencies.CALLED_OFF)
     flow.proceed(tx, run)
+
+
+def retry_for_handler(tx: Tx, claim: attempts.Claim, child_id: int, since: float, by_hand: bool) -> None:
+    """Command: a handler that is being retried awaits a run. Take that up again if it is a child that had failed.
+
+    A child with an idempotency key is retried only `by_hand`. If its work was undone, the next attempt starts anew.
+    """
+    run, task = attempts.require(tx, claim)
+    child = tx.find(child_id)
+    if not (child and child.parent == run.id and child.outcome == "failed" and task.id in run.claimed):
+        return
+    due = (child.ended_at or 0) <= since and (by_hand or child.origin.key is None)
+    if due and not take_up_again(tx, child, even_cancelled=False):
+        stored = run.data.space(memos.space(task)).items()
+        started = [key for key, value in stored if key.startswith(memos.OWN) and value == b"[%d]" % child_id]
+        memos.apply(run, task, map(memos.Change, started))
 
 
 def take_up_again(tx: Tx, run: Run, *, even_cancelled: bool) -> bool:

@@ -22,6 +22,8 @@ GROUPS: Final = "groups"
 COPIED: Final = "copied"
 """Present in a fork or a replay. The runs older than it belong to the original, so it never cancels them."""
 TARGETS: Final = SCRATCH + "targets"
+CALLED_OFF: Final = SCRATCH + "cancelled_remaining"
+"""The awaited runs that `cancel_remaining` cancelled. A retry takes them up again."""
 OUTCOMES: Final = SCRATCH + "outcomes"
 """For each awaited run that has finished, when and how."""
 
@@ -150,6 +152,7 @@ def cancel_remaining(tx: Tx, run: Run) -> None:
     for target in open_targets(run):
         if target > run.id or COPIED not in run.data.spaces:
             tx.then(control.cancel_quietly, target, False, False)
+            run.data.put(CALLED_OFF, str(target), b"1")
 
 
 def _fail_nested(tx: Tx, nested_id: int, message: str) -> None:

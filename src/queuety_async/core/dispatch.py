@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -13,13 +13,17 @@ from queuety_async.core import budgets, flow, state
 from queuety_async.core.run import Ledger, Origin, Run
 from queuety_async.core.steps import machine
 from queuety_async.core.tx import Missing, Tx, refusing
+from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Definition
 from queuety_async.definition.values import Encoded
+from queuety_async.errors import KeyConflict
 
 CHILDREN: Final = "children"
 """Lists of the ids of the runs this one started."""
 ADOPTED: Final = "adopted"
 """The ids, as keys, of the descendants whose own parents were purged."""
+
+_JOB_FORMS = ("job", "named_job")
 
 
 @dataclass(slots=True)
@@ -83,10 +87,45 @@ def launch(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None =
         tx.log(parent, "started", parent.step, ids)
 
 
-def _existing(tx: Tx, origin: Origin) -> int | None:
+def _name(definition: Definition) -> str:
+    """A job goes by its handler's present name."""
+    known = REGISTRY.get(definition.name) if definition.form in _JOB_FORMS else None
+    return known.call.handler if known else definition.name
+
+
+def check_same_work(tx: Tx, order: Order, owner_id: int, label: str) -> None:
+    """Refuse to answer a job with a run of something else. Builders share keys whatever their names."""
+    owner = tx.find(owner_id)
+    if owner is None:
+        return
+    ours, theirs = order.definition, owner.definition
+    jobs = [definition.form in _JOB_FORMS for definition in (ours, theirs)]
+    if (any(jobs) and not (all(jobs) and _name(ours) == _name(theirs))) or (ours.form == "batch") != (
+        theirs.form == "batch"
+    ):
+        raise KeyConflict(
+            owner_id,
+            f"The {label} belongs to workflow {owner_id}, a run of {theirs.name!r}, so it cannot start "
+            f"{ours.name!r}. Give each kind of work its own, for example by beginning it with the work's name.",
+        )
+
+
+def _callers(tx: Tx, parent: Run | None) -> set[int]:
+    """The dispatching run, and those in which it is nested: none of them can end before it does."""
+    found = set()
+    while parent:
+        found.add(parent.id)
+        above = tx.find(parent.parent) if parent.parent else None
+        parent = above if above and above.nested == parent.id else None
+    return found
+
+
+def _existing(tx: Tx, origin: Origin, callers: Container[int]) -> int | None:
+    """A run that dispatches its own unique name hands the name on."""
     owner = None if origin.key is None else tx.key_owner(origin.key)
     if owner is None and origin.unique:
         owner = tx.record(f"unique:{origin.unique}").value
+        return None if owner in callers else owner
     return owner
 
 
@@ -97,25 +136,35 @@ def dispatch(tx: Tx, orders: Sequence[Order], parent_id: int | None = None) -> l
     """
     keys = [key for order in orders if (key := order.origin.key) is not None and key not in tx.keys]
     names = [f"unique:{order.origin.unique}" for order in orders if order.origin.unique]
-    names = [name for name in names if name not in tx.known_records]
-    if keys or names or len(tx.ids) < len(orders):
-        raise Missing(runs=[parent_id] if parent_id else (), records=names, keys=keys, ids=len(orders))
+    lacking = [name for name in names if name not in tx.known_records]
+    if keys or lacking or len(tx.ids) < len(orders):
+        raise Missing(runs=[parent_id] if parent_id else (), records=lacking, keys=keys, ids=len(orders))
     parent = tx.find(parent_id) if parent_id else None
+    callers = _callers(tx, parent) if names else ()
+    owners = [_existing(tx, order.origin, callers) for order in orders]
+    if any(owners):
+        tx.need(filter(None, owners))
+        for order, owner in zip(orders, owners, strict=True):
+            if owner:
+                by_key = order.origin.key is not None and tx.key_owner(order.origin.key)
+                check_same_work(tx, order, owner, "idempotency key" if by_key else "unique name")
     with refusing():
-        prepared = [None if _existing(tx, order.origin) else prepare(tx, order, parent) for order in orders]
+        prepared = [None if owner else prepare(tx, order, parent) for order, owner in zip(orders, owners, strict=True)]
     ids, new_runs, new_ids = [], [], []
     for order, run in zip(orders, prepared, strict=True):
         origin = order.origin
-        run_id = _existing(tx, origin)
+        run_id = _existing(tx, origin, callers)
         if run and run_id is None:
             run_id = tx.ids.popleft()
             new_runs.append(run)
             new_ids.append(run_id)
-            if origin.key is not None:
-                tx.keys[origin.key] = run_id
-                tx.new_keys.append((origin.key, run_id))
             if origin.unique:
                 tx.record(f"unique:{origin.unique}").value = run_id
+        if run_id and origin.key is not None and tx.keys[origin.key] is None:
+            tx.keys[origin.key] = run_id
+            tx.new_keys.append((origin.key, run_id))
+            if answering := tx.runs.get(run_id):  # It holds the unique name, and from now on the key too.
+                tx.log(answering, "data")
         ids.append(run_id or 0)
     launch(tx, new_runs, new_ids, parent)
     return ids

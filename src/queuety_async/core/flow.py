@@ -121,12 +121,18 @@ def halt(tx: Tx, run: Run, outcome: str) -> None:
     run.width = 0
 
 
-def fail(tx: Tx, run: Run, kind: str, message: str) -> None:
+def fail(tx: Tx, run: Run, kind: str, message: str, *, overdue: bool = False) -> None:
     if not run.outcome:
-        end(tx, run, "failed", [kind, message, run.definition.step_name(run.step)])
+        end(tx, run, "failed", [kind, message, run.definition.step_name(run.step)], overdue)
 
 
-def end(tx: Tx, run: Run, outcome: Literal["completed", "failed", "cancelled"], error: list[Any] | None = None) -> None:
+def end(
+    tx: Tx,
+    run: Run,
+    outcome: Literal["completed", "failed", "cancelled"],
+    error: list[Any] | None = None,
+    overdue: bool = False,
+) -> None:
     """Every run ends here. It is finished once its compensations and hooks have run."""
     if not run.outcome and outcome != "completed":
         if tasks.has_begun(run):
@@ -143,7 +149,7 @@ def end(tx: Tx, run: Run, outcome: Literal["completed", "failed", "cancelled"], 
         finish(tx, run)
     else:
         dependencies.abandon(tx, run)
-        cleanup.start(tx, run)
+        cleanup.start(tx, run, overdue)
 
 
 def finish(tx: Tx, run: Run) -> None:

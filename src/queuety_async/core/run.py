@@ -53,9 +53,23 @@ class Task:
     limits: list[tuple[str, int]] | None = None
     """The shared limits it occupies, with its weight in each."""
     superseded: bool = False
-    """Revoked, in a run that has since been retried or rewound."""
+    """Revoked, and its run has since been retried or rewound, or its attempt has already timed out."""
     pinning: bool = False
     """It waits for funds, so what its run's ancestors hold is pinned."""
+    parks: int = 0
+    furthest: int = 0
+    """The most `once` calls and waits that any attempt has got through."""
+    forgiven: int = 0
+    """The attempts that no longer count as failures, because a later one got further."""
+    tried: bool = False
+    """It is a suspect, and its handler has begun since it was claimed."""
+    on_trial: bool = False
+    """It is the suspect that a crash would now be blamed on."""
+    blames: int = 0
+    behind: bool = False
+    """It is idle until the thread of an earlier attempt has returned."""
+    hung: bool = False
+    """It is revoked, and stands for a thread that has outlived its timeout."""
     call: Call | None = field(default=None, init=False)
     """Not stored. See `tasks.call_of`."""
 
@@ -147,13 +161,15 @@ class Run:
     """Unfinished descendants under this run's tree cap."""
     fan_bytes: int = 0
     """The size of the outputs that the latest fan-out has collected."""
+    retried: bool = False
+    """Since then, its tasks take their handlers' present options."""
 
     cost: Ledger = field(default_factory=Ledger)
     tree: Ledger | None = None
     waits: list[Wait] = field(default_factory=list)
     ready: list[Task] = field(default_factory=list)
     idle: list[Task] = field(default_factory=list)
-    """Tasks that are backing off or parked."""
+    """Tasks that are backing off, parked, or behind a thread that has timed out."""
     claimed: dict[int, Task] = field(default_factory=dict)
     revoked: dict[int, Task] = field(default_factory=dict)
     """Tasks whose results are no longer wanted but whose handlers may still be running."""

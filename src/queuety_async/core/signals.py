@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Final, NamedTuple
 
-from pydantic_core import to_json
-
-from queuety_async.core import budgets, flow, tasks, timers, waits
+from queuety_async.core import attempts, budgets, flow, memos, tasks, timers, waits
 from queuety_async.core.data import INBOX, SCRATCH
 from queuety_async.core.kinds import current
 from queuety_async.core.run import Run, Task, Wait
@@ -23,7 +21,6 @@ REQUESTS: Final = SCRATCH + "requests"
 """What each handler that waits for a decision wants the decider to see, by the wait's token."""
 TIMED_OUT: Final = b"[]"
 """A handler's wait is memoised as `[data]`, or as this."""
-_LAST_TIMEOUTS: Final = SCRATCH + "timeouts"
 
 
 class Request(NamedTuple):
@@ -101,6 +98,8 @@ def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_w
             f"Run {run_id} is a state machine, and a signal cannot send its event {name!r}. "
             "Use machine_event, or `queuety machine event`."
         )
+    # A handler that is not parked may yet give its wait up, so it takes the signal itself, in `ask`.
+    listening.sort(key=lambda wait: not _parked(run, wait))
     wait = next((wait for wait in listening if wait.task is not None or wait_signals.accepts(run, data)), None)
     if require_waiting and wait is None:
         raise NotWaiting(f"Workflow {run_id} is {run.status}, and not waiting for this {name!r} signal.")
@@ -110,10 +109,10 @@ def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_w
             run.data.put(KEYS, key, b"1")
         tx.log(run, "signal", name, data)
 
-    if wait and wait.task is not None:
+    if wait and wait.task is not None and _parked(run, wait):
         record()
         resume_task(tx, run, wait, data)
-    elif wait and not run.paused and (matched := wait_signals.match(run, wait, (name, data))):
+    elif wait and wait.task is None and not run.paused and (matched := wait_signals.match(run, wait, (name, data))):
         merge = weigh_for_caller(tx, run, wait_signals.output(run, matched))
         record()
         wait_signals.finish(tx, run, matched, merge)
@@ -148,44 +147,112 @@ def answer(tx: Tx, run_id: int, outcome: str, data: bytes, token: str | None) ->
         flow.complete(tx, run, merge)
 
 
-def park(tx: Tx, run: Run, task: Task, request: Request) -> None:
-    """Set a task aside, with no slot, until its wait is answered."""
-    run.idle.append(task)
-    wait = waits.open_wait(
-        tx,
-        run,
-        "signal",
-        timeout=request.timeout,
-        request=request.shown,
-        names=[request.signal or "decision"],
-        gate=None if request.signal else "decision",
-        task=task.id,
-        key=request.key,
-    )
+def _parked(run: Run, wait: Wait) -> Task | None:
+    return next((task for task in run.idle if task.id == wait.task and task.due is None and not task.behind), None)
+
+
+def _close(tx: Tx, run: Run, wait: Wait, outcome: str) -> None:
+    run.data.pop(REQUESTS, wait.token)
+    waits.close(tx, run, wait, outcome)
+
+
+def close_waits(tx: Tx, run: Run, task: Task, but: Container[str | None] = ()) -> None:
+    for wait in [wait for wait in run.waits if wait.task == task.id and wait.key not in but]:
+        _close(tx, run, wait, "interrupted")
+
+
+def _open(tx: Tx, run: Run, task: Task, requests: Sequence[Request]) -> dict[str, bytes]:
+    """Open these waits of a handler, and return the answers that there are, as memos.
+
+    It takes one kept signal at most, the oldest: the handler may want no other once it has that.
+    """
+    space = memos.space(task)
+    if not any(run.data.get(space, request.key) for request in requests):
+        known = {wait.key: wait for wait in run.waits if wait.task == task.id}
+        _take_oldest(tx, run, [_wait_for(tx, run, task, request, known.get(request.key)) for request in requests])
+    keys = [key for request in requests for key in (request.key, memos.NOTE + request.key)]
+    return {key: value for key in keys if (value := run.data.get(space, key))}
+
+
+def _wait_for(tx: Tx, run: Run, task: Task, request: Request, known: Wait | None) -> Wait:
+    """A wait that stayed open while the handler started again keeps its token and its timeout, if it is the same."""
+    names, gate = [request.signal or "decision"], None if request.signal else "decision"
+    if known:
+        if (known.names, known.gate, run.data.get(REQUESTS, known.token)) == (names, gate, request.shown):
+            return known
+        _close(tx, run, known, "interrupted")
+    details: dict[str, Any] = {"names": names, "gate": gate, "task": task.id, "key": request.key}
+    wait = waits.open_wait(tx, run, "signal", timeout=request.timeout, request=request.shown, **details)
     if request.shown:
         run.data.put(REQUESTS, wait.token, request.shown)
-    if request.signal and (kept := oldest(run, request.signal)):
-        consume(run, request.signal, kept[0])
-        resume_task(tx, run, wait, kept[1])
+    return wait
 
 
-def forget_timeout(run: Run, task: Task) -> None:
-    """The handler let its latest timeout through, so a retry waits again. Those that it dealt with stand."""
-    space = tasks.memo_space(task)
-    if key := run.data.get(_LAST_TIMEOUTS, space):
-        run.data.pop(space, decode(key))
-        run.data.pop(_LAST_TIMEOUTS, space)
+def park(tx: Tx, run: Run, task: Task, requests: Sequence[Request]) -> None:
+    """Set a task aside, with no slot, until one of its waits is answered."""
+    task.parks += 1
+    close_waits(tx, run, task, but={request.key for request in requests})
+    if _open(tx, run, task, requests):
+        tasks.make_ready(tx, run, task)
+    else:
+        run.idle.append(task)
 
 
-def resume_task(tx: Tx, run: Run, wait: Wait, data: bytes | None) -> None:
-    """Memoise the answer, or the timeout if there is none, and let the handler start again."""
-    task = next(task for task in run.idle if task.id == wait.task)
-    run.idle.remove(task)
-    run.data.put(tasks.memo_space(task), str(wait.key), TIMED_OUT if data is None else b"[%b]" % data)
-    if data is None:
-        run.data.put(_LAST_TIMEOUTS, tasks.memo_space(task), to_json(wait.key))
-    run.data.pop(REQUESTS, wait.token)
-    waits.close(tx, run, wait, "timeout" if data is None else "done")
-    task.crashes = 0
-    tasks.make_ready(tx, run, task)
-    tx.then(tasks.offer, run)
+def ask(
+    tx: Tx, claim: attempts.Claim, requests: Sequence[Request], changes: Sequence[memos.Change]
+) -> dict[str, bytes]:
+    """Command: open the waits of a handler that goes on running, and return the answers that there are."""
+    run, task = attempts.require(tx, claim)
+    if task.id in run.revoked:
+        return {}
+    memos.apply(run, task, changes)
+    return _open(tx, run, task, requests)
+
+
+def give_up(tx: Tx, claim: attempts.Claim, key: str) -> None:
+    """Command: the handler has cancelled a wait. A signal that it never saw is kept for another."""
+    run, task = attempts.require(tx, claim)
+    for wait in [wait for wait in run.waits if (wait.task, wait.key) == (task.id, key)]:
+        _close(tx, run, wait, "interrupted")
+    stored = run.data.space(memos.space(task))
+    if (note := memos.note_of(stored, key)) and note.kind == "signal" and stored[key] != TIMED_OUT:
+        data, inbox = stored[key][1:-1], INBOX + note.asked
+        kept = sorted({**run.data.space(inbox), note.arrival: data}.items())
+        run.data.drop(inbox)
+        for arrival, each in kept:
+            run.data.put(inbox, arrival, each)
+        count, size = run.inbox or (0, 0)
+        run.inbox = [count + 1, size + len(data)]
+        memos.apply(run, task, [memos.Change(key)])
+
+
+def time_out_task(tx: Tx, run: Run, wait: Wait) -> None:
+    """A signal that was kept in time, while the handler was not parked, still wins."""
+    if not _take_oldest(tx, run, [wait]):
+        resume_task(tx, run, wait, None)
+
+
+def _take_oldest(tx: Tx, run: Run, candidates: Sequence[Wait]) -> bool:
+    named = [(name, wait) for wait in candidates if not wait.gate for name in wait.names or ()]
+    kept = [(entry, name, wait) for name, wait in named if (entry := oldest(run, name))]
+    if kept:
+        (arrival, data), name, wait = min(kept, key=lambda each: each[0][0])
+        consume(run, name, arrival)
+        resume_task(tx, run, wait, data, arrival)
+    return bool(kept)
+
+
+def resume_task(tx: Tx, run: Run, wait: Wait, data: bytes | None, arrival: str = "") -> None:
+    """Store the answer as a memo, or the timeout if there is none, and let a parked handler start again."""
+    task = next(task for task in (*run.claimed.values(), *run.idle, *run.ready) if task.id == wait.task)
+    if wait.gate:
+        note = memos.Note("decision", (run.data.get(REQUESTS, wait.token) or b"null").decode())
+    else:
+        run.signal_count += not arrival
+        note = memos.Note("signal", (wait.names or [""])[0], arrival=arrival or f"{run.signal_count:012}")
+    memos.apply(run, task, [memos.Change(str(wait.key), TIMED_OUT if data is None else b"[%b]" % data, note)])
+    _close(tx, run, wait, "timeout" if data is None else "done")
+    if _parked(run, wait):
+        run.idle.remove(task)
+        tasks.make_ready(tx, run, task)
+        tx.then(tasks.offer, run)

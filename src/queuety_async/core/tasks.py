@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Final
-
 from queuety_async.core import budgets, cleanup, lanes, limits
-from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import KINDS, current
 from queuety_async.core.run import CLEANUP_ROLES, Role, Run, Task
 from queuety_async.core.tx import Failure, Missing, Tx
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.steps import Call
-
-CRASHES_BEFORE_SOLO: Final = 2
 
 _STREAK = 0.25
 """For this many seconds a run keeps its slots from step to step although other work is waiting."""
@@ -54,14 +49,21 @@ def make_ready(tx: Tx, run: Run, task: Task) -> None:
     task.due = None
     task.lane = task.worker = ""
     task.rank = lanes.PRIORITY_RANKS[run.origin.priority] + int(tx.now * 1e6)
-    run.ready.append(task)
+    task.behind = bool(run.revoked) and _would_overlap(run, task)
+    (run.idle if task.behind else run.ready).append(task)
+
+
+def _would_overlap(run: Run, task: Task) -> bool:
+    """Whether a thread that timed out is still doing this task's work."""
+    place = (task.step, task.role, task.index)
+    return any(other.hung and (other.step, other.role, other.index) == place for other in run.revoked.values())
 
 
 def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
     """Choose the lane in which an unclaimed task waits."""
     queue = queue_of(run, call)
     shared = limits.applying(tx, run, task, call, queue)
-    kind = lanes.SOLO if task.crashes >= CRASHES_BEFORE_SOLO else lanes.LIMITED if shared else lanes.READY
+    kind = lanes.LIMITED if shared else lanes.READY
     task.lane = lanes.task_lane(kind, shared[0].name if shared else "", queue, call.handler)
 
 
@@ -99,14 +101,15 @@ def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
 def _spawn(tx: Tx, run: Run, waiting: list[Task]) -> bool:
     # A fan-out keeps one unclaimed task, by which other processes find it, and makes the next when that is taken.
     kind, step = current(run)
-    if kind.spawn(tx, run, step):
-        waiting.append(run.ready.pop())
+    while not waiting and (task := kind.spawn(tx, run, step)):
+        if not task.behind:
+            waiting.append(run.ready.pop())
     return bool(waiting)
 
 
 def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
     slots = tx.slots
-    if slots.free <= 0 or (task.crashes >= CRASHES_BEFORE_SOLO) != slots.solo:
+    if slots.free <= 0:
         return False
     if task.rank >= slots.backlog:
         outranked = task.rank // lanes.PRIORITY_SPAN > slots.backlog // lanes.PRIORITY_SPAN
@@ -176,8 +179,3 @@ def has_begun(run: Run) -> bool:
 
 def branch_of(task: Task) -> int | None:
     return task.index if task.role == "branch" else None
-
-
-def memo_space(task: Task) -> str:
-    """Where a task's `once` values and answers are kept. It outlives the task, for `retry_workflow`."""
-    return f"{SCRATCH}once:{task.role}:{task.index}"

@@ -9,7 +9,7 @@ from queuety_async.core import flow, limits, schedules, signals, tasks, waits
 from queuety_async.core.kinds import current
 from queuety_async.core.records import Record
 from queuety_async.core.run import Run
-from queuety_async.core.tx import Failure, Tx
+from queuety_async.core.tx import Tx
 
 R = TypeVar("R")
 
@@ -36,12 +36,14 @@ def tick(tx: Tx, run_id: int, even_paused: bool = False) -> None:
         return
     now = tx.now
     if run.deadline is not None and run.deadline <= now:
-        raise Failure(run, "DeadlineExceeded", f"The run did not complete within {run.definition.deadline:g} s.")
+        message = f"The run did not complete within {run.definition.deadline:g} s."
+        flow.fail(tx, run, "DeadlineExceeded", message, overdue=True)
+        return
     if run.paused and not even_paused:
         return
     for wait in [wait for wait in run.waits if wait.until is not None and wait.until <= now]:
         if wait.task is not None:
-            signals.resume_task(tx, run, wait, None)
+            signals.time_out_task(tx, run, wait)
         elif wait.before_start:
             waits.close(tx, run, wait, "done")
             flow.proceed(tx, run)

@@ -60,8 +60,6 @@ class Slots:
     serves: Callable[[str, str], bool] = lambda queue, handler: False
     backlog: int = lanes.NO_RANK
     """The best rank known to be waiting for one of these slots."""
-    solo: bool = False
-    """Whether a task suspected of crashing its process may start."""
 
 
 @dataclass(slots=True, eq=False)

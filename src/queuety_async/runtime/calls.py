@@ -12,13 +12,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from queuety_async.core import effects
+from queuety_async.core import memos
 from queuety_async.core.attempts import Report
 from queuety_async.definition.arguments import CENTURY, explain
 from queuety_async.definition.handlers import REGISTRY, Handler
 from queuety_async.definition.values import decode, encode, encode_mapping, has_keys, storable
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
-from queuety_async.runtime import recall
+from queuety_async.runtime import exceptions, recall
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.context import Context
 
@@ -34,28 +34,50 @@ class _Unfit(NonRetryable):
 async def perform(attempt: Attempt, coroutine: asyncio.Task[None]) -> Report:
     """Run the attempt to its end. Nothing the handler does makes this raise."""
     engine = attempt.engine
-    started_at = engine.settings.clock()
+    started_at = attempt.started_at = engine.settings.clock()
     if attempt.interrupted:
         return Report("released", started_at)
     telemetry = engine.telemetry
     detach = telemetry.attempt_started(attempt, started_at) if telemetry.enabled else None
-    timeout = attempt.call.timeout
-    timer = timeout and engine.loop.call_later(timeout, attempt.interrupt, "timeout")
+    timer = None
     context: Context[Any] | None = None
     error: BaseException | None = None
     output = None
+    timeout_handled = False
     attempt.coroutine = coroutine
     try:
         try:
+            if attempt.task.crashes:
+                await engine.suspects.admit(attempt)
+            if timeout := attempt.call.timeout:
+                attempt.overdue = engine.loop.create_future()
+                timer = engine.loop.call_later(timeout, attempt.interrupt, "timeout")
             handler = REGISTRY[attempt.call.handler]
             if engine.settings.overrides:
                 handler = engine.settings.overrides.get(handler.call.handler, handler)
             if attempt.state_position:
                 attempt.state = await recall.state_left(attempt)
             if handler.signature.wants_context or handler.middleware or handler.signature.streams:
-                context = Context(attempt, await recall.chunks(attempt) if effects.EMITTED in attempt.memos else [])
+                context = Context(attempt, await recall.chunks(attempt) if memos.STREAM in attempt.memos else [])
             if handler.middleware:
-                call_next: Any = functools.partial(_call, attempt, handler, context)
+
+                async def call_handler() -> Any:
+                    nonlocal timeout_handled
+                    try:
+                        if attempt.interrupted != "timeout":
+                            result = await _call(attempt, handler, context)
+                        if attempt.interrupted != "timeout":
+                            return result
+                    except BaseException as raised:
+                        if attempt.interrupted != "timeout":
+                            raise
+                        timeout_handled = True
+                        coroutine.uncancel()
+                        raise _timed_out(attempt) from raised
+                    timeout_handled = True
+                    raise _timed_out(attempt)
+
+                call_next: Any = call_handler
                 for middleware in reversed(handler.middleware):
                     call_next = functools.partial(middleware, context, call_next)
                 output = _encode(attempt, await call_next())
@@ -65,22 +87,35 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None]) -> Report:
             raise
         except BaseException as raised:
             error = raised
-        if context and context._parking:
-            await context._settle()
+        if record := attempt.record:
+            if attempt.parking:
+                attempt.parking.close()
+            await record.settle(finish=error is not None)
+            error = record.diverged or error
     finally:
         attempt.coroutine = None
         if timer:
             timer.cancel()
+        if attempt.task.crashes:
+            engine.suspects.clear(attempt)
         if detach:
             detach()
-    if attempt.interrupted == "timeout":
-        cause, error = error, TimeoutError(f"The handler ran longer than its timeout of {timeout:g} s.")
+    if attempt.interrupted == "timeout" and not timeout_handled:
+        cause, error = error, _timed_out(attempt)
         error.__cause__ = cause
-    elif attempt.interrupted:
-        return Report("released", started_at)
-    elif context and context._parking:
-        return Report("parked", started_at, context._parking)
-    return Report("ok", started_at, output) if error is None else _failure(attempt, error, started_at)
+    if attempt.interrupted and attempt.interrupted != "timeout":
+        report = Report("released", started_at)
+    elif attempt.parking and attempt.parking.requests and not attempt.interrupted:
+        report = Report("parked", started_at, attempt.parking.requests)
+    else:
+        report = Report("ok", started_at, output) if error is None else _failure(attempt, error, started_at)
+    if attempt.record:
+        report.changes = attempt.record.last_changes(error, parked=report.outcome == "parked")
+    return report
+
+
+def _timed_out(attempt: Attempt) -> TimeoutError:
+    return TimeoutError(f"The handler ran longer than its timeout of {attempt.call.timeout:g} s.")
 
 
 async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None) -> Any:
@@ -92,7 +127,7 @@ async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None
     if signature.is_async:
         result = handler.function(*args, **kwargs)
     else:
-        result = await attempt.engine.threads.run(functools.partial(handler.function, *args, **kwargs))
+        result = await attempt.engine.threads.run(attempt, functools.partial(handler.function, *args, **kwargs))
     if not signature.streams:
         return await result if signature.is_async or inspect.isawaitable(result) else result
     assert context
@@ -113,9 +148,12 @@ def _is_whole_value(attempt: Attempt) -> bool:
 def _encode(attempt: Attempt, value: Any) -> Any:
     role, capacity = attempt.task.role, attempt.engine.settings.capacity
     if role != "step":
-        if inspect.iscoroutine(value):  # It would pass for true, or for a compensation that was carried out.
-            value.close()
-            raise NonRetryable("The handler returned a coroutine that never ran. An `await` is missing.")
+        # It would pass for true, or for a compensation that was carried out.
+        if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
+            if inspect.iscoroutine(value):
+                value.close()
+            kind = type(value).__name__
+            raise NonRetryable(f"The handler returned a {kind} that never ran. An `await` or a loop is missing.")
         if role in ("condition", "guard"):
             return b"true" if value else b"false"
         if role in ("undo", "hook"):
@@ -137,10 +175,7 @@ def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Repo
     if isinstance(error, StoreUnavailable):  # Not the handler's doing, so it uses no attempt.
         return Report("released", started_at, delay=1.0)
     kind = "ValidationError" if isinstance(error, _Unfit) else type(error).__name__
-    try:
-        message = storable(str(error))
-    except Exception:
-        message = "(the exception could not be printed)"
+    attempt.raised = raised
     # The message may quote state, so it goes to the timeline and not to the log.
     log.warning(
         "Workflow %d: attempt %d at step %r raised %s.",
@@ -151,4 +186,10 @@ def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Repo
     )
     trace = storable("".join(traceback.format_exception(raised)), 16_000)
     delay = min(error.seconds, CENTURY) if isinstance(error, RetryAfter) else None
-    return Report("failed", started_at, None, (kind, message, trace), not isinstance(error, _FINAL), delay)
+    report = Report("failed", started_at, None, (kind, exceptions.message_of(error), trace))
+    report.retry, report.delay, report.over_budget = (
+        not isinstance(error, _FINAL),
+        delay,
+        isinstance(error, BudgetExceeded),
+    )
+    return report

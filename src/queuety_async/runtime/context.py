@@ -7,20 +7,24 @@ import contextlib
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Generic, cast
+from typing import Any, Generic
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 from typing_extensions import TypeVar
 
-from queuety_async.core import effects, signals
+from queuety_async.core import effects, memos, signals
 from queuety_async.core.tx import Tx
 from queuety_async.definition.arguments import NAME, SECONDS, Duration, build, check
 from queuety_async.definition.values import check_key, decode, encode
 from queuety_async.errors import ClaimLost, NonRetryable, WaitTimeout
 from queuety_async.runtime.attempt import Attempt
+from queuety_async.runtime.parking import Parking
+from queuety_async.runtime.record import Parked as Parked
+from queuety_async.runtime.record import Record
 from queuety_async.runtime.spending import Spending
 from queuety_async.runtime.threads import from_any_thread
 from queuety_async.store.deciding import Command
@@ -29,10 +33,6 @@ Deps = TypeVar("Deps", default=Any)
 
 _BUFFERED_CHUNKS = 256
 _BUFFERED_BYTES = 2**20
-
-
-class Parked(BaseException):
-    """Unwinds a handler that must wait. Not an `Exception`, so that `except Exception` lets it pass."""
 
 
 class _Progress(BaseModel):
@@ -51,17 +51,13 @@ class Context(Spending, Generic[Deps]):
         self._writer = attempt.engine.writer
         self._capacity = attempt.engine.settings.capacity
         self._keys: set[str] = set()
+        self._record = Record.of(attempt)
         self._requests = set()
-        self._calls: dict[asyncio.Future[None], asyncio.Task[Any]] = {}
-        """For each `once` in flight, its end and the task that makes it."""
-        self._undelivered: dict[str, tuple[bytes, asyncio.Future[None]]] = {}
-        """The `once` values that the writer has and the handler has not yet had, each with its commit."""
         self._earlier = earlier
         self._continued: Sequence[str] = ()
         """The earlier chunks, once the handler has read them and so is taken to go on from them."""
         self._emitted: list[bytes] | None = None
         """Kept only for a generator, whose output they are."""
-        self._parking: signals.Request | None = None
         self._buffer: list[bytes] | None = None
         self._buffered_bytes = 0
         self._flushed = asyncio.Event()
@@ -80,11 +76,7 @@ class Context(Spending, Generic[Deps]):
     @property
     def idempotency_key(self) -> str:
         """Equal across the retries of one visit to a step or branch, and different for every other."""
-        run, task = self._attempt.run, self._attempt.task
-        # One visit to a machine's state may ask the same guard about many events.
-        which = task.id if task.role == "guard" else task.index
-        # The creation time keeps keys apart between databases that share an outside service.
-        return f"{run.id}-{int(run.created_at * 1e6):x}-{task.visit}-{task.role}-{which}"
+        return self._attempt.idempotency_key
 
     def key_for(self, label: str) -> str:
         """An idempotency key for one of several outside calls that this step makes."""
@@ -96,22 +88,28 @@ class Context(Spending, Generic[Deps]):
         at = self._attempt.run.origin.scheduled_at
         return None if at is None else datetime.fromtimestamp(at, UTC)
 
-    def _recall(self, key: str) -> bytes | None:
+    @contextlib.contextmanager
+    def _using(self, key: str) -> Iterator[None]:
         if check_key(key, "key", self._capacity) in self._keys:
             raise NonRetryable(
                 f"This attempt has already used the key {key!r}. Give each call its own, as in f'{key}:{{i}}'."
             )
-        if self._parking and key not in self._attempt.memos:
-            raise Parked
         self._keys.add(key)
-        return self._attempt.memos.get(key)
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, WaitTimeout):
+                self._keys.discard(key)  # The handler may try the same call again.
+            raise
 
     @from_any_thread
     async def once(self, key: str, fn: Callable[..., Any], *args: Any) -> Any:
         """Call `fn(*args)` and commit its value; later attempts at this visit get the value without the call.
 
         The value is decoded from JSON the first time too. A crash before the commit repeats the call. A call
-        that raised or was cancelled may be made again under the same key. A plain `def` runs in a thread.
+        that raised or was cancelled may be made again under the same key. If the handler got past a failure, by
+        catching it and going on to another `once`, wait or dispatch, later attempts get that failure again without
+        the call. A plain `def` runs in a thread.
         """
         if not callable(fn):
             if inspect.iscoroutine(fn):
@@ -120,59 +118,26 @@ class Context(Spending, Generic[Deps]):
                 f"once takes the function and its arguments, not the {type(fn).__name__} that calling it gives: "
                 f"write ctx.once({key!r}, fn, *args), so that a retry can skip the call."
             )
-        value = self._recall(key)
-        if value is not None:
-            return decode(value)
-        attempt = self._attempt
-        done = attempt.engine.loop.create_future()
-        self._calls[done] = cast("asyncio.Task[Any]", asyncio.current_task())
-        try:
-            if key in self._undelivered:
-                value, commit = self._undelivered.pop(key)
-            else:
-                value = encode(await self._invoke(fn, args), f"the value of once({key!r})", self._capacity)
-                commit = self._writer.insist(self.workflow_id, effects.memoise, attempt.claim, key, value)
-            try:
-                await asyncio.shield(commit)
-            except asyncio.CancelledError:
-                self._undelivered[key] = value, commit
-                commit.add_done_callback(asyncio.Future.exception)  # Its refusal is no error if nobody asks again.
-                raise
-        except BaseException:
-            self._keys.discard(key)  # The handler may try the same call again.
-            raise
-        finally:
-            del self._calls[done]
-            done.set_result(None)
-        return decode(value)
+
+        async def call() -> bytes:
+            await self._admit_deferred()
+            return encode(await self._invoke(fn, args), f"the value of once({key!r})", self._capacity)
+
+        with self._using(key):
+            return decode(await self._record.once(key, call, self._innermost_reservation()))
 
     async def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if inspect.iscoroutinefunction(fn):
             return await fn(*args)
-        result = await self._attempt.engine.threads.run(functools.partial(fn, *args))
+        result = await self._attempt.engine.threads.run(self._attempt, functools.partial(fn, *args))
         return await result if inspect.isawaitable(result) else result
-
-    async def _settle(self) -> None:
-        """Let the `once` calls in flight commit, so that parking does not waste them. An interruption cancels them."""
-        if self._calls and not self._attempt.interrupted:
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait(self._calls)
-        if self._calls:
-            for task in {*self._calls.values()}:
-                if not task.cancelling():  # A second cancellation would cut its `finally` short.
-                    task.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait(self._calls)
 
     async def _wait(self, key: str, signal: str | None, timeout: Duration | None, shown: bytes | None = None) -> Any:
         seconds = None if timeout is None else check(SECONDS, timeout, "timeout")
-        answer = self._recall(key)
-        if answer == signals.TIMED_OUT:
-            raise WaitTimeout(f"The wait {key!r} ran out of time.")
-        if answer is not None:
-            return decode(answer)[0]
-        self._parking = signals.Request(key, signal, seconds, shown)
-        raise Parked
+        attempt = self._attempt
+        parking = attempt.parking = attempt.parking or Parking(attempt)
+        with self._using(key):
+            return await parking.wait(signals.Request(key, signal, seconds, shown))
 
     @from_any_thread
     async def wait_for_signal(self, key: str, signal: str, *, timeout: Duration | None = None) -> Any:
@@ -189,7 +154,8 @@ class Context(Spending, Generic[Deps]):
     ) -> dict[str, Any]:
         """Like `wait_for_signal`, for `approve_workflow` or `reject_workflow`: `{"outcome": ..., "data": ...}`.
 
-        `request` is shown to whoever decides, in the status's `wait_details`.
+        `request` is shown to whoever decides, in the status's `wait_details`. The answer holds only for that
+        request: if the handler starts again and asks about another, the step fails with `ReplayDiverged`.
         """
         shown = None if request is None else encode(request, "the request", self._capacity)
         decision: dict[str, Any] = await self._wait(key, None, timeout, shown)
@@ -197,8 +163,17 @@ class Context(Spending, Generic[Deps]):
 
     @from_any_thread
     async def emit(self, chunk: Any) -> None:
-        """Add a chunk to the run's stream. Chunks commit in order, in the background, before the step does."""
-        encoded = encode(chunk, "the chunk", self._capacity)
+        """Add a chunk to the run's stream. Chunks commit in order, in the background, before the step does.
+
+        What was emitted before a wait is not emitted again after it. A retry is a new attempt in the stream.
+        """
+        encoded, record = encode(chunk, "the chunk", self._capacity), self._record
+        if record.ending is Parked:  # In a `finally`, which will run again.
+            return
+        if self._emitted is not None:
+            self._emitted.append(encoded)
+        if record.repeats(memos.CHUNKS).is_repeat(zlib.crc32(encoded), whatever_it_is=record.catching_up):
+            return
         while self._buffer and (len(self._buffer) >= _BUFFERED_CHUNKS or self._buffered_bytes > _BUFFERED_BYTES):
             self._flushed.clear()
             await self._flushed.wait()
@@ -209,8 +184,6 @@ class Context(Spending, Generic[Deps]):
             self._writer.submit(Command(self._flush, (self._buffer,), self.workflow_id))
         self._buffer.append(encoded)
         self._buffered_bytes += len(encoded)
-        if self._emitted is not None:
-            self._emitted.append(encoded)
 
     def _flush(self, tx: Tx, buffer: list[bytes]) -> None:
         if self._buffer is buffer:

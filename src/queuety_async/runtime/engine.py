@@ -19,12 +19,15 @@ from queuety_async.core.journal import Changes
 from queuety_async.core.records import WORKER
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Tx
-from queuety_async.errors import NotRunning, QueuetyError
-from queuety_async.runtime import retention
+from queuety_async.errors import NotRunning, QueuetyError, WorkflowFailed
+from queuety_async.runtime import exits, retention
 from queuety_async.runtime.executor import Executor
+from queuety_async.runtime.failures import log_failures
 from queuety_async.runtime.lookout import Lookout
+from queuety_async.runtime.record import Record
 from queuety_async.runtime.scheduler import Scheduler
 from queuety_async.runtime.settings import Settings
+from queuety_async.runtime.suspects import Suspects
 from queuety_async.runtime.tallies import Tallies
 from queuety_async.runtime.telemetry import Telemetry
 from queuety_async.runtime.threads import Threads
@@ -61,6 +64,7 @@ class Engine:
         self.telemetry = Telemetry(settings)
         self.tallies = Tallies(self.writer, self.cache)
         self.threads = Threads()
+        self.suspects = Suspects()
         self.waiters = Waiters()
         self.executor = Executor(self)
         self.scheduler = Scheduler(settings, store, self.executor, self.worker, self.writer.kick)
@@ -87,7 +91,10 @@ class Engine:
     async def _supervise(self) -> None:
         watchdog = Watchdog(self)
         failure = None
+        guard = contextlib.ExitStack()
         try:
+            if self.settings.worker:
+                guard.enter_context(exits.guarding(self.loop))
             await self.store.open(create=self.settings.create, on_news=self.lookout.hint)
             if self.settings.worker:
                 await self.store.enlist(self.worker)
@@ -117,6 +124,7 @@ class Engine:
             self.scheduler.active = False
             self.scheduler.set_alarm(0)
             watchdog.stop()
+            guard.close()
             for attempt in self.executor.attempts():
                 attempt.interrupt("stopping")
             self.waiters.fail_all(
@@ -155,6 +163,10 @@ class Engine:
 
         With `for_end`, `look` only wants the run finished, so there is nothing to see while it runs here.
         """
+        attempt = self.executor.caller() if for_end else None
+        if attempt and Record.of(attempt).may_retry(run_id):
+            claim, by_hand = attempt.claim, attempt.attempt == 1
+            await self.writer.insist(claim.run, control.retry_for_handler, claim, run_id, attempt.started_at, by_hand)
         future = self.waiters.add(run_id, look)
         try:
             if not (for_end and self.executor.is_running(run_id)):
@@ -170,6 +182,10 @@ class Engine:
                 if not future.done():
                     raise TimeoutError(f"Workflow {run_id} did not get there within {timeout:g} s. It goes on.")
                 return future.result()
+        except WorkflowFailed as error:
+            if attempt:
+                Record.of(attempt).awaited_run_failed(error)
+            raise
         finally:
             future.cancel()
             self.waiters.remove(run_id, future)
@@ -212,7 +228,10 @@ class Engine:
                 waiters.show(run, run_id)
             if telemetry.enabled:
                 telemetry.committed(run)
+            if run.outcome and run.outcome != "completed":
+                log_failures(run, executor.raised.get(run_id))
             run.events = []
+        executor.raised.clear()
         if changes.began_waiting:
             telemetry.move_waiting(changes.began_waiting)
         for run, task in tx.claims:

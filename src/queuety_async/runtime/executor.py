@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from queuety_async.core import attempts, cleanup, tasks
+from queuety_async.core import attempts, cleanup, memos, tasks
 from queuety_async.core.attempts import Claim, Report
 from queuety_async.core.kinds import KINDS
 from queuety_async.core.run import Run, Task
@@ -20,6 +21,10 @@ from queuety_async.store.deciding import Command
 if TYPE_CHECKING:
     from queuety_async.runtime.engine import Engine
 
+log = logging.getLogger("queuety_async")
+
+_FEWEST_HUNG = 32
+"""Threads that have outlived their timeouts give their slots back, up to this many or the concurrency if higher."""
 _LAST_WORDS = 1.0
 """Seconds that handlers cancelled by `stop` get for their `finally` blocks."""
 _NO_MEMOS: Mapping[str, bytes] = MappingProxyType({})
@@ -35,17 +40,15 @@ class Executor:
         self.coroutines: dict[asyncio.Task[None], Attempt] = {}
         self.busy = 0
         """Slots taken. One is free again when its attempt's report is committed."""
-        self._solo: Attempt | None = None
+        self.raised: dict[int, BaseException] = {}
+        """The exceptions of the attempts that the commit in hand reports, by run."""
+        self._hung = 0
         self._returning: deque[tuple[Attempt, asyncio.Future[None]]] = deque()
         self._emptied: asyncio.Event | None = None
 
     @property
     def free(self) -> int:
         return self._concurrency - self.busy - len(self._returning)
-
-    @property
-    def running_solo(self) -> bool:
-        return self._solo is not None and self._solo.holds_slot
 
     def is_running(self, run_id: int) -> bool:
         """Whether a handler here has a claim on the run that stood when last seen."""
@@ -72,19 +75,14 @@ class Executor:
             step = run.definition.steps[task.step]
             arguments = KINDS[step.kind].arguments(run, step, task)
         data = run.data
-        memos = dict(data.space(tasks.memo_space(task))) if len(data.spaces) > 1 else _NO_MEMOS
-        solo = task.crashes >= tasks.CRASHES_BEFORE_SOLO
+        stored = dict(data.space(memos.space(task))) if len(data.spaces) > 1 else _NO_MEMOS
         call = tasks.call_of(run, task)
-        attempt = Attempt(
-            self._engine, claim, run, task, call, task.attempt, run.state, arguments, memos, position, solo
-        )
+        attempt = Attempt(self._engine, claim, run, task, call, task.attempt, run.state, arguments, stored, position)
         if revoked:
             attempt.interrupt("revoked")
         self.by_run.setdefault(run.id, {})[claim] = attempt
         self.versions[run.id] = run.version
         self.busy += 1
-        if solo:
-            self._solo = attempt
         # Not `create_task`: under an eager task factory the handler would start while a commit is being published.
         self.coroutines[asyncio.Task(self._run(attempt), loop=self._engine.loop, name="queuety-step")] = attempt
 
@@ -93,14 +91,45 @@ class Executor:
         coroutine = asyncio.current_task(self._engine.loop)
         assert coroutine
         try:
-            self._report(attempt, await calls.perform(attempt, coroutine))
+            report = await calls.perform(attempt, coroutine)
         finally:
             del self.coroutines[coroutine]
+        if attempt.threads and not attempt.report:
+            await self._outlive(attempt, report)
+        else:
+            self._report(attempt, report)
+
+    async def _outlive(self, attempt: Attempt, report: Report) -> None:
+        """Report an attempt whose thread has outlived its timeout, and then the end of that thread."""
+        claim, most = attempt.claim, max(self._concurrency, _FEWEST_HUNG)
+        if not (await asyncio.wait(attempt.threads, timeout=0))[1]:
+            self._report(attempt, report)
+            return
+        report.hung = True
+        self._hung += 1
+        log.warning(
+            "Step %r of workflow %d has timed out, but its thread cannot be stopped. %d such threads are running%s.",
+            *(attempt.step_name, claim.run, self._hung),
+            f", and those past {most} keep their slots" if self._hung > most else "",
+        )
+        if self._hung <= most:
+            self._free_slot(attempt)
+        args = (claim, report, False)
+        self._engine.writer.submit(Command(attempts.report, args, claim.run, lambda _: self._note_raised(attempt)))
+        try:
+            await asyncio.wait(attempt.threads)
+        finally:
+            self._hung -= 1
+        self._report(attempt, Report("released", error=report.error))
+
+    def _note_raised(self, attempt: Attempt) -> None:
+        if attempt.raised:
+            self.raised[attempt.claim.run], attempt.raised = attempt.raised, None
 
     def _report(self, attempt: Attempt, report: Report) -> None:
         if attempt.report is None:
             attempt.report = report
-            if attempt.run.definition.form == "job" and not attempt.solo:
+            if attempt.run.definition.form == "job" and not report.hung:
                 # It has no next step to keep the slot for, so the commit of its result can claim the next job.
                 self._free_slot(attempt)
             args = (attempt.claim, report, attempt.holds_slot)
@@ -119,8 +148,8 @@ class Executor:
             del self.by_run[run_id]
             self.versions.pop(run_id, None)
         self.busy -= attempt.holds_slot
-        if attempt is self._solo:
-            self._solo = None
+        if attempt.raised:
+            self._note_raised(attempt)
         if attempt.span:
             self._engine.telemetry.attempt_committed(attempt, self._engine.cache.runs.get(run_id, attempt.run))
         if self._emptied and not self.by_run:
@@ -178,6 +207,12 @@ class Executor:
     async def drain(self, grace: float) -> None:
         """Let handlers finish, then cancel them, then hand back those that still will not end."""
         await self._wait_until_empty(grace)
+        if grace and (unfinished := sum(not attempt.interrupted for attempt in self.attempts())):
+            log.warning(
+                "Stopping cancels %d handlers that did not finish within shutdown_grace (%g s); they will run again. "
+                "A program that only dispatches or inspects should take no work: Queuety(..., worker=False).",
+                *(unfinished, grace),
+            )
         for attempt in self.attempts():
             attempt.interrupt("stopping")
         await self._wait_until_empty(_LAST_WORDS)

@@ -50,7 +50,6 @@ class Scheduler:
         self._appetite: dict[str, int] = {}
         """How many rows to ask of a limit's lane: about twice what it admitted last time."""
         self._asked: dict[str, list[int]] = {}
-        self._draining_since: float | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = 0.0
         self.dead: set[str] = set()
@@ -62,17 +61,9 @@ class Scheduler:
 
     def slots(self, now: float) -> Slots:
         """What this process offers to run."""
-        executor = self._executor
-        if not self.active or executor.running_solo:
+        if not self.active:
             return Slots(self._worker, _NONE_FREE)
-        lane, rank = self._first(now)
-        if lane[:1] == lanes.SOLO:
-            # Let the process empty first, but not for ever: some handlers run for days.
-            self._draining_since = self._draining_since or now
-            alone = not executor.busy or now - self._draining_since > self._settings.lease
-            return Slots(self._worker, 1 if alone else _NONE_FREE, self.serves, solo=True)
-        self._draining_since = None
-        return Slots(self._worker, executor.free, self.serves, rank)
+        return Slots(self._worker, self._executor.free, self.serves, self._first(now)[1])
 
     def _first(self, now: float) -> tuple[str, int]:
         return next(iter(self._heads.best(1, now).items()), _NO_LANE) if self._heads.ranks else _NO_LANE
@@ -129,8 +120,7 @@ class Scheduler:
         following |= {row[0]: row[1] for row in reversed(rows[len(taken) :])}
         for lane in most:
             self._heads.move(lane, following.get(lane))
-        if not tx.slots.solo:
-            tx.slots.backlog = self._first(tx.now)[1]
+        tx.slots.backlog = self._first(tx.now)[1]
         # Each run gets one slot before any gets more, so a huge fan-out cannot crowd out small runs.
         runs = {run: lanes.route(lane).limit if lane[0] != lanes.READY else None for lane, _, run in taken}
         shares = (1, lanes.NO_RANK) if len(runs) < free else (1,)

@@ -13,6 +13,10 @@ from typing import Any, TypeVar, cast
 import anyio
 import anyio.to_thread
 
+from queuety_async.runtime.attempt import Attempt
+from queuety_async.runtime.exits import as_failure
+from queuety_async.runtime.record import IN_THREAD
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
@@ -24,14 +28,15 @@ class Threads:
         # Our own limiter, because anyio's default one also serves the host's sync endpoints. Slots bound the use.
         self._limiter = anyio.CapacityLimiter(math.inf)
 
-    async def run(self, function: Callable[[], T]) -> T:
-        """A thread cannot be interrupted, so a cancellation takes effect only once it has returned."""
+    async def run(self, attempt: Attempt, function: Callable[[], T]) -> T:
+        """A thread cannot be interrupted, so a cancellation waits for it, but not past the attempt's timeout."""
 
         def guarded() -> T:
+            IN_THREAD.set(True)
             try:
                 return function()
             except SystemExit as stop:  # In a task of its own, it would end the event loop.
-                raise RuntimeError(f"The function called sys.exit({stop.code!r}).") from stop
+                raise as_failure(stop) from stop
             except RuntimeError as error:
                 if not str(error).startswith(_NO_LOOP):
                     raise
@@ -41,25 +46,36 @@ class Threads:
                 ) from error
 
         # A task of its own, because a native cancellation would abandon the thread despite anyio's shield.
-        thread = asyncio.create_task(anyio.to_thread.run_sync(guarded, limiter=self._limiter))
+        thread = asyncio.Task(anyio.to_thread.run_sync(guarded, limiter=self._limiter), loop=attempt.engine.loop)
         try:
             return await asyncio.shield(thread)
         except asyncio.CancelledError:
-            with contextlib.suppress(Exception):
-                await thread
+            thread.add_done_callback(lambda _: thread.cancelled() or thread.exception())
+            ends: list[asyncio.Future[Any]] = [thread, *filter(None, [attempt.overdue])]
+            while not any(each.done() for each in ends):
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                if attempt.engine.closed:
+                    break
+            if not thread.done():
+                attempt.threads += (thread,)
             raise
+
+
+def from_here(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> Any:
+    """On `loop`, the coroutine itself. Elsewhere it runs there; and where nothing could await it, this waits for it."""
+    running = asyncio._get_running_loop()
+    if running is loop:
+        return coroutine
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    return asyncio.wrap_future(future) if running else future.result()
 
 
 class _FromAnyThread:
     def __init__(self, method: Callable[..., Coroutine[Any, Any, Any]]) -> None:
         @functools.wraps(method)
         def call(context: Any, /, *args: Any, **kwargs: Any) -> Any:
-            coroutine, loop = method(context, *args, **kwargs), context._attempt.engine.loop
-            running = asyncio._get_running_loop()
-            if running is loop:
-                return coroutine
-            future = asyncio.run_coroutine_threadsafe(coroutine, loop)
-            return asyncio.wrap_future(future) if running else future.result()
+            return from_here(context._attempt.engine.loop, method(context, *args, **kwargs))
 
         self.__wrapped__ = method
         self._call = call

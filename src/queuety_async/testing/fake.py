@@ -49,6 +49,7 @@ class FakeQueuety(MemoryQueuety):
         orders: Sequence[Order],
         connection: Any = None,
         command: Callable[[Tx, Sequence[Order], int | None], list[int]] = dispatch,
+        what: str | None = None,
     ) -> list[int]:
         made: list[Dispatch] = []
 
@@ -59,7 +60,7 @@ class FakeQueuety(MemoryQueuety):
             made[:] = [_describe(run) for run in tx.runs.values() if run.id not in before and not run.version]
             return ids
 
-        ids = await super()._place(orders, connection, record)
+        ids = await super()._place(orders, connection, record, what)
         self._recorded += made
         return ids
 

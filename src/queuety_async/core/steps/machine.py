@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from queuety_async.core import budgets, cleanup, flow, signals, state, tasks, timers, waits
+from queuety_async.core import budgets, cleanup, flow, memos, signals, state, tasks, timers, waits
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.kinds import Kind, current
 from queuety_async.core.run import Role, Run, Task
@@ -89,7 +89,7 @@ def withdraw(tx: Tx, run_id: int, ticket: str) -> list[str]:
     run = tx.run(run_id)
     if verdict(run, ticket) is None and (event := _pending(run)):
         for task in (*run.claimed.values(), *run.ready, *run.idle):
-            run.data.drop(tasks.memo_space(task))
+            run.data.drop(memos.space(task))
         for wait in [wait for wait in run.waits if wait.task is not None]:
             waits.close(tx, run, wait, "interrupted")
         tasks.revoke_all(tx, run)
@@ -208,7 +208,7 @@ class MachineStateKind(Kind[MachineState], kind="state"):
         event = _pending(run)
         if event is None:
             raise Failure(run, kind, message)
-        run.data.drop(tasks.memo_space(task))
+        run.data.drop(memos.space(task))
         cause = f"The guard of {event.name!r} raised {kind}: {message}"
         _refuse(tx, run, event, Failure(run, kind, cause), kind if kind == "BudgetExceeded" else "EventRejected")
 

@@ -1,0 +1,110 @@
+"""What a handler's task is waiting for, found by following it through `gather`, `wait` and task groups.
+
+asyncio has no public way to ask, so this reads a few of its private attributes. Where it cannot tell, it says that
+the handler is busy, and that is safe: a busy handler stays in memory, where its answers still reach it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from types import AsyncGeneratorType, CoroutineType, FrameType
+from typing import Any
+
+_SYNCHRONISATION = ("asyncio.locks", "asyncio.queues", "anyio.")
+
+
+def _stack(task: asyncio.Task[Any]) -> Iterator[tuple[object, FrameType]]:
+    """The coroutines of a suspended task and their frames, outermost first."""
+    link: object = task.get_coro()
+    while link is not None:
+        if isinstance(link, CoroutineType):
+            frame, following = link.cr_frame, link.cr_await
+        elif isinstance(link, AsyncGeneratorType):
+            frame, following = link.ag_frame, link.ag_await
+        else:  # What `anext` returns only refers to its generator.
+            inner = (each for each in gc.get_referents(link) if isinstance(each, CoroutineType | AsyncGeneratorType))
+            frame, following = None, next(inner, None)
+        if frame:
+            yield link, frame
+        link = following
+
+
+def _entered(coroutine: object) -> Iterator[Any]:
+    """Its variables and the context managers that it is inside."""
+    return (getattr(each, "__self__", each) if callable(each) else each for each in gc.get_referents(coroutine))
+
+
+def _is_group(value: object) -> bool:
+    return type(value).__name__ == "TaskGroup" and hasattr(value, "_tasks")
+
+
+@dataclass(slots=True)
+class Survey:
+    """Of a handler's task and all that it waits for. `waiting` are the tasks that are in one of the handler's waits."""
+
+    waiting: Collection[asyncio.Task[Any]] = ()
+    busy: bool = False
+    """Something is running, sleeping, or waiting for the world outside."""
+    timed: bool = False
+    """A timer of asyncio's own may end a wait."""
+    synchronising: bool = False
+    """Something waits at a lock, queue or event, which says nothing about who will end that."""
+    aborting: bool = False
+    """A task group is cancelling its tasks because one of them failed."""
+    seen: set[object] = field(default_factory=set)
+
+    def follow(self, start: asyncio.Future[Any]) -> Survey:
+        queue: list[Any] = [start]
+        for future in queue:
+            if not future.done() and future not in self.seen:
+                self.seen.add(future)
+                queue += self._awaited_by(future) if isinstance(future, asyncio.Task) else self._members(future)
+        return self
+
+    def _members(self, future: asyncio.Future[Any]) -> list[Any]:
+        members = [*getattr(future, "_children", ())]
+        self.busy |= not members
+        return members
+
+    def _awaited_by(self, task: asyncio.Task[Any]) -> list[Any]:
+        stack = [*_stack(task)]
+        groups = [each for coroutine, _ in stack for each in _entered(coroutine) if _is_group(each)]
+        self.aborting |= any(getattr(group, "_errors", None) or getattr(group, "_exceptions", None) for group in groups)
+        # An anyio group that is still open may be a library's, whose tasks serve it for as long as it lasts.
+        members = [each for group in groups if isinstance(group, asyncio.TaskGroup) for each in vars(group)["_tasks"]]
+        if task in self.waiting:
+            # A timeout further out is there to bound the handler's work, and parking is none.
+            callers = [each for each, frame in stack if not frame.f_globals["__name__"].startswith("queuety_async.")]
+            scopes = _entered(callers[-1]) if callers else ()
+            self.timed |= any(isinstance(each, asyncio.Timeout) and each.when() is not None for each in scopes)
+            return members
+        awaited = getattr(task, "_fut_waiter", None)
+        if awaited is None or awaited.done() or not stack:
+            self.busy = True
+            return members
+        frame = stack[-1][1]
+        module, function, variables = frame.f_globals["__name__"], frame.f_code.co_name, frame.f_locals
+        if module == "asyncio.tasks" and function in ("_wait", "wait_for") and variables.get("waiter") is awaited:
+            self.timed |= variables["timeout"] is not None
+            return [*members, *(variables["fs"] if function == "_wait" else [variables["fut"]])]
+        if _is_group(variables.get("self")):
+            return [*members, *variables["self"]._tasks]
+        if module.startswith(_SYNCHRONISATION):
+            self.synchronising = True
+            return members
+        return [*members, awaited]
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether the handler can go on only once one of its waits has ended."""
+        # Tasks that were not reached may be behind a queue, as those of `as_completed` are, if anyone awaits them.
+        hidden = any(task not in self.seen and _is_awaited(task) for task in self.waiting)
+        return not self.busy and (hidden if self.synchronising else not self.seen.isdisjoint(self.waiting))
+
+
+def _is_awaited(task: asyncio.Task[Any]) -> bool:
+    callbacks = getattr(task, "_callbacks", None) or ()
+    return any(getattr(callback, "__module__", None) != "queuety_async.runtime.exits" for callback, _ in callbacks)

@@ -1,0 +1,36 @@
+"""One ERROR record for each run, compensation or hook that fails for good, so that error trackers need no set-up."""
+
+from __future__ import annotations
+
+import logging
+
+from queuety_async.core.events import error_fields, fields
+from queuety_async.core.run import CLEANUP_ROLES, Run
+from queuety_async.errors import ErrorInfo, WorkflowFailed
+
+log = logging.getLogger("queuety_async")
+
+
+def log_failures(run: Run, raised: BaseException | None) -> None:
+    """For the events of one commit. `raised` ended the last attempt that it reports, if that ran here."""
+    cause = None
+    for event in run.events:
+        if event[0] == "attempt" and (attempt := fields(event))["error"]:
+            kind, message, _ = attempt["error"]
+            cause = raised
+            tasks = (*run.claimed.values(), *run.ready, *run.idle)
+            if attempt["role"] in CLEANUP_ROLES and not any(task.attempt > attempt["attempt"] for task in tasks):
+                _log(run, "could not clean up", ErrorInfo(type=kind, message=message, step=attempt["handler"]), cause)
+        elif event[0] == "ended" and (error := error_fields(fields(event)["error"])):
+            _log(run, "failed", ErrorInfo(**error), cause)
+
+
+def _log(run: Run, what: str, error: ErrorInfo, cause: BaseException | None) -> None:
+    name = run.definition.name
+    details = {"workflow_id": run.id, "workflow_name": name, "step": error.step, "error_type": error.type}
+    log.error(
+        "Workflow %d (%r) %s at step %r: %s.",
+        *(run.id, name, what, error.step, error.type),
+        exc_info=cause or WorkflowFailed(run.id, error),
+        extra=details,
+    )

@@ -1,0 +1,54 @@
+"""Finding the step that keeps killing its process, without blaming or holding up those that ran beside it.
+
+A task that has been through several crashes is a suspect. Suspects begin one at a time, each on trial for a while,
+and a crash during a trial is blamed on that suspect. The trial is three times as long after each crash, so it
+comes to cover a step that kills late. Work that has seen no crash is never held back.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import TYPE_CHECKING
+
+from queuety_async.core.attempts import CRASHES_BEFORE_SUSPICION, put_on_trial
+
+if TYPE_CHECKING:
+    from queuety_async.runtime.attempt import Attempt
+
+_FIRST_TRIAL = 1.0
+_HEAD_START = 0.25
+"""The suspect that was blamed last goes first, so that it is cleared or blamed again with no other beside it."""
+_BYSTANDERS_WAIT = 3.0
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self._dock = asyncio.Lock()
+        self._on_trial: tuple[Attempt, asyncio.TimerHandle] | None = None
+
+    async def admit(self, attempt: Attempt) -> None:
+        """Return when a task that has been through a crash may begin."""
+        task, engine = attempt.task, attempt.engine
+        if task.crashes < CRASHES_BEFORE_SUSPICION:
+            if self._dock.locked():  # It may be the killer, and the suspect would get the blame.
+                async with engine.executor.slot_lent():
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_BYSTANDERS_WAIT), self._dock:
+                            pass
+            return
+        length = _FIRST_TRIAL * 3 ** min(task.crashes - CRASHES_BEFORE_SUSPICION, 12)
+        async with engine.executor.slot_lent():
+            await asyncio.sleep(0 if task.blames else _HEAD_START)
+            await self._dock.acquire()
+            self._on_trial = attempt, engine.loop.call_later(length, self.clear, attempt)
+        await engine.writer.insist(attempt.claim.run, put_on_trial, attempt.claim, True)
+
+    def clear(self, attempt: Attempt) -> None:
+        """The suspect has ended, or has come through its trial."""
+        if self._on_trial and self._on_trial[0] is attempt:
+            self._on_trial[1].cancel()
+            self._on_trial = None
+            if attempt.coroutine:
+                attempt.engine.writer.insist(attempt.claim.run, put_on_trial, attempt.claim, False).cancel()
+            self._dock.release()
