@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from queuety_async.core import memos
 from queuety_async.core.attempts import Report
+from queuety_async.core.steps import parallel
 from queuety_async.definition.arguments import CENTURY, explain
 from queuety_async.definition.handlers import REGISTRY, Handler
 from queuety_async.definition.values import decode, encode, encode_mapping, has_keys, storable
@@ -80,9 +81,9 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None]) -> Report:
                 call_next: Any = call_handler
                 for middleware in reversed(handler.middleware):
                     call_next = functools.partial(middleware, context, call_next)
-                output = _encode(attempt, await call_next())
+                output = _encode(attempt, handler, await call_next())
             else:
-                output = _encode(attempt, await _call(attempt, handler, context))
+                output = _encode(attempt, handler, await _call(attempt, handler, context))
         except KeyboardInterrupt:
             raise
         except BaseException as raised:
@@ -128,9 +129,15 @@ async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None
         result = handler.function(*args, **kwargs)
     else:
         result = await attempt.engine.threads.run(attempt, functools.partial(handler.function, *args, **kwargs))
-    if not signature.streams:
-        return await result if signature.is_async or inspect.isawaitable(result) else result
-    assert context
+    if inspect.isawaitable(result):
+        result = await result
+    # Only the result shows whether a decorator has consumed a generator or handed it on.
+    if not (context and inspect.isasyncgen(result)):
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise InvalidPayload(
+                "The handler returned a generator that never ran. Make it a list, or yield from an `async def`."
+            )
+        return result
     emitted = context._emitted = []
     async with contextlib.aclosing(result):
         async for chunk in result:
@@ -145,7 +152,7 @@ def _is_whole_value(attempt: Attempt) -> bool:
     return task.role == "branch" and attempt.run.definition.steps[task.step].kind == "for_each"
 
 
-def _encode(attempt: Attempt, value: Any) -> Any:
+def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
     role, capacity = attempt.task.role, attempt.engine.settings.capacity
     if role != "step":
         # It would pass for true, or for a compensation that was carried out.
@@ -162,7 +169,10 @@ def _encode(attempt: Attempt, value: Any) -> Any:
             return encode(value, "the branch's output", capacity)
     if type(value) is not dict and value is not None and attempt.run.definition.form == "job" and not has_keys(value):
         value = {"result": value}
-    return encode_mapping(value, "the output", capacity)
+    output = encode_mapping(value, "the output", capacity)
+    if (defaults := handler.signature.settle(value, output, attempt.state)) and role == "branch":
+        output[parallel.DEFAULTS] = encode(defaults, "the output", capacity)
+    return output
 
 
 def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Report:

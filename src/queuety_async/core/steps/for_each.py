@@ -12,7 +12,7 @@ from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.steps import Call, ForEach
-from queuety_async.definition.values import Encoded, decode, join, join_list
+from queuety_async.values import Encoded, decode, encode_again, join, join_list
 
 OUTPUTS: Final = SCRATCH + "outputs"
 ERRORS: Final = SCRATCH + "errors"
@@ -31,7 +31,7 @@ def _aggregate(run: Run, step: ForEach) -> bytes:
     items, outputs, errors = _items(run, step), run.data.space(OUTPUTS), run.data.space(ERRORS)
 
     def entry(key: str, label: bytes, value: bytes) -> bytes:
-        return b'{"index":%d,"item":%b,"%b":%b}' % (int(key), to_json(items[int(key)]), label, value)
+        return b'{"index":%d,"item":%b,"%b":%b}' % (int(key), encode_again(items[int(key)]), label, value)
 
     return join(
         {
@@ -118,7 +118,7 @@ class ForEachKind(Kind[ForEach], kind="for_each"):
     def arguments(self, run: Run, step: ForEach, task: Task) -> tuple[bytes, ...]:
         if task.role == "reducer":
             return (_aggregate(run, step),)
-        return to_json(_items(run, step)[task.index]), b"%d" % task.index
+        return encode_again(_items(run, step)[task.index]), b"%d" % task.index
 
     def result(self, tx: Tx, run: Run, step: ForEach, task: Task, output: Any) -> None:
         if task.role == "reducer":

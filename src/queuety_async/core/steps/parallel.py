@@ -13,6 +13,8 @@ from queuety_async.definition.steps import Call, Parallel
 from queuety_async.definition.values import Encoded, decode, join, split
 
 OUTPUTS: Final = SCRATCH + "outputs"
+DEFAULTS: Final = "_queuety_defaults"
+"""In a branch's output, the keys that only hold a model's defaults. They replace no other branch's values."""
 
 
 class ParallelKind(Kind[Parallel], kind="parallel"):
@@ -39,6 +41,9 @@ def _join(tx: Tx, run: Run, step: Parallel) -> None:
     if len(outputs) == len(step.calls):
         merged: Encoded = {}
         for index in range(len(outputs)):
-            merged |= split(decode(outputs[str(index)]))
+            output = decode(outputs[str(index)])
+            for key in merged.keys() & output.pop(DEFAULTS, ()):
+                del output[key]
+            merged |= split(output)
         merged.pop(flow.NEXT_STEP, None)
         flow.complete(tx, run, flow.weigh(tx, run, merged))

@@ -12,7 +12,7 @@ from queuety_async.core.run import Run
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.models import Nested, Start
 from queuety_async.definition.steps import WaitForRuns
-from queuety_async.definition.values import Encoded, decode, public, raised_by, split
+from queuety_async.values import Encoded, decode, encode_again, public, raised_by, split
 
 STARTED: Final = "started:"
 """Prefix of the spaces, one for each start step, of the ranges of ids it started."""
@@ -60,7 +60,7 @@ class StartKind(Kind[Start], kind="start"):
         ids = tx.new_ids(len(items))
         children = []
         for index, item in enumerate(items):
-            own = split(item) if isinstance(item, dict) else {step.payload_key: to_json(item)}
+            own = split(item) if isinstance(item, dict) else {step.payload_key: encode_again(item)}
             order = dispatch.child_order(run, step.workflow, inherited | own | {"start_item_index": b"%d" % index})
             try:
                 children.append(dispatch.prepare(tx, order, run))
