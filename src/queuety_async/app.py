@@ -19,12 +19,12 @@ from queuety_async.api.statistics import Statistics
 from queuety_async.api.streams import Streams
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
 from queuety_async.definition.builder import WorkflowBuilder
-from queuety_async.definition.values import Capacity
 from queuety_async.errors import AlreadyStarted
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.settings import Settings
 from queuety_async.store.interface import Store
 from queuety_async.store.urls import create_store
+from queuety_async.values import Capacity
 
 
 def _checked_worker(worker: bool) -> bool:

@@ -21,7 +21,6 @@ from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode,
 from queuety_async.definition.handlers import handler
 from queuety_async.definition.machine import MachineBuilder
 from queuety_async.definition.state import State
-from queuety_async.definition.values import Capacity
 from queuety_async.errors import (
     AlreadyStarted,
     BudgetExceeded,
@@ -50,6 +49,7 @@ from queuety_async.errors import (
     WorkflowNotFound,
 )
 from queuety_async.runtime.context import Context
+from queuety_async.values import Capacity
 
 __all__ = [
     "END",

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from faults.handlers import AT_ONCE, RATE
 from queuety_async.core import events, journal
 from queuety_async.core.run import Ledger
-from queuety_async.definition.values import decode, decode_mapping, public
 from queuety_async.store.queries import Loader
+from queuety_async.values import decode, decode_mapping, public
 
 _WORTH_COUNTING = ("admitted", "charged", "dispatched", "entered", "paid", "refused", "signalled", "spent")
 

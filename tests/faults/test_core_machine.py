@@ -29,8 +29,8 @@ from queuety_async.core.journal import RunRow
 from queuety_async.core.records import Record
 from queuety_async.core.run import Origin
 from queuety_async.core.tx import Slots, Tx
-from queuety_async.definition.values import join, public, split
 from queuety_async.store.deciding import Command, decide
+from queuety_async.values import join, public, split
 
 PICK = st.integers(0, 1000)
 

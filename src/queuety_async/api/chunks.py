@@ -8,7 +8,7 @@ from typing import Any, Literal
 from queuety_async.api.base import Reading
 from queuety_async.core.events import error_fields, fields
 from queuety_async.definition.models import Definition
-from queuety_async.definition.values import decode
+from queuety_async.values import decode
 
 
 class Chunk(Reading):

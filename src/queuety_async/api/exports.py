@@ -19,8 +19,8 @@ from queuety_async.definition.arguments import Count, Name, explain
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Definition, Limits
 from queuety_async.definition.steps import Call, MachineState, Then
-from queuety_async.definition.values import Capacity, decode_mapping, encode_mapping, public, split, storable
 from queuety_async.errors import InvalidPayload
+from queuety_async.values import Capacity, decode_mapping, encode_mapping, public, split, storable
 
 FORMAT: Final = "queuety-async/workflow"
 FORMAT_VERSION: Final = 1

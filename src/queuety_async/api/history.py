@@ -22,9 +22,8 @@ from queuety_async.definition.arguments import COUNT, UNITS, check
 from queuety_async.definition.draft import Payload
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Limits
-from queuety_async.definition.values import decode_mapping, encode_mapping, public
 from queuety_async.errors import InvalidTransition
-from queuety_async.values import fingerprint, join
+from queuety_async.values import decode_mapping, encode_mapping, fingerprint, join, public
 
 
 def _refuse_batch(run: Run, action: str) -> None:

@@ -14,8 +14,8 @@ from queuety_async.core.events import error_fields
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.steps import for_each, wait_signals
 from queuety_async.definition.enums import Priority, WaitMode, WorkflowStatus
-from queuety_async.definition.values import decode, decode_mapping, public
 from queuety_async.errors import DamagedData, ErrorInfo
+from queuety_async.values import decode, decode_mapping, public
 
 
 class WorkflowInfo(Reading):

@@ -13,11 +13,11 @@ from queuety_async.core.journal import RunRow
 from queuety_async.core.run import Run
 from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, run_id
 from queuety_async.definition.enums import WorkflowStatus
-from queuety_async.definition.values import Encoded, decode_mapping, public
 from queuety_async.errors import DamagedData, WorkflowCancelled, WorkflowFailed, WorkflowNotFound
 from queuety_async.runtime.attempt import CURRENT
 from queuety_async.runtime.deadlocks import unless_stuck
 from queuety_async.store.queries import RUN_COLUMNS, pages
+from queuety_async.values import Encoded, decode_mapping, public
 
 T = TypeVar("T")
 

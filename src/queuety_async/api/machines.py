@@ -25,7 +25,6 @@ from queuety_async.definition.arguments import NAME, SECONDS, Duration, check, r
 from queuety_async.definition.draft import Payload
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.machine import MachineBuilder
-from queuety_async.definition.values import encode_mapping, join
 from queuety_async.errors import (
     BudgetExceeded,
     ErrorInfo,
@@ -36,6 +35,7 @@ from queuety_async.errors import (
     WorkflowNotFound,
 )
 from queuety_async.runtime.record import Record
+from queuety_async.values import encode_mapping, join
 
 _REFUSALS = {error.__name__: error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
 _VERDICT_MARGIN = 60.0

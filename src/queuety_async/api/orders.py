@@ -11,13 +11,13 @@ from pydantic_core import to_json
 
 from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Origin
-from queuety_async.definition.arguments import COUNT, NAME, SECONDS, build, check, only, run_id, timestamp
+from queuety_async.definition.arguments import COUNT, NAME, SECONDS, build, check, check_key, only, run_id, timestamp
 from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Function, named_job, registered
 from queuety_async.definition.models import Definition, Limits
-from queuety_async.definition.values import check_key, decode, encode_mapping, join
 from queuety_async.runtime.settings import Settings
+from queuety_async.values import decode, encode_mapping, join
 
 Target: TypeAlias = Draft | Function | str
 """A builder, a handler (which runs as a job), or a handler's name."""

@@ -9,7 +9,7 @@ from queuety_async.api.base import Reading
 from queuety_async.api.info import WorkflowInfo, moment
 from queuety_async.core import signals, tasks
 from queuety_async.core.run import HUMAN_GATES, Run, Wait
-from queuety_async.definition.values import decode
+from queuety_async.values import decode
 
 
 class StepOutline(Reading):

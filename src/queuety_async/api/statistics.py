@@ -20,7 +20,7 @@ from queuety_async.core import lanes
 from queuety_async.core.run import HUMAN_GATES
 from queuety_async.definition.arguments import COUNT, PERIOD, UNITS, Duration, check, run_id
 from queuety_async.definition.enums import WorkflowStatus
-from queuety_async.definition.values import public
+from queuety_async.values import public
 
 # A range and an order, where an equality would do, keep PostgreSQL on the index whatever its statistics say.
 COUNTS: Final = "SELECT " + ", ".join(

@@ -10,9 +10,9 @@ from pydantic_core import to_json
 from queuety_async.api.base import Api, also_on_class
 from queuety_async.api.orders import LimitOptions, checked_key, checked_limits
 from queuety_async.core import control, signals, timers
-from queuety_async.definition.arguments import run_id
-from queuety_async.definition.values import check_key, encode, encode_mapping, join
+from queuety_async.definition.arguments import check_key, run_id
 from queuety_async.runtime.record import Record
+from queuety_async.values import encode, encode_mapping, join
 
 R = TypeVar("R")
 

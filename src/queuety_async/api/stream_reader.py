@@ -11,10 +11,10 @@ from queuety_async.api.chunks import Chunk, announcement
 from queuety_async.api.stream_cursor import START, Cursor, Position, Span
 from queuety_async.api.stream_heads import Head, Heads
 from queuety_async.core.events import fields
-from queuety_async.definition.values import decode
 from queuety_async.errors import DamagedData, WorkflowNotFound
 from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import ENTRY_PAGE
+from queuety_async.values import decode
 
 _ENTRIES = 32
 """Entries in one page. Each may hold hundreds of chunks."""

@@ -14,7 +14,7 @@ from queuety_async.api.inspecting import Inspecting
 from queuety_async.api.steering import Steering
 from queuety_async.api.stream_reader import Stream
 from queuety_async.definition.arguments import TEXT, check, run_id
-from queuety_async.definition.values import decode
+from queuety_async.values import decode
 
 _DESCRIPTION = "key, kind, format, length(content), metadata, created_at"
 _ARTIFACTS = f"SELECT {_DESCRIPTION} FROM queuety_artifacts WHERE run = $1 ORDER BY key"

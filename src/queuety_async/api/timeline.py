@@ -17,8 +17,8 @@ from queuety_async.core.steps.for_each import OUTPUTS
 from queuety_async.definition.enums import END
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Parallel
-from queuety_async.definition.values import decode, public
 from queuety_async.store.queries import Loader
+from queuety_async.values import decode, public
 
 _BOOKKEEPING = ("data", "snapshot")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Final, TypeAlias
 
-from queuety_async.definition.values import Encoded
+from queuety_async.values import Encoded
 
 STATE: Final = ""
 """The space that handlers see."""

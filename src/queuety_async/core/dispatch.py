@@ -15,8 +15,8 @@ from queuety_async.core.steps import machine
 from queuety_async.core.tx import Missing, Tx, refusing
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Definition
-from queuety_async.definition.values import Encoded
 from queuety_async.errors import KeyConflict
+from queuety_async.values import Encoded
 
 CHILDREN: Final = "children"
 """Lists of the ids of the runs this one started."""

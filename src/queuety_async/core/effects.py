@@ -11,8 +11,8 @@ from queuety_async.core import attempts, memos, tasks
 from queuety_async.core.attempts import Claim
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.values import raised_by
 from queuety_async.errors import ClaimLost, InvalidPayload
+from queuety_async.values import raised_by
 
 R = TypeVar("R")
 

@@ -10,7 +10,7 @@ from queuety_async.core.kinds import KINDS
 from queuety_async.core.run import Run
 from queuety_async.core.steps import repeat, start
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.values import Encoded, decode
+from queuety_async.values import Encoded, decode
 
 NEXT_STEP: Final = "_next_step"
 AFTER: Final = "after"

@@ -16,7 +16,7 @@ from queuety_async.core.records import Record
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.steps import Call
-from queuety_async.definition.values import decode
+from queuety_async.values import decode
 
 PREFIX: Final = "limit:"
 NEVER: Final = 1e18

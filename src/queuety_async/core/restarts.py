@@ -11,8 +11,8 @@ from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Origin, Run
 from queuety_async.core.steps import machine, repeat, start
 from queuety_async.core.tx import Tx, refusing
-from queuety_async.definition.values import Encoded
 from queuety_async.errors import WorkflowFinished
+from queuety_async.values import Encoded
 
 _CARRIED = (state.PRUNING, dependencies.GROUPS, repeat.LAPS)
 

@@ -14,7 +14,7 @@ from queuety_async.core.data import STATE, Data
 from queuety_async.core.trail import Trail
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Call
-from queuety_async.definition.values import Encoded
+from queuety_async.values import Encoded
 
 Role: TypeAlias = Literal["step", "branch", "reducer", "condition", "guard", "undo", "hook"]
 CLEANUP_ROLES = ("undo", "hook")

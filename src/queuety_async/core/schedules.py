@@ -16,7 +16,7 @@ from queuety_async.core.run import Origin
 from queuety_async.core.ticks import Cron, Interval
 from queuety_async.core.tx import Failure, Missing, Tx, refusing
 from queuety_async.definition.models import Definition
-from queuety_async.definition.values import storable
+from queuety_async.values import storable
 
 Overlap: TypeAlias = Literal["allow", "skip", "buffer"]
 CatchUp: TypeAlias = Literal["latest", "all", "none"]

@@ -13,8 +13,8 @@ from queuety_async.core.state import Merge
 from queuety_async.core.steps import wait_signals
 from queuety_async.core.tx import Failure, Tx, refusing
 from queuety_async.definition.steps import ForEach, MachineState
-from queuety_async.definition.values import Encoded, decode, join, raised_by
 from queuety_async.errors import EventRejected, InvalidPayload, NotWaiting, WorkflowFinished
+from queuety_async.values import Encoded, decode, join, raised_by
 
 KEYS: Final = "signal_keys"
 REQUESTS: Final = SCRATCH + "requests"

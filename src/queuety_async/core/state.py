@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from queuety_async.core.data import STATE
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Failure, Tx
-from queuety_async.definition.values import Encoded, decode, raised_by
+from queuety_async.values import Encoded, decode, raised_by
 
 PRUNING: Final = "pruning"
 """For each public key that a step wrote, the ordinal of that step. Under `_` is the latest ordinal.

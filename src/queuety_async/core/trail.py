@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from queuety_async.core.data import STATE
-from queuety_async.definition.values import Encoded
+from queuety_async.values import Encoded
 
 
 class Trail:

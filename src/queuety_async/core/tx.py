@@ -12,8 +12,8 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias
 from queuety_async.core import lanes
 from queuety_async.core.records import POLICY, Record
 from queuety_async.core.run import Run, Task
-from queuety_async.definition.values import Capacity
 from queuety_async.errors import BudgetExceeded, InvalidPayload, WorkflowNotFound
+from queuety_async.values import Capacity
 
 P = ParamSpec("P")
 FollowUp: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]

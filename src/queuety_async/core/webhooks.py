@@ -16,7 +16,7 @@ from queuety_async.core.run import Origin, Run, Wait
 from queuety_async.core.tx import Tx
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Call, Then
-from queuety_async.definition.values import Capacity, split
+from queuety_async.values import Capacity, split
 
 HANDLER: Final = "queuety.webhook"
 SECTION: Final = "webhooks"

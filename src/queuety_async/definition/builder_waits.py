@@ -10,7 +10,7 @@ from queuety_async.definition.arguments import Duration, only
 from queuety_async.definition.draft import Draft
 from queuety_async.definition.enums import WaitMode
 from queuety_async.definition.steps import Gate, Step, WaitForRuns, WaitForSignals
-from queuety_async.definition.values import Capacity, decode, encode
+from queuety_async.values import Capacity, decode, encode
 
 
 class WaitOptions(TypedDict, total=False):

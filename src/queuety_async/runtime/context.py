@@ -18,8 +18,7 @@ from typing_extensions import TypeVar
 
 from queuety_async.core import effects, memos, signals
 from queuety_async.core.tx import Tx
-from queuety_async.definition.arguments import NAME, SECONDS, Duration, build, check
-from queuety_async.definition.values import check_key, decode, encode
+from queuety_async.definition.arguments import NAME, SECONDS, Duration, build, check, check_key
 from queuety_async.errors import ClaimLost, NonRetryable, WaitTimeout
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.parking import Parking
@@ -28,6 +27,7 @@ from queuety_async.runtime.record import Record
 from queuety_async.runtime.spending import Spending
 from queuety_async.runtime.threads import from_any_thread
 from queuety_async.store.deciding import Command
+from queuety_async.values import decode, encode
 
 Deps = TypeVar("Deps", default=Any)
 

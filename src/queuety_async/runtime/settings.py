@@ -11,7 +11,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from queuety_async.definition.handlers import Handler
-from queuety_async.definition.values import Capacity
+from queuety_async.values import Capacity
 
 
 @dataclass(slots=True)

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from queuety_async.core import journal
 from queuety_async.core.tx import Slots, Tx
-from queuety_async.definition.values import Capacity
 from queuety_async.errors import StoreUnavailable
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, Spoiled, decide
 from queuety_async.store.interface import Conflict, Store
+from queuety_async.values import Capacity
 
 R = TypeVar("R")
 

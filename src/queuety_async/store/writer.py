@@ -18,11 +18,11 @@ from queuety_async.core import control, journal, salvage
 from queuety_async.core.journal import Changes
 from queuety_async.core.records import POLICY
 from queuety_async.core.tx import Tx
-from queuety_async.definition.values import storable
 from queuety_async.errors import NotRunning, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, Spoiled, decide
 from queuety_async.store.interface import PATIENCE, Conflict, Store
+from queuety_async.values import storable
 
 P = ParamSpec("P")
 R = TypeVar("R")

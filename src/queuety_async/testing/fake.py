@@ -13,8 +13,8 @@ from queuety_async.core.dispatch import Order, dispatch
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Tx
 from queuety_async.definition.enums import Priority
-from queuety_async.definition.values import decode_mapping, encode_mapping
 from queuety_async.testing.memory import MemoryQueuety
+from queuety_async.values import decode_mapping, encode_mapping
 
 
 @dataclass(frozen=True, slots=True)

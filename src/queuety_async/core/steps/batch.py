@@ -12,7 +12,7 @@ from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Tx
 from queuety_async.definition.steps import Batch
-from queuety_async.definition.values import Encoded, split
+from queuety_async.values import Encoded, split
 
 JOBS: Final = "jobs"
 """The name of the step, and of the started group that lists the jobs."""

@@ -15,8 +15,8 @@ from queuety_async.core.kinds import Kind, current
 from queuety_async.core.run import Role, Run, Task
 from queuety_async.core.tx import Failure, Tx, refusing
 from queuety_async.definition.steps import Call, MachineState
-from queuety_async.definition.values import Encoded, decode, public, split
 from queuety_async.errors import EventRejected
+from queuety_async.values import Encoded, decode, public, split
 
 EVENT: Final = "_event"
 VISIT: Final = SCRATCH + "machine"

@@ -9,7 +9,7 @@ from queuety_async.core.steps import wait_runs
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Nested
-from queuety_async.definition.values import public
+from queuety_async.values import public
 
 
 def _order(run: Run, step: Nested) -> dispatch.Order:

@@ -10,7 +10,7 @@ from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Tx
 from queuety_async.definition.steps import Call, Parallel
-from queuety_async.definition.values import Encoded, decode, join, split
+from queuety_async.values import Encoded, decode, join, split
 
 OUTPUTS: Final = SCRATCH + "outputs"
 DEFAULTS: Final = "_queuety_defaults"

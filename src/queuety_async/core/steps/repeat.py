@@ -10,7 +10,7 @@ from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Call, Repeat
-from queuety_async.definition.values import decode
+from queuety_async.values import decode
 
 LAPS: Final = "laps"
 """The jumps each repeat step has made since the run came into its loop."""

@@ -7,7 +7,7 @@ from queuety_async.core.kinds import Kind
 from queuety_async.core.run import Run, Task
 from queuety_async.core.tx import Tx
 from queuety_async.definition.steps import Call, Then
-from queuety_async.definition.values import Encoded
+from queuety_async.values import Encoded
 
 
 class ThenKind(Kind[Then], kind="then"):

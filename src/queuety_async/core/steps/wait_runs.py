@@ -10,7 +10,7 @@ from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.arguments import LARGEST
 from queuety_async.definition.models import Nested
 from queuety_async.definition.steps import WaitForRuns, Waiting
-from queuety_async.definition.values import Encoded, decode, join, public, too_deep
+from queuety_async.values import Encoded, decode, join, public, too_deep
 
 DEEPEST = 190
 """Results nest deeper with each run they pass through, and must stay readable."""

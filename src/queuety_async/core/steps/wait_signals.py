@@ -9,7 +9,7 @@ from queuety_async.core.kinds import Kind, current
 from queuety_async.core.run import Run, Wait
 from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.steps import WaitForSignals
-from queuety_async.definition.values import Encoded, decode, join, public, split
+from queuety_async.values import Encoded, decode, join, public, split
 
 Matched = dict[str, tuple[str, bytes]]
 """For each signal name, the key of the kept signal (empty for one that is just arriving) and its data."""
