@@ -12,7 +12,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, DEFAULT_ON, ParentBasedTraceIdRatio
 
 from contract.parts import HELD, count, echo, ended, fails, finish, flow, held, noop, reaches, run
 from queuety_async import Queuety, handler
@@ -20,9 +20,9 @@ from queuety_async.testing import MemoryQueuety
 
 
 class Recorder:
-    def __init__(self):
+    def __init__(self, sampler=DEFAULT_ON):
         self._exporter, self._reader = InMemorySpanExporter(), InMemoryMetricReader()
-        tracers = TracerProvider(shutdown_on_exit=False)
+        tracers = TracerProvider(sampler, shutdown_on_exit=False)
         tracers.add_span_processor(SimpleSpanProcessor(self._exporter))
         meters = MeterProvider([self._reader], shutdown_on_exit=False)
         self.tracer = tracers.get_tracer("application")
@@ -103,6 +103,25 @@ async def test_unsampled_request_makes_no_span(q, seen):
         await run(q, count)
     assert seen.spans() == []
     assert seen.total("queuety.runs") == 1
+
+
+@pytest.mark.parametrize("source", ["schedule", "dispatcher with no SDK"])
+async def test_sampler_keeps_or_drops_whole_traces_of_runs_that_came_with_none(database, source):
+    seen = Recorder(ParentBasedTraceIdRatio(0.5))
+    builder = flow("w").then(count, "a").run_workflow(flow("child").then(noop))
+    async with MemoryQueuety(database, **seen.options) as q:
+        if source == "schedule":
+            await q.schedules.add("often", builder, every=1)
+        else:
+            async with Queuety(database, worker=False) as client:
+                for _ in range(30):
+                    await client.dispatch(builder)
+        await q.advance(30)
+    assert seen.total("queuety.runs") == 60
+    traces = Counter(span.context.trace_id for span in seen.spans())
+    assert 0 < len(traces) < 30
+    assert len({*traces.values()}) == 1
+    assert len(seen.spans("workflow child")) == len(traces)
 
 
 async def test_step_spans_carry_totals_that_include_the_step(q, seen):

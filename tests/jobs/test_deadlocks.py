@@ -82,3 +82,48 @@ async def test_wait_goes_on_while_another_holder_is_working(q, door, results):
     assert "awaited" not in door.entered
     await door.open()
     await results(q, ids)
+
+
+@pytest.mark.parametrize("scope", ["queue", "group"])
+@pytest.mark.parametrize(("weights", "indirect"), [((5, 5), False), ((6, 2), False), ((7,), True)])
+async def test_parents_that_hold_the_budget_their_children_need_are_found(q, door, scope, weights, indirect):
+    place = {"queue": "llm"} if scope == "queue" else {"concurrency_group": "llm"}
+    await (q.queues.set_budget if scope == "queue" else q.queues.set_group_budget)("llm", 10)
+
+    @handler(cost_units=5, **place)
+    async def child():
+        pass
+
+    @handler
+    async def go_between():
+        await Queuety.result(await Queuety.dispatch(child))
+
+    @handler(**place)
+    async def parent(ctx):
+        await door(ctx.workflow_id)
+        await Queuety.result(await Queuety.dispatch(go_between if indirect else child))
+
+    ids = [await q.dispatch(Queuety.workflow("parent").then(parent, cost_units=weight)) for weight in weights]
+    await door.reached(len(ids))
+    await door.open()
+    errors = [info.error for each in ids if (info := await q.wait_for_status(each, timeout=15)).error]
+    assert errors
+    assert all(f"cost budget of {scope}:llm" in error.message for error in errors)
+    assert len(errors) == 1 or weights == (6, 2), "the other parent is served, if what came back is enough"
+
+
+@pytest.mark.parametrize("needs", ["declares", "reserves"])
+async def test_parent_whose_reservation_keeps_its_child_out_of_a_period_is_found(q, needs):
+    @handler(cost_units=5 if needs == "declares" else 1)
+    async def child(ctx):
+        async with ctx.reserve(5 if needs == "reserves" else 0):
+            pass
+
+    @handler
+    async def parent(ctx):
+        async with ctx.reserve(8):
+            await Queuety.result(await Queuety.dispatch(child))
+
+    await q.queues.set_budget("default", 10, per=3600)
+    with pytest.raises(WorkflowFailed, match="cost budget of queue:default"):
+        await q.result(await q.dispatch(parent), timeout=15)

@@ -1,8 +1,11 @@
 import asyncio
-from datetime import UTC, datetime, timedelta
+import uuid
+from datetime import UTC, datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
 import pytest
+import pytz
+from dateutil import tz
 
 from queuety_async import BudgetExceeded, Capacity, Queuety, handler
 from queuety_async.testing import MemoryQueuety
@@ -89,7 +92,8 @@ async def test_downtime_is_caught_up_as_each_schedule_asks(database, timing):
 
     await serve(0, 0)
     assert await serve(35, 6) == {"latest": [30, 40], "all": [10, 20, 30, 40], "none": [40]}
-    assert await serve(5, 10) == {"latest": [], "all": [], "none": []}, "the clock was set back"
+    assert await serve(5, 10) == {"latest": [10], "all": [], "none": [10]}, "the clock came back"
+    assert await serve(25, 20) == {"latest": [20], "all": [], "none": [30]}, "no tick fires twice"
     years = 10_000_000
     assert await serve(years + 5, 0) == {"latest": [years], "all": [*range(years - 990, years + 1, 10)], "none": []}
 
@@ -192,7 +196,15 @@ async def test_bad_schedule_is_refused_when_added(client, note):
         ({"cron": "* * * * *", "every": 5}, "either cron= or every="),
         ({"cron": "61 * * * *"}, "bad minute"),
         ({"cron": "61 * * * * *"}, "bad second"),
-        ({"cron": "@daily"}, "number of fields"),
+        ({"cron": "0 0 * *"}, "number of fields"),
+        ({"cron": "@reboot"}, "nicknames are"),
+        ({"cron": "0~30 * * * *"}, "random"),
+        ({"cron": "TZ=Asia/Tokyo @daily", "timezone": "UTC"}, "only one"),
+        ({"cron": "TZ=UTC+02:00 @daily"}, "east by some"),
+        ({"cron": "@daily", "timezone": "GMT+2"}, "east by some"),
+        ({"cron": "@daily", "timezone": "localtime"}, "one worker to the next"),
+        ({"cron": "@daily", "timezone": "IST"}, "Unknown timezone"),
+        ({"cron": "@daily", "timezone": 2}, "Invalid timezone"),
         ({"cron": "0 0 31 2 *"}, "bad day"),
         ({"cron": "0 0 */20 * 1#2"}, "no date matches"),
         ({"cron": 5}, "Invalid cron"),
@@ -211,3 +223,110 @@ async def test_bad_schedule_is_refused_when_added(client, note):
     with pytest.raises(ValueError, match="idempotency key"):
         await client.schedules.add("bad", flow.idempotency_key("once"), every=5)
     assert await client.schedules.list() == []
+
+
+async def test_each_usual_way_to_write_a_time_means_what_it_says(timed, note):
+    # It is midnight on Tuesday 1 January.
+    for cron, expected in {
+        "@hourly": "01-01 01:00",
+        "@daily": "01-02 00:00",
+        "@MIDNIGHT": "01-02 00:00",
+        "@weekly": "01-06 00:00",
+        "@monthly": "02-01 00:00",
+        "@annually": "01-01 00:00",
+        "0 9 * * 7": "01-06 09:00",
+        "0 9 * * sat-sun": "01-05 09:00",
+        "0 9 * * Friday-Monday": "01-04 09:00",
+        "0 9 ? march thurs": "03-07 09:00",
+        "30 22-2/2 * nov-feb *": "01-01 00:30",
+        "0 9 last * *": "01-31 09:00",
+        "0 9 * * FRIL": "01-25 09:00",
+        "0 9 * * mon#2  # the second Monday": "01-14 09:00",
+        "CRON_TZ=Asia/Tokyo 0 10 * * *": "01-01 01:00",
+        'TZ="europe/oslo"\n@daily': "01-01 23:00",
+    }.items():
+        await timed.schedules.add("one", note, cron=cron)
+        assert f"{(await timed.schedules.list())[0].next_at:%m-%d %H:%M}" == expected, cron
+
+
+async def test_each_usual_way_to_give_a_zone_means_what_it_says(timed, note):
+    oslo, east = ("Europe/Oslo", 10), ("+03:00", 9)
+    for zone, expected in [
+        ("europe/oslo", oslo),
+        (pytz.timezone("Europe/Oslo"), oslo),
+        (pytz.timezone("Europe/Oslo").localize(datetime(2030, 1, 1)).tzinfo, oslo),
+        (tz.gettz("Europe/Oslo"), oslo),
+        *[(zone, ("UTC", 12)) for zone in ("utc", "Z", UTC, pytz.utc, tz.UTC)],
+        *[(zone, east) for zone in ("+0300", "UTC+03:00", pytz.FixedOffset(180), tz.tzoffset(None, 10800))],
+        (timezone(timedelta(hours=-5)), ("-05:00", 17)),
+    ]:
+        await timed.schedules.add("one", note, cron="0 12 1 7 *", timezone=zone)
+        (info,) = await timed.schedules.list()
+        assert (info.timezone, info.next_at.hour) == expected, zone
+
+
+async def test_schedule_fires_on_a_machine_with_no_time_zones(spawn, monkeypatch):
+    monkeypatch.setenv("PYTHONTZPATH", "")
+    child = await spawn("""
+import asyncio, zoneinfo
+from datetime import UTC, datetime
+from queuety_async import handler
+from queuety_async.testing import MemoryQueuety
+
+@handler
+async def note(ctx):
+    print(zoneinfo.TZPATH, ctx.scheduled_at.hour, flush=True)
+
+async def main():
+    async with MemoryQueuety(now=datetime(2030, 1, 1, tzinfo=UTC)) as q:
+        await q.schedules.add("am", note, cron="0 9 * * *", timezone="Europe/Oslo")
+        await q.advance(days=1)
+
+asyncio.run(main())
+""")
+    await child.expect("() 8")
+
+
+@pytest.mark.parametrize("overlap", ["allow", "skip", "buffer"])
+async def test_schedule_without_its_handler_stalls_one_run_says_why_and_recovers(timed, overlap):
+    name, ticks = f"schedules.gone.{uuid.uuid4().hex}", []
+    await timed.schedules.add("hourly", name, cron="@hourly", overlap=overlap)
+    await timed.advance(hours=6)
+    assert len(await timed.list_workflows()) == 1
+    assert name in (await timed.schedules.list())[0].error
+
+    @handler(name=name)
+    async def back(ctx):
+        ticks.append(ctx.scheduled_at.hour)
+
+    await timed.advance(hours=2)
+    assert ticks == [1, 7, 8]
+    assert (await timed.schedules.list())[0].error is None
+
+
+async def test_ticks_are_held_only_while_no_worker_serves_the_queue(database, note, ticks):
+    async with MemoryQueuety(database, now=START, queues=["other"]) as q:
+        await q.schedules.add("mail", note, every=600, queue="mail", catch_up="all")
+        await q.advance(minutes=30)
+        assert "queue 'mail'" in (await q.schedules.list())[0].error
+        assert len(await q.list_workflows()) == 1
+        # Its clock stands still, so the first runtime goes on firing the ticks.
+        async with MemoryQueuety(database, now=q.now, queues=["mail"]) as mailer:
+            await mailer.queues.pause("mail")
+            await q.advance(minutes=10)
+            assert (await q.schedules.list())[0].error is None
+            await mailer.queues.resume("mail")
+            for run in await q.list_workflows():
+                await mailer.result(run.workflow_id)
+    assert minutes(ticks) == [10, 20, 30, 40]
+
+
+async def test_skip_sees_an_older_run_that_is_retried(timed, note, ticks):
+    flow = Queuety.workflow("slow").then(note).wait_for_signal("go", timeout=300)
+    await timed.schedules.add("slow", flow, every=600, overlap="skip")
+    await timed.advance(minutes=11)
+    first = (await timed.schedules.list())[0].last_workflow_id
+    await timed.advance(minutes=27)
+    await timed.retry_workflow(first)
+    await timed.advance(minutes=13)
+    assert minutes(ticks) == [10, 20, 30, 50]

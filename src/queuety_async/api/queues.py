@@ -44,7 +44,7 @@ _CLAIMED = f"SELECT DISTINCT run FROM queuety_lanes WHERE {_under(lanes.WORKER)}
 
 
 class CostBudget(Reading):
-    """At most `cost_units` running at once, or with `per`, started in any `per` seconds."""
+    """At most `cost_units` running at once, or with `per`, declared and charged in any `per` seconds."""
 
     cost_units: int
     per: float | None
@@ -83,10 +83,10 @@ class Queues:
         await self._runtime._engine.writer.call(None, queues.set_paused, check(NAME, name, "queue"), False)
 
     async def set_budget(self, name: str, cost_units: int | None, per: Duration | None = None) -> None:
-        """Bound the declared cost that runs at once from a queue, or with `per`, that starts in any such period.
+        """Bound the declared cost that runs at once from a queue, or with `per`, all cost in any such period.
 
-        `None` lifts the budget. A call that alone costs more than the budget fails its run. Calls that were
-        already running when a budget was first set do not count against it.
+        With `per`, charges count too, and a reservation waits until it fits. `None` lifts the budget. A call
+        that alone costs more than the budget fails its run. What was spent before the budget was set does not count.
         """
         await self._set_budget("queue:" + check(NAME, name, "queue"), cost_units, per)
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from typing import get_args
-from zoneinfo import ZoneInfo
 
 from queuety_async.api.base import Api, Reading
 from queuety_async.api.info import moment
 from queuety_async.api.orders import Target, make_order
-from queuety_async.core import schedules
+from queuety_async.core import crontab, schedules, zones
 from queuety_async.core.records import Record
 from queuety_async.core.schedules import CatchUp, Overlap
 from queuety_async.core.ticks import Cron
@@ -37,7 +36,7 @@ class ScheduleInfo(Reading):
     """The latest tick that started a run."""
     last_workflow_id: int | None
     error: str | None
-    """Why the worker that last tried could not start the tick that is due."""
+    """Why the latest tick could not start, or why its run may stall."""
 
 
 def _describe(record: Record) -> ScheduleInfo:
@@ -57,24 +56,25 @@ def _describe(record: Record) -> ScheduleInfo:
     )
 
 
-def _checked_zone(timezone: str | ZoneInfo) -> ZoneInfo:
-    key = check(NAME, timezone.key if isinstance(timezone, ZoneInfo) else timezone, "timezone")
+def _checked_timing(cron: str | None, timezone: str | tzinfo | None, now: float) -> tuple[str | None, str]:
+    """The expression and the name of the zone."""
+    prefix, expression = crontab.split_zone(cron) if isinstance(cron, str) else (None, cron)
+    zone = "UTC" if timezone is None else zones.name_of(timezone)
+    if prefix is not None:
+        given, zone = zone, zones.name_of(prefix, posix=True)
+        if timezone is not None and given != zone:
+            raise ValueError(f"cron names the zone {zone!r} and timezone names {given!r}. Give only one.")
+    if expression is None:
+        return None, zone
+    expression = check(NAME, expression, "cron")
     try:
-        return ZoneInfo(key)
-    except (KeyError, OSError, ValueError):
-        raise ValueError(f"Unknown timezone {key!r}. Give an IANA name such as 'Europe/Berlin'.") from None
-
-
-def _checked_cron(cron: str, zone: ZoneInfo, now: float) -> str:
-    expression = check(NAME, " ".join(cron.split()) if isinstance(cron, str) else cron, "cron")
-    try:
-        Cron(expression, zone).after(now)
+        Cron(expression, zones.load(zone)).after(now)
     except ValueError as error:
         raise ValueError(
             f"Invalid cron {expression!r}: {error}. The fields are minute, hour, day, month and weekday, "
             "as in '30 6 * * MON-FRI'."
         ) from None
-    return expression
+    return expression, zone
 
 
 class Schedules:
@@ -91,7 +91,7 @@ class Schedules:
         *,
         cron: str | None = None,
         every: Duration | None = None,
-        timezone: str | ZoneInfo = "UTC",
+        timezone: str | tzinfo | None = None,
         overlap: Overlap = "allow",
         catch_up: CatchUp = "latest",
         queue: str | None = None,
@@ -101,6 +101,7 @@ class Schedules:
     ) -> None:
         """Create or replace a schedule. It keeps its next tick unless `cron`, `every` or `timezone` changes.
 
+        `timezone` is a name, an offset or a tzinfo. The default is the expression's `CRON_TZ=`, or else UTC.
         `overlap` is what a tick does while an earlier run is unfinished: start anyway, be dropped, or wait for
         it. `catch_up` is which ticks fire after downtime: the latest, all (the last 100), or none.
         """
@@ -114,7 +115,7 @@ class Schedules:
         seconds = None if every is None else check(PERIOD, every, "every")
         if seconds and seconds < _SHORTEST_INTERVAL:
             raise ValueError(f"Invalid every {every!r}: the shortest interval is {_SHORTEST_INTERVAL} seconds.")
-        zone = _checked_zone(timezone)
+        cron, zone = _checked_timing(cron, timezone, engine.settings.clock())
         options = DispatchOptions(queue=queue, priority=priority, max_attempts=max_attempts, limits=limits)
         order = make_order(engine.settings, target, payload, options)
         if order.origin.key is not None:
@@ -127,9 +128,9 @@ class Schedules:
             priority=order.origin.priority,
             max_attempts=order.origin.max_attempts,
             limits=order.limits,
-            cron=None if cron is None else _checked_cron(cron, zone, engine.settings.clock()),
+            cron=cron,
             every=seconds,
-            timezone=zone.key,
+            timezone=zone,
             overlap=overlap,
             catch_up=catch_up,
         )

@@ -122,8 +122,12 @@ def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool |
     for ancestor, holder in _holders_above(tx, run):
         _pin(tx, ancestor, holder, holder.held + holder.reserved)
         task.pinning = True
-    _pin(tx, run, task, max(task.pinned, task.held + min(enclosing, task.reserved)))
+    pin_enclosing(tx, run, task, enclosing)
     return _shortfall(tx, run, units, counting="pinned") or False
+
+
+def pin_enclosing(tx: Tx, run: Run, task: Task, enclosing: int) -> None:
+    _pin(tx, run, task, max(task.pinned, task.held + min(enclosing, task.reserved)))
 
 
 def _holders_above(tx: Tx, run: Run) -> list[tuple[Run, Task]]:

@@ -1,14 +1,14 @@
-"""Finding a handler that waits for a run which needs what it holds: a place in a concurrency limit, or funds."""
+"""Finding a handler that waits for a run which needs what it holds: part of a shared limit, or funds."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Literal
+from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from queuety_async.core import attempts, budgets, cycles, dependencies, lanes, limits
+from queuety_async.core import allowances, attempts, budgets, cycles, dependencies, lanes, limits
 from queuety_async.core.attempts import Claim
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.run import Run, Task
@@ -18,15 +18,21 @@ _SEARCHED = 1000
 """Past this many runs, the search for a competitor gives up and assumes one."""
 
 
+class Answer(NamedTuple):
+    stuck_at: str | None = None
+    """The limit that keeps the wait from ever ending."""
+    ask_again: bool = False
+
+
 def _space(task: Task) -> str:
     return f"{SCRATCH}awaited:{task.id}:{task.starts}"
 
 
-def note_awaited(tx: Tx, claim: Claim, awaited: Sequence[int]) -> Literal["stuck", "ask again", "noted"]:
-    """Command: the handler now waits for these runs. It is `stuck` if a limit keeps that from ever ending."""
+def note_awaited(tx: Tx, claim: Claim, awaited: Sequence[int]) -> Answer:
+    """Command: the handler now waits for these runs."""
     found = attempts.find(tx, claim)
     if not found:
-        return "noted"
+        return Answer()
     run, task = found
     reserving = bool(task.reserved and (run.tree or run.origin.caps))
     if awaited:
@@ -42,7 +48,7 @@ def note_awaited(tx: Tx, claim: Claim, awaited: Sequence[int]) -> Literal["stuck
             stuck_at = next((name for name, _ in task.limits if name in full), None)
     if stuck_at or not awaited:
         run.data.drop(_space(task))  # In this commit, so that the other holders go on waiting.
-    return "stuck" if stuck_at else "ask again" if task.limits or reserving else "noted"
+    return Answer(stuck_at, bool(task.limits or reserving))
 
 
 def _reaches_competitor(tx: Tx, run: Run, task: Task, awaited: Sequence[int]) -> bool:
@@ -93,12 +99,18 @@ def _blockers(tx: Tx, run: Run, full: set[str]) -> set[int] | None:
             return None
         blockers.update(dependencies.open_targets(run))
     for task in run.claimed.values():
-        if not (awaited := run.data.get(_space(task), "")):
+        if awaited := run.data.get(_space(task), ""):
+            blockers.update(from_json(awaited))
+        elif (budget := allowances.held_against(tx, run, task)) and (holders := limits.waiting_holders(budget)):
+            full.add(budget.name)
+            blockers.update(holders)
+        else:
             return None
-        blockers.update(from_json(awaited))
     for task in () if 0 < run.width <= len(run.claimed) else run.ready:
         name = task.lane and lanes.route(task.lane).limit
-        if not name or not (holders := limits.waiting_holders(tx.record(name))):
+        if not name or tx.record(name).closed_until != limits.NEVER:
+            return None
+        if not (holders := limits.waiting_holders(tx.record(name))):
             return None
         full.add(name)
         blockers.update(holders)

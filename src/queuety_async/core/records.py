@@ -16,6 +16,11 @@ POLICY: Final = "policy"
 """
 WORKER: Final = "worker:"
 """Prefix of the records that say what each live worker can run."""
+ROSTER: Final = "roster"
+"""The names of those records, so that a command can find them. Some may have gone."""
+
+CLOCK_SLACK: Final = 5.0
+"""A record dated more than this many seconds ahead was written by a clock that ran fast."""
 
 
 @dataclass(slots=True, eq=False)
@@ -30,7 +35,10 @@ class Record:
     due: float | None = None
     """When `timers.tick_record` should look at it."""
     closed_until: float | None = None
-    """For a shared limit, the time before which nothing queued at it can start."""
+    """For a shared limit, the time before which nothing queued at it can start. For a schedule, when it was written.
+
+    Every survey finds the records for which this lies ahead, and so those that a fast clock left behind.
+    """
 
     def restore(self) -> None:
         text, self.due, self.closed_until = self.stored

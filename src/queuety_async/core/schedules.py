@@ -5,13 +5,13 @@ A tick's run and the record's next due time commit together, so each tick fires 
 
 from __future__ import annotations
 
+import bisect
 import functools
 from dataclasses import asdict, dataclass, field
 from typing import Final, Literal, TypeAlias
-from zoneinfo import ZoneInfo
 
-from queuety_async.core import dispatch, traces
-from queuety_async.core.records import Record
+from queuety_async.core import dispatch, staffing, traces, zones
+from queuety_async.core.records import CLOCK_SLACK, Record
 from queuety_async.core.run import Origin
 from queuety_async.core.ticks import Cron, Interval
 from queuety_async.core.tx import Failure, Missing, Tx, refusing
@@ -27,6 +27,8 @@ MISSED_AFTER: Final = 60.0
 """With `catch_up="none"`, a tick that is more than this many seconds late is dropped."""
 
 _UNREADABLE_RETRY = 60.0
+_FAILED_WATCHED = 100
+_SPANS_KEPT = 8
 
 _definition = functools.lru_cache(maxsize=256)(Definition.model_validate_json)
 
@@ -50,7 +52,7 @@ class Plan:
     catch_up: CatchUp
 
     def ticks(self, start: float) -> Cron | Interval:
-        return Interval(self.every, start) if self.every else Cron(self.cron or "", ZoneInfo(self.timezone))
+        return Interval(self.every, start) if self.every else Cron(self.cron or "", zones.load(self.timezone))
 
     def order(self, tick: float) -> dispatch.Order:
         origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts, scheduled_at=tick)
@@ -67,17 +69,54 @@ class Place:
     last_at: float | None = None
     last_run: int | None = None
     unfinished: list[int] = field(default_factory=list)
-    """The runs that a new tick could overlap, as of the last tick."""
+    """The runs that a new tick could overlap, as of the last tick. Failed ones stay, since they may be retried."""
     error: str | None = None
+    fired: list[list[float]] = field(default_factory=list)
+    """The first and last of each stretch of ticks that have had their turn, which none gets twice."""
+
+    def has_fired(self, tick: float) -> bool:
+        return any(first <= tick <= last for first, last in self.fired)
+
+    def next_unfired(self, ticks: Cron | Interval, time: float) -> float:
+        tick = ticks.after(time)
+        for first, last in self.fired:
+            if first <= tick <= last:
+                tick = ticks.after(last)
+        return tick
+
+    def note_fired(self, ticks: Cron | Interval, tick: float) -> None:
+        index = bisect.bisect(self.fired, [tick, tick])
+        before = self.fired[index - 1] if index else None
+        if before and (tick <= before[1] + CLOCK_SLACK or tick <= ticks.after(before[1])):
+            before[1] = max(before[1], tick)
+        else:
+            self.fired.insert(index, [tick, tick])
+        if len(self.fired) > _SPANS_KEPT and self.fired[1][1] < tick:
+            self.fired[:2] = [[self.fired[0][0], max(self.fired[0][1], self.fired[1][1])]]
 
 
 def read(record: Record) -> tuple[Plan, Place]:
-    return Plan(**record.value["plan"]), Place(**record.value["place"])
+    place = Place(**record.value["place"])
+    if place.last_at and not place.fired:  # Stored in format 1.
+        place.fired = [[min(place.start, place.last_at), place.last_at]]
+    return Plan(**record.value["plan"]), place
 
 
-def _write(record: Record, plan: Plan, place: Place) -> None:
+def _write(tx: Tx, record: Record, plan: Plan, place: Place) -> None:
     record.value = {"plan": asdict(plan), "place": asdict(place)}
-    record.due = place.next_at
+    record.due, record.closed_until = place.next_at, tx.now
+
+
+def _is_ahead(tx: Tx, record: Record) -> bool:
+    return (record.closed_until or 0) > tx.now + CLOCK_SLACK
+
+
+def follow_clock(tx: Tx, record: Record) -> None:
+    """If a clock that ran fast moved the schedule, go back for the ticks that it jumped over."""
+    if _is_ahead(tx, record):
+        plan, place = read(record)
+        place.next_at = min(place.next_at, place.next_unfired(plan.ticks(place.start), tx.now))
+        _write(tx, record, plan, place)
 
 
 def add(tx: Tx, name: str, plan: Plan) -> None:
@@ -87,9 +126,14 @@ def add(tx: Tx, name: str, plan: Plan) -> None:
         dispatch.prepare(tx, plan.order(tx.now))
     old, place = read(record) if record.value else (None, Place(0, 0))
     if old is None or (old.cron, old.every, old.timezone) != (plan.cron, plan.every, plan.timezone):
-        place.start = max(tx.now, place.last_at or 0)
-        place.next_at = plan.ticks(place.start).after(place.start)
-    _write(record, plan, place)
+        place.start = tx.now
+        place.next_at = place.next_unfired(plan.ticks(place.start), tx.now)
+    elif _is_ahead(tx, record):
+        follow_clock(tx, record)
+        _, place = read(record)
+    if old and old.definition != plan.definition:
+        place.error = None
+    _write(tx, record, plan, place)
 
 
 def remove(tx: Tx, name: str) -> bool:
@@ -110,27 +154,37 @@ def fire(tx: Tx, record: Record) -> None:
     try:
         ticks = plan.ticks(place.start)
         due = ticks.latest(place.next_at, tx.now, MOST_CAUGHT_UP if plan.catch_up == "all" else 1)
-        orders = [plan.order(tick) for tick in due if plan.catch_up != "none" or tx.now - tick <= MISSED_AFTER]
-        following = ticks.after(tx.now)
-        for order in orders[:1]:
-            dispatch.prepare(tx, order)
+        due = [tick for tick in due if plan.catch_up != "none" or tx.now - tick <= MISSED_AFTER]
+        orders = {tick: plan.order(tick) for tick in due if not place.has_fired(tick)}
+        following = place.next_unfired(ticks, tx.now)
+        sample = dispatch.prepare(tx, plan.order(tx.now))
     except (Failure, KeyError, ValueError) as error:
         # This worker lacks the time zone, is older than the definition, or has a smaller capacity. The tick is
         # kept for one that can take it.
         place.error = storable(error.message if isinstance(error, Failure) else str(error))
-        _write(record, plan, place)
+        _write(tx, record, plan, place)
         record.due = tx.now + _UNREADABLE_RETRY
         return
-    watched = [] if plan.overlap == "allow" else place.unfinished
+    place.error = staffing.lack(tx, sample)
+    watched = place.unfinished if plan.overlap != "allow" or place.error else []
     tx.need(watched)
     if len(tx.ids) < len(orders):
         raise Missing(ids=len(orders))
-    unfinished = [run_id for run_id in watched if (run := tx.find(run_id)) and not run.finished]
-    for order in orders:
+    runs = [*filter(None, map(tx.find, watched))]
+    unfinished = [run.id for run in runs if not run.finished]
+    failed = [run.id for run in runs if run.finished and run.outcome == "failed" and not run.compensated]
+    place.next_at = following
+    for tick, order in orders.items():
+        if place.error and unfinished:
+            # One stalled run shows the fault. For the other ticks this is downtime, which `catch_up` rules on.
+            place.next_at = tick
+            break
+        place.note_fired(ticks, tick)
         if len(unfinished) < _most_unfinished(plan):
             order.origin.trace = traces.fresh(tx.random)
             order.after = [*unfinished] if plan.overlap == "buffer" else ()
-            place.last_at, (place.last_run,) = order.origin.scheduled_at, dispatch.dispatch(tx, [order])
+            place.last_at, (place.last_run,) = tick, dispatch.dispatch(tx, [order])
             unfinished.append(place.last_run)
-    place.next_at, place.unfinished, place.error = following, unfinished, None
-    _write(record, plan, place)
+    place.unfinished = sorted([*failed[-_FAILED_WATCHED:], *unfinished])
+    _write(tx, record, plan, place)
+    record.due = following

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
+
+from queuety_async.core import crontab
 
 
 def _match_after(expression: str, zone: tzinfo, time: float) -> float:
@@ -23,13 +24,13 @@ def _match_after(expression: str, zone: tzinfo, time: float) -> float:
 
 class Cron(NamedTuple):
     expression: str
-    zone: ZoneInfo
+    zone: tzinfo
 
     def after(self, time: float) -> float:
         """The first tick later than `time`."""
-        fields = self.expression.split()
+        fields = crontab.fields(self.expression)
         if len(fields) != 6:
-            return _match_after(self.expression, self.zone, time)
+            return _match_after(" ".join(fields), self.zone, time)
         # cronsim allows for clock changes only without a seconds field, so the minute is found on its own.
         minute = time - 60
         while True:

@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection
 
-from queuety_async.core.deadlocks import note_awaited
+from queuety_async.core.deadlocks import Answer, note_awaited
+from queuety_async.core.limits import record_name
 from queuety_async.errors import NonRetryable, QueuetyError
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.engine import Engine
@@ -22,6 +23,7 @@ class Waits:
         self._open: dict[asyncio.Timeout, Collection[int]] = {}
         self._noted: list[int] = []
         self._teller: asyncio.Task[None] | None = None
+        self.stuck_at = ""
 
     def add(self, scope: asyncio.Timeout, run_ids: Collection[int]) -> None:
         self._open[scope] = run_ids
@@ -44,20 +46,31 @@ class Waits:
     def _awaited(self) -> list[int]:
         return sorted({run_id for run_ids in self._open.values() for run_id in run_ids})
 
-    def _note(self, awaited: list[int]) -> asyncio.Future[str]:
+    def _note(self, awaited: list[int]) -> asyncio.Future[Answer]:
         self._noted, claim = awaited, self._attempt.claim
         return self._attempt.engine.writer.insist(claim.run, note_awaited, claim, awaited)
 
     async def _tell(self) -> None:
         """Only a handler that holds a place or a reservation keeps asking. The others just say what they wait for."""
-        attempt, pause, answer = self._attempt, _FIRST_PAUSE, "ask again"
+        attempt, pause, answer = self._attempt, _FIRST_PAUSE, Answer(ask_again=True)
         with contextlib.suppress(QueuetyError):  # The runtime has stopped, which ends the waits too.
-            while not attempt.report and (answer != "noted" or self._awaited() != self._noted):
+            while not attempt.report and (answer.ask_again or self._awaited() != self._noted):
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
-                if (answer := await self._note(self._awaited())) == "stuck":
+                answer = await self._note(self._awaited())
+                if answer.stuck_at:
+                    self.stuck_at = answer.stuck_at
                     while self._open:
                         self._open.popitem()[0].reschedule(0)
+
+
+def _describe(attempt: Attempt, name: str) -> tuple[str, str]:
+    """The limit, and a way round it."""
+    call, budget = attempt.call, record_name("budget", "")
+    if name.startswith(budget):
+        return f"cost budget of {name.removeprefix(budget)}", "raise the budget"
+    limit = f"group {call.concurrency_group!r}" if call.concurrency_group else f"limit of {call.handler!r}"
+    return f"concurrency {limit}", "use separate groups"
 
 
 @contextlib.asynccontextmanager
@@ -79,10 +92,9 @@ async def unless_stuck(engine: Engine, run_ids: Collection[int]) -> AsyncIterato
     except TimeoutError:
         if not scope.expired():
             raise
-        call = attempt.call
-        limit = f"group {call.concurrency_group!r}" if call.concurrency_group else f"limit of {call.handler!r}"
+        limit, remedy = _describe(attempt, waits.stuck_at)
         raise NonRetryable(
             f"Workflow {min(run_ids)} can never finish while this handler waits for it: it needs a place in the "
-            f"concurrency {limit}, and every place is held by a handler that is waiting. Wait with a "
-            "wait_for_workflow step or dispatch(after=...), which hold no place, or use separate groups."
+            f"{limit}, and every place is held by a handler that is waiting. Wait with a "
+            f"wait_for_workflow step or dispatch(after=...), which hold no place, or {remedy}."
         ) from None

@@ -11,8 +11,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from queuety_async.core import control, lanes
-from queuety_async.core.records import WORKER
+from queuety_async.core import clocks, control, lanes, staffing
+from queuety_async.core.limits import NEVER
+from queuety_async.core.records import CLOCK_SLACK, WORKER
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.errors import StoreUnavailable
 from queuety_async.store import queries
@@ -39,6 +40,8 @@ class Lookout:
         self._started_at = time.time()
         self._workers: set[str] = set()
         self._unseen_news = True
+        self._reach: dict[str, float] = {}
+        """For each record that is dated ahead, how far ahead it may rightly be."""
 
     def hint(self) -> None:
         self._hinted.set()
@@ -85,9 +88,24 @@ class Lookout:
         self._workers |= {row[0].removeprefix(WORKER) for row in records if row[0].startswith(WORKER)}
         self._workers.discard(engine.worker)
         engine.scheduler.surveyed(heads, records, engine.settings.clock())
+        self._check_dates(records)
         if self._announced and not any(row[0] == WORKER + engine.worker for row in records):
             self._announced = -1  # Others took this worker for dead.
         return len(heads) + len(records)
+
+    def _check_dates(self, records: Sequence[Row]) -> None:
+        """Have the writer look at the records that a fast clock, in any process, may have dated."""
+        horizon = self._engine.settings.clock() + CLOCK_SLACK
+        ahead = {name: until - horizon for name, _, until, _ in records if until and horizon < until < NEVER}
+        self._reach = {name: self._reach.get(name, 0) for name in ahead}
+        for name, seconds in ahead.items():
+            if seconds > self._reach[name]:
+                self._reach[name] = NEVER  # Until the answer is in.
+                self._engine.writer.submit(Command(clocks.follow, (name,), on_done=self._note_reach, record=name))
+
+    def _note_reach(self, command: Command) -> None:
+        if command.error is None:
+            self._reach[command.args[0]] = command.result
 
     async def _check_runs(self) -> int:
         """Have the writer refresh the runs that handlers or waiters here care about and that have moved."""
@@ -125,4 +143,4 @@ class Lookout:
     def announce(self) -> None:
         """Say what this worker can run, which lets a status tell why a run is stalled."""
         self._announced = len(REGISTRY)
-        self._engine.writer.submit(Command(control.put_record, (WORKER + self._engine.worker, self.details())))
+        self._engine.writer.submit(Command(staffing.announce, (WORKER + self._engine.worker, self.details())))

@@ -23,6 +23,7 @@ from queuety_async.store.queries import Loader
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _RECOUNT = 15.0
+_RULINGS_KEPT = 4096
 _WAITING = (
     "SELECT count(*) FROM queuety_runs "
     "WHERE status IN ('waiting_for_signal', 'waiting_for_workflows', 'waiting_for_timer')"
@@ -41,7 +42,7 @@ def _stored(span: trace.Span) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parent(stored: str | None) -> context.Context:
+def _extracted(stored: str | None) -> context.Context:
     traceparent, _, tracestate = (stored or "").partition(" ")
     return _PROPAGATOR.extract({"traceparent": traceparent, "tracestate": tracestate}, context.Context())
 
@@ -56,6 +57,11 @@ def _attributes(run: Run) -> dict[str, Any]:
     }
 
 
+def _dispatch_span(definition: Definition) -> tuple[str, dict[str, str]]:
+    attributes = {"queuety.workflow.name": definition.name, "queuety.workflow.definition_hash": definition.hash}
+    return f"dispatch {definition.name}", attributes
+
+
 def _mark_failed(span: trace.Span, kind: str) -> None:
     span.set_attribute("error.type", kind)
     span.set_status(trace.StatusCode.ERROR)
@@ -65,6 +71,7 @@ class Telemetry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._random = Random()
+        self._rulings: dict[str, str] = {}
         self._tracer = trace.get_tracer("queuety_async", tracer_provider=settings.tracer_provider)
         meter = metrics.get_meter("queuety_async", meter_provider=settings.meter_provider)
         self._runs = meter.create_counter("queuety.runs", "{run}", "Runs that ended, by status.")
@@ -110,13 +117,8 @@ class Telemetry:
     @contextlib.contextmanager
     def dispatching(self, definition: Definition) -> Iterator[tuple[str, trace.Span]]:
         """Yields the trace context to store with the run, and the dispatch span."""
-        attributes = {
-            "queuety.workflow.name": definition.name,
-            "queuety.workflow.definition_hash": definition.hash,
-        }
-        span = self._tracer.start_span(
-            f"dispatch {definition.name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
-        )
+        name, attributes = _dispatch_span(definition)
+        span = self._tracer.start_span(name, kind=trace.SpanKind.PRODUCER, attributes=attributes)
         self.enabled = self.enabled or span.is_recording()
         # Without an SDK here, a worker that has one still needs one trace for the whole run.
         stored = _stored(span) if span.get_span_context().is_valid else traces.fresh(self._random)
@@ -127,6 +129,25 @@ class Telemetry:
             raise
         finally:
             span.end()
+
+    def _parent(self, run: Run) -> context.Context:
+        stored = run.origin.trace
+        if stored and traces.is_fresh(stored):
+            stored = self._rulings.get(stored) or self._sample(stored, run.definition)
+        return _extracted(stored)
+
+    def _sample(self, stored: str, definition: Definition) -> str:
+        """Ask the sampler what it would have said of the dispatch. One that goes by the id says so in every process."""
+        sampler = getattr(self._settings.tracer_provider or trace.get_tracer_provider(), "sampler", None)
+        if sampler is None:
+            return stored
+        trace_id = trace.get_current_span(_extracted(stored)).get_span_context().trace_id
+        name, attributes = _dispatch_span(definition)
+        result = sampler.should_sample(context.Context(), trace_id, name, trace.SpanKind.PRODUCER, attributes)
+        if len(self._rulings) >= _RULINGS_KEPT:
+            del self._rulings[next(iter(self._rulings))]
+        self._rulings[stored] = stored if result.decision.is_sampled() else stored.removesuffix("01") + "00"
+        return self._rulings[stored]
 
     def attempt_started(self, attempt: Attempt, now: float) -> Callable[[], None]:
         """Make the attempt's span current. Returns what to call when the handler has ended."""
@@ -140,7 +161,7 @@ class Telemetry:
         }
         if task.role == "branch":
             attributes["queuety.step.branch"] = task.index
-        parent = _parent(run.origin.trace)
+        parent = self._parent(run)
         attempt.span = self._tracer.start_span(
             f"step {attempt.step_name}", parent, attributes=attributes, start_time=_nanoseconds(now)
         )
@@ -199,9 +220,7 @@ class Telemetry:
         self, run: Run, name: str, start: float, end: float, details: dict[str, Any], error: str | None = None
     ) -> None:
         attributes = _attributes(run) | details
-        span = self._tracer.start_span(
-            name, _parent(run.origin.trace), attributes=attributes, start_time=_nanoseconds(start)
-        )
+        span = self._tracer.start_span(name, self._parent(run), attributes=attributes, start_time=_nanoseconds(start))
         if error:
             _mark_failed(span, error)
         span.end(_nanoseconds(end))
