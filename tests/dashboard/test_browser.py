@@ -53,6 +53,7 @@ async def test_live_updates_keep_typing_and_focus_and_never_swap_a_gate(q, page)
     await last.get_by_role("textbox").fill("Too long")
     await last.get_by_role("button", name="Reject").click()
     assert (await q.result(third))["decision"] == {"outcome": "rejected", "data": "Too long"}
+    await page.get_by_role("button", name="Show updates").click()
     await expect(last).to_have_count(0)
 
 

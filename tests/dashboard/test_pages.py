@@ -153,7 +153,7 @@ async def test_queues_workers_and_schedules_are_shown_and_a_queue_can_be_paused(
     await web.post("/queues/actions/pause?name=a/b")
     run_id = await q.dispatch(work, queue="a/b")
     assert "a/b Paused 1 0 0 0" in await read(web, "/queues")
-    await web.post(html.unescape(re.search(r'method="post" action="(.*?)"', (await web.get("/queues")).text)[1]))
+    await web.post(html.unescape(re.search(r'action="([^"]*)"><button>', (await web.get("/queues")).text)[1]))
     assert await q.result(run_id) == {"worked": True}
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -14,6 +17,8 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from queuety_async import Queuety
 from queuety_async.dashboard import rendering
 from queuety_async.definition.models import Limits
+
+Action = Callable[[Queuety, Request, dict[str, str], str | None], Awaitable[str]]
 
 _LARGEST_FORM = 2**20
 _NUMBERS = TypeAdapter(dict[str, int])
@@ -51,22 +56,31 @@ def _limits(form: dict[str, str]) -> dict[str, int]:
     return {name: number for name, number in Limits.model_validate(form, strict=False) if name in form}
 
 
-def _done(request: Request, path: str) -> Response:
-    address = rendering.link(request, path)
+async def submit(action: Action, q: Queuety, request: Request) -> Response:
+    """Carry out a form once, however often it arrives, and lead to the page that shows the result."""
+    form, key = await _form(request), None
+    if ticket := form.pop("ticket", None):
+        # With what was sent, because a form that was edited and sent again is a new choice.
+        sent = (ticket, request.url.path, request.url.query, sorted(form.items()))
+        key = f"dashboard:{hashlib.sha256(repr(sent).encode()).hexdigest()[:32]}"
+    act = partial(action, q, request, form, key)
+    address = rendering.link(request, await (request.app.state.submissions.once(key, act) if key else act()))
     return PlainTextResponse(address) if rendering.wants_text(request) else RedirectResponse(address, 303)
 
 
-async def on_run(q: Queuety, request: Request) -> Response:
-    run_id, form = request.path_params["id"], await _form(request)
+async def on_run(q: Queuety, request: Request, form: dict[str, str], key: str | None) -> str:
+    run_id = request.path_params["id"]
     answers = {"approve": q.approve_workflow, "reject": q.reject_workflow, "input": q.submit_workflow_input}
     match action := request.path_params["action"]:
         case "approve" | "reject" | "input":
+            if action == "input" and not form.get("data", "").strip():
+                raise ValueError("Type an answer. To answer with nothing, send null as JSON.")
             # Never without the token, or an old tab could approve a draft that it has not shown.
             await answers[action](run_id, _data(form), token=_required(form, "gate"))
         case "signal":
             name, machine = _required(form, "name"), await q.machine_status(run_id)
             send = q.machine_event if machine and name in machine.available_events else q.signal
-            await send(run_id, name, _data(form))
+            await send(run_id, name, _data(form), idempotency_key=key)
         case "retry":
             await q.retry_workflow(run_id, **_limits(form))
         case "limits":
@@ -85,12 +99,12 @@ async def on_run(q: Queuety, request: Request) -> Response:
             run_id = await q.fork_workflow(run_id, at_step=step, state=state)
         case _:
             raise HTTPException(404, "There is no such action.")
-    return _done(request, "/inbox" if request.query_params.get("from") == "inbox" else f"/runs/{run_id}")
+    return "/inbox" if request.query_params.get("from") == "inbox" else f"/runs/{run_id}"
 
 
-async def on_queue(q: Queuety, request: Request) -> Response:
+async def on_queue(q: Queuety, request: Request, form: dict[str, str], key: str | None) -> str:
     action = {"pause": q.queues.pause, "resume": q.queues.resume}.get(request.path_params["action"])
     if action is None:
         raise HTTPException(404, "There is no such action.")
     await action(request.query_params.get("name", ""))
-    return _done(request, "/queues")
+    return "/queues"

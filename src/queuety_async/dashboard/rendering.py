@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import secrets
 from datetime import UTC, datetime
 from importlib import resources
 from typing import Any, Final
@@ -38,6 +39,7 @@ _TEMPLATES.filters |= {
 }
 _TEMPLATES.globals |= {
     "labels": text.STATUS_LABELS,
+    "new_ticket": secrets.token_urlsafe,
     "count_cap": COUNT_CAP,
     "asset_version": hashlib.sha256(b"".join(content for content, _ in ASSETS.values())).hexdigest()[:12],
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from pydantic import ValidationError
 from starlette.applications import Starlette
@@ -13,6 +14,7 @@ from starlette.routing import Route
 
 from queuety_async import NotRunning, Queuety, QueuetyError, StoreUnavailable, WorkflowNotFound
 from queuety_async.dashboard import actions, guard, pages, rendering, run_pages
+from queuety_async.dashboard.submissions import Submissions
 from queuety_async.definition.arguments import explain
 
 View = Callable[[Queuety, Request], Awaitable[Response]]
@@ -33,8 +35,8 @@ _ROUTES: tuple[tuple[str, str, View], ...] = (
     ("GET", "/runs/{id:int}/output", run_pages.output),
     ("GET", "/runs/{id:int}/artifacts", run_pages.artifacts),
     ("GET", "/runs/{id:int}/artifact", run_pages.download),
-    ("POST", "/runs/{id:int}/actions/{action}", actions.on_run),
-    ("POST", "/queues/actions/{action}", actions.on_queue),
+    ("POST", "/runs/{id:int}/actions/{action}", partial(actions.submit, actions.on_run)),
+    ("POST", "/queues/actions/{action}", partial(actions.submit, actions.on_queue)),
 )
 _STATUSES = {WorkflowNotFound: 404, StoreUnavailable: 503, NotRunning: 503, ValueError: 400, QueuetyError: 409}
 
@@ -62,4 +64,6 @@ def build(q: Queuety, authorize: guard.Authorize) -> Starlette:
         return endpoint
 
     rendering.compile_templates()
-    return Starlette(routes=[Route(path, guarded(view), methods=[method]) for method, path, view in _ROUTES])
+    app = Starlette(routes=[Route(path, guarded(view), methods=[method]) for method, path, view in _ROUTES])
+    app.state.submissions = Submissions()
+    return app

@@ -4,12 +4,14 @@
 const root = document.documentElement;
 const THEME = "queuety-theme";
 const FIELDS = "input, textarea, select";
+const CONTROLS = `a, button, summary, ${FIELDS}`;
 
 // Live updates: fetch the page again and change only what differs, so that no node is needlessly replaced.
 
 let paused = false;
 let timer = 0;
 let latest = 0;
+let held = false;
 
 function isInUse(node) {
   if (!(node instanceof Element)) return false;
@@ -31,15 +33,17 @@ function copyAttributes(node, fresh) {
   }
 }
 
-function morph(node, fresh) {
+// `how.keep` leaves controls that are gone in their places, and `how.still` also adds and reorders nothing.
+function morph(node, fresh, how) {
   if (!(node instanceof Element)) {
     if (node.data !== fresh.data && !isSelected(node)) node.data = fresh.data;
     return;
   }
-  if (node.hasAttribute("data-own") || (node === document.activeElement && node.matches(FIELDS))) return;
+  // An open dialog is not touched, or a choice made in it could come to mean something else.
+  if (node.matches("[data-own], :popover-open") || (node === document.activeElement && node.matches(FIELDS))) return;
   const follows = node.hasAttribute("data-follow") && node.scrollTop + node.clientHeight >= node.scrollHeight - 4;
   copyAttributes(node, fresh);
-  morphChildren(node, fresh);
+  morphChildren(node, fresh, how);
   if (follows) node.scrollTop = node.scrollHeight;
 }
 
@@ -55,24 +59,68 @@ function keyed(parent) {
   );
 }
 
-function morphChildren(parent, fresh) {
+function morphChildren(parent, fresh, how) {
   const [old, wanted] = [keyed(parent), keyed(fresh)];
+  // Each section of the page stands or falls alone, so that one which has to wait holds back no other.
+  const change = how.keep && parent.id === "main" ? unlessItMoves : (apply) => (apply(), true);
   for (const [key, child] of old) {
     if (wanted.has(key)) continue;
-    // What someone is working in stays, marked as out of date, until they leave it.
-    if (isInUse(child)) child.classList.add("gone");
-    else child.remove();
+    // What someone is working in or aiming at stays, marked as out of date.
+    const stays = isInUse(child) || (how.keep && hasControls(child));
+    if (stays || !change(() => child.remove())) child.classList?.add("gone");
   }
   // Moving a node drops its focus, so those in use stay put and the others are placed around them.
   let previous = null;
   for (const [key, next] of wanted) {
-    const child = old.get(key) ?? next;
+    // A copy, because a change that is undone is tried again.
+    const child = old.get(key) ?? next.cloneNode(true);
     const place = () => (previous ? previous.nextSibling : parent.firstChild);
+    const isNew = !old.has(key);
     while (place()?.classList?.contains("gone") && place() !== child) previous = place();
-    if (child !== place() && (child === next || !isInUse(child))) parent.insertBefore(child, place());
-    if (child !== next) morph(child, next);
-    previous = child;
+    if (child !== place() && (isNew || !isInUse(child))) {
+      if (how.still && hasControls(child)) held = true;
+      else change(() => parent.insertBefore(child, place()));
+    }
+    if (!isNew && !change(() => morph(child, next, how))) change(() => morph(child, next, { ...how, still: true }));
+    if (child.parentNode) previous = child;
   }
+}
+
+function hasControls(node) {
+  return node instanceof Element && (node.matches(CONTROLS) || node.querySelector(CONTROLS) !== null);
+}
+
+// Makes a change, and takes it back before it is painted if it moved anything that can be clicked.
+function unlessItMoves(apply) {
+  const observer = new MutationObserver(() => {});
+  const controls = [...document.querySelectorAll(CONTROLS)].filter((each) => each.checkVisibility());
+  const places = controls.map((each) => each.getBoundingClientRect());
+  observer.observe(document.body, { subtree: true, childList: true, attributeOldValue: true, characterDataOldValue: true });
+  apply();
+  const changes = observer.takeRecords();
+  observer.disconnect();
+  const moved = controls.some((each, at) => {
+    const now = each.getBoundingClientRect();
+    return Math.abs(now.x - places[at].x) > 1 || Math.abs(now.y - places[at].y) > 1;
+  });
+  if (!moved) return true;
+  for (const { type, target, attributeName, oldValue, addedNodes, removedNodes, nextSibling } of changes.reverse()) {
+    if (type === "characterData") target.data = oldValue;
+    else if (type === "attributes" && oldValue === null) target.removeAttribute(attributeName);
+    else if (type === "attributes") target.setAttribute(attributeName, oldValue);
+    for (const node of addedNodes) node.remove();
+    for (const node of removedNodes) target.insertBefore(node, nextSibling);
+  }
+  held = true;
+  return false;
+}
+
+function show(fresh, asked) {
+  // A finger gives no warning of where it will land, so on a touch screen someone is always aiming.
+  const keep = !asked && (root.matches(":hover") || matchMedia("(hover: none)").matches);
+  held = false;
+  morph(document.body, fresh, { keep });
+  document.getElementById("updates").hidden = !(held || (keep && document.querySelector(".gone")));
 }
 
 function showState(state) {
@@ -81,7 +129,7 @@ function showState(state) {
   button.dataset.state = state.toLowerCase();
 }
 
-async function refresh() {
+async function refresh(asked = false) {
   clearTimeout(timer);
   const turn = ++latest;
   const began = performance.now();
@@ -90,7 +138,8 @@ async function refresh() {
     if (!response.ok) throw new Error(response.statusText);
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
     if (turn !== latest) return;
-    morph(document.body, fresh.body);
+    // Not in the middle of a click.
+    if (asked || !document.querySelector("main :active")) show(fresh.body, asked);
     showState(paused ? "Paused" : "Live");
   } catch {
     if (turn !== latest) return;
@@ -132,14 +181,18 @@ async function send(form, submitter) {
   if (!response.ok) return;
   if (text !== location.pathname) return location.assign(text);
   form.reset();
+  // The server acts once on a ticket. It is kept until the action is known to be done, so trying again is safe.
+  form.elements.ticket.value = crypto.getRandomValues(new Uint32Array(4)).join("-");
   if (form.popover) form.hidePopover();
-  await refresh();
-  // A control that the action did away with would otherwise linger, because it has the focus.
-  const spent = document.activeElement.closest(".gone");
-  if (spent?.contains(form)) {
-    spent.remove();
-    document.getElementById("main").focus({ preventScroll: true });
+  const gate = form.closest(".gate");
+  if (gate) {
+    gate.classList.add("answered");
+    gate.toggleAttribute("data-own", true);
+    for (const field of form.elements) field.disabled = true;
   }
+  // A second Enter must find nothing to press, and a control that the action did away with must not linger.
+  document.getElementById("main").focus({ preventScroll: true });
+  await refresh();
 }
 
 document.addEventListener("submit", (event) => {
@@ -149,6 +202,43 @@ document.addEventListener("submit", (event) => {
   if (sending.has(form)) return;
   sending.add(form);
   send(form, event.submitter).finally(() => sending.delete(form));
+});
+
+// One gesture, one action. The second half of a double click lands on whatever the first half put there: the page
+// under a closed dialog, or another page. Only a new aim, new typing or a pause makes it a new choice.
+
+const CLICK = "queuety-click";
+const SLOWEST_DOUBLE_CLICK = 2000;
+const forgetClick = () => sessionStorage.removeItem(CLICK);
+
+document.addEventListener(
+  "click",
+  (event) => {
+    const control = event.target.closest("a, main button, #updates");
+    if (!control || !event.detail) return;
+    const last = JSON.parse(sessionStorage.getItem(CLICK));
+    const click = { x: event.clientX, y: event.clientY, at: Date.now(), link: control.matches("a") };
+    const again = last && click.at - last.at < SLOWEST_DOUBLE_CLICK && Math.hypot(click.x - last.x, click.y - last.y) < 10;
+    // Links change nothing, and paging is one link clicked over and over.
+    if (again && !(last.link && click.link)) {
+      event.preventDefault();
+      event.stopPropagation();
+      click.link = false;
+    }
+    sessionStorage.setItem(CLICK, JSON.stringify(click));
+  },
+  true,
+);
+for (const type of ["input", "wheel"]) document.addEventListener(type, forgetClick, { passive: true });
+if (!document.referrer || performance.getEntriesByType("navigation")[0]?.type !== "navigate") forgetClick();
+
+document.addEventListener("keydown", (event) => {
+  const { key, repeat, target } = event;
+  if (key !== "Enter" && key !== " ") return;
+  const typing = target.matches(key === " " ? "textarea, input:not([type=checkbox])" : "textarea");
+  // Opening a dialog puts the focus in it. Enter sends a form only from its button, or from a field that was filled in.
+  const unfilled = target.matches("[method=post] :is(select, input)") && (!target.value || target.matches("select, [type=checkbox]"));
+  if ((repeat && !typing && target.matches(CONTROLS)) || (key === "Enter" && unfilled)) event.preventDefault();
 });
 
 // Theme and keys.
@@ -169,6 +259,7 @@ const KEYS = new Map([
   ["j", () => moveBy(1)],
   ["k", () => moveBy(-1)],
   ["t", switchTheme],
+  ["u", () => refresh(true)],
   ["/", () => document.getElementById("find").focus()],
   ["?", () => document.getElementById("keys").togglePopover()],
 ]);
@@ -188,6 +279,7 @@ document.addEventListener("keydown", (event) => {
 
 document.addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").addEventListener("click", switchTheme);
+  document.getElementById("updates").addEventListener("click", () => refresh(true));
   document.getElementById("live").addEventListener("click", () => {
     paused = !paused;
     showState(paused ? "Paused" : "Live");
