@@ -210,29 +210,27 @@ async def test_parking_inside_a_reservation_releases_it(q):
 
 
 @pytest.mark.parametrize("by", ["timeout", "cancel"])
-async def test_handler_that_parks_beside_a_stuck_once_can_still_be_interrupted(q, by):
-    parked, unwound = asyncio.Event(), []
+async def test_handler_that_waits_beside_a_stuck_once_can_still_be_interrupted(q, by):
+    began, unwound = asyncio.Event(), []
 
     async def stuck(ctx):
         try:
+            began.set()
             await asyncio.Event().wait()
         finally:
             await ctx.remaining_cost_units()
             unwound.append(True)
 
-    @handler(timeout=0.05 if by == "timeout" else None, max_attempts=1)
+    @handler(timeout=0.2 if by == "timeout" else None, max_attempts=1)
     async def step(state, ctx):
-        try:
-            await asyncio.gather(ctx.once("slow", stuck, ctx), ctx.wait_for_signal("k", "go"))
-        finally:
-            parked.set()
+        await asyncio.gather(ctx.once("slow", stuck, ctx), ctx.wait_for_signal("k", "go"))
 
     @handler
     async def hook():
         unwound.append("hook")
 
     run = await q.dispatch(q.workflow("w").then(step).on_cancel(hook))
-    await parked.wait()
+    await began.wait()
     if by == "cancel":
         await q.cancel_workflow(run)
     info = await q.wait_for_status(run, timeout=10)

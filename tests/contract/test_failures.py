@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import sentry_sdk
+from sentry_sdk.integrations.logging import LoggingIntegration
 
 from queuety_async import Queuety, WorkflowFailed, handler
 
@@ -38,7 +39,7 @@ async def test_job_that_fails_for_good_reaches_sentry_once_with_its_exception(q)
         raise LookupError("no such order")
 
     transport = Transport()
-    logs = sentry_sdk.integrations.logging.LoggingIntegration()
+    logs = LoggingIntegration()
     sentry_sdk.init("http://key@localhost/1", transport=transport, default_integrations=False, integrations=[logs])
     try:
         run = await q.dispatch(job(broken))
@@ -243,3 +244,59 @@ async def test_stop_that_cancels_handlers_names_the_option_for_scripts(database,
         await q.dispatch(job(long))
         await begun.wait()
     assert "worker=False" in caplog.text
+
+
+@pytest.mark.parametrize("retried_by", ["the worker", "a client without the handler"])
+@pytest.mark.parametrize("form", ["job", "step", "branch", "nested"])
+async def test_retry_uses_the_handlers_present_options(q, database, spawn, form, retried_by):
+    async def slow(state, ctx):
+        await asyncio.sleep(0.05)
+        if ctx.attempt < 2:
+            raise OSError
+
+    step = job(slow, timeout=0.001, max_attempts=1)
+    flow = q.workflow("w").parallel([step]) if form == "branch" else q.workflow("w").then(step)
+    run = await q.dispatch({"job": step, "nested": q.workflow("outer").run_workflow(flow)}.get(form, flow))
+    assert "TimeoutError" in str((await q.wait_for_status(run)).error)
+    job(slow, timeout=30, max_attempts=2, cost_units=7)
+    if retried_by == "the worker":
+        await q.retry_workflow(run)
+    else:
+        retry = await spawn(RETRY, database, run)
+        await retry.finish()
+    info = await q.wait_for_status(run, "completed", timeout=20)
+    assert form == "nested" or info.budget["cost_units"] == 7
+
+
+RETRY = """
+    import asyncio, sys
+    from queuety_async import Queuety
+
+    async def main():
+        async with Queuety(sys.argv[1], worker=False) as q:
+            await q.retry_workflow(int(sys.argv[2]))
+
+    asyncio.run(main())
+"""
+
+
+async def test_retry_keeps_the_options_that_the_step_gave(q):
+    async def slow(state):
+        await asyncio.sleep(30)
+
+    run = await q.dispatch(q.workflow("w").then(job(slow, max_attempts=1), timeout=0.01))
+    await q.wait_for_status(run)
+    job(slow, timeout=60, max_attempts=2)
+    await q.retry_workflow(run)
+    assert "0.01 s" in (await q.wait_for_status(run, timeout=10)).error.message
+    assert [event.kind for event in await q.workflow_timeline(run)].count("attempt") == 3
+
+
+async def test_plain_def_handler_steers_queues_and_schedules_without_await(q):
+    def admin(state):
+        q.queues.pause("reports")
+        q.schedules.add("nightly", nothing, cron="@daily")
+        return {"schedules": [each.name for each in q.schedules.list()]}
+
+    assert await q.result(await q.dispatch(job(admin))) == {"schedules": ["nightly"]}
+    assert (await q.queues.stats("reports"))[0].paused

@@ -175,7 +175,8 @@ async def test_longest_integers_round_trip_or_are_refused(q):
     assert len(await q.list_workflows()) >= 2
 
 
-async def test_status_is_readable_whatever_an_exception_says(q):
+async def test_status_is_readable_whatever_an_exception_says(q, caplog):
+    caplog.set_level("CRITICAL", "queuety_async")  # pytest-xdist cannot pass on a log with a lone surrogate.
     texts = ["a\0b", "lone \ud800", "x" * 10**6]
 
     @handler

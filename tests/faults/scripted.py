@@ -87,7 +87,7 @@ async def blocking(state, ctx):
 
 @handler(name="scripted.poison")
 async def poison(state):
-    await asyncio.sleep(0.05)
+    await asyncio.sleep(0.05 + state.get("after", 0))
     say("dying")
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -105,9 +105,10 @@ async def test_frozen_worker_keeps_its_claims_on_sqlite(client, worker, gate):
     assert await outcomes(client, run_id) == ["ok"]
 
 
-async def test_step_that_kills_its_process_fails_alone(client, spawn, database, gate):
+@pytest.mark.parametrize("after", [0, 0.7])
+async def test_step_that_kills_its_process_fails_alone(client, spawn, database, gate, after):
     beside = [await client.dispatch(scripted.held, {"gate": str(gate)}) for _ in range(3)]
-    poisoned = await client.dispatch(scripted.poison)
+    poisoned = await client.dispatch(scripted.poison, {"after": after})
     supervisor = await spawn(
         """
         import asyncio, os, sys
@@ -132,6 +133,20 @@ async def test_step_that_kills_its_process_fails_alone(client, spawn, database, 
     for run_id in beside:
         assert (await client.result(run_id, timeout=30))["attempt"] == 1
         assert (await outcomes(client, run_id)).count("crashed") <= 2
+
+
+async def test_hard_deploys_blame_no_step_and_hold_up_no_other_work(client, worker, gate):
+    long = await client.dispatch(scripted.held, {"gate": str(gate)})
+    for _ in range(5):
+        doomed = await worker(lease=0.5)
+        await doomed.expect("began")
+        await doomed.kill()
+    await (await worker(lease=LEASE)).expect("began")
+
+    await client.result(await client.dispatch(scripted.quick), timeout=30)
+    gate.touch()
+
+    assert (await client.result(long, timeout=30))["attempt"] == 1
 
 
 async def test_cancel_from_another_process_reaches_the_handler(client, worker, gate):

@@ -47,7 +47,7 @@ class Dispatching(Api):
         The run is on disk on return. A used `idempotency_key` returns the first run's id. Called inside a
         handler, it starts a child of that handler's run, under the same tree cap, and does so once however often
         the handler starts again. With an asyncpg
-        `connection`, the run commits with that connection's transaction instead.
+        or SQLAlchemy `connection` or session, the run commits with its transaction instead.
         """
         order = make_order(self._engine.settings, target, payload, options, idempotency_key)
         return (await self._place([order], connection))[0]

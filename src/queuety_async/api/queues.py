@@ -6,7 +6,7 @@ from collections import Counter
 
 from pydantic import Field
 
-from queuety_async.api.base import Api, Reading
+from queuety_async.api.base import Api, Reading, in_any_handler
 from queuety_async.core import lanes, queues, tasks
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
 from queuety_async.store.queries import LANE_HEADS
@@ -16,7 +16,7 @@ def _under(prefix: str) -> str:
     return f"(lane > '{prefix}' AND lane < '{chr(ord(prefix) + 1)}')"
 
 
-_WANTING_A_SLOT = " OR ".join(map(_under, (lanes.READY, lanes.LIMITED, lanes.SOLO)))
+_WANTING_A_SLOT = " OR ".join(map(_under, (lanes.READY, lanes.LIMITED)))
 _WAITING = ("paused", "waiting_for_signal", "waiting_for_timer", "waiting_for_workflows")
 
 
@@ -74,14 +74,17 @@ class Queues:
     def __init__(self, runtime: Api) -> None:
         self._runtime = runtime
 
+    @in_any_handler
     async def pause(self, name: str) -> None:
         """Start no more handlers from this queue. Running ones finish, and dispatches are still accepted."""
         await self._runtime._engine.writer.call(None, queues.set_paused, check(NAME, name, "queue"), True)
 
+    @in_any_handler
     async def resume(self, name: str) -> None:
         """Let a paused queue go on."""
         await self._runtime._engine.writer.call(None, queues.set_paused, check(NAME, name, "queue"), False)
 
+    @in_any_handler
     async def set_budget(self, name: str, cost_units: int | None, per: Duration | None = None) -> None:
         """Bound the declared cost that runs at once from a queue, or with `per`, all cost in any such period.
 
@@ -90,6 +93,7 @@ class Queues:
         """
         await self._set_budget("queue:" + check(NAME, name, "queue"), cost_units, per)
 
+    @in_any_handler
     async def set_group_budget(self, name: str, cost_units: int | None, per: Duration | None = None) -> None:
         """Like `set_budget`, for one concurrency group, named with its template filled in: `"tenant:acme"`."""
         await self._set_budget("group:" + check(NAME, name, "group"), cost_units, per)
@@ -99,6 +103,7 @@ class Queues:
         period = None if per is None else check(PERIOD, per, "per")
         await self._runtime._engine.writer.call(None, queues.set_budget, scope, units, period)
 
+    @in_any_handler
     async def stats(self, name: str | None = None, *, cap: int | None = None) -> list[QueueStats]:
         """The queue of this name, or by name every queue that has work, failures, a pause or a budget.
 

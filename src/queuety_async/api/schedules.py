@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, tzinfo
 from typing import get_args
 
-from queuety_async.api.base import Api, Reading
+from queuety_async.api.base import Api, Reading, in_any_handler
 from queuety_async.api.info import moment
 from queuety_async.api.orders import Target, make_order
 from queuety_async.core import crontab, schedules, zones
@@ -83,6 +83,7 @@ class Schedules:
     def __init__(self, runtime: Api) -> None:
         self._runtime = runtime
 
+    @in_any_handler
     async def add(
         self,
         name: str,
@@ -122,7 +123,7 @@ class Schedules:
             raise ValueError("A workflow with an idempotency key runs only once, so it cannot be scheduled.")
         plan = schedules.Plan(
             target=order.definition.name,
-            definition=order.definition.canonical,
+            definition=order.definition.stored,
             payload={key: value.decode() for key, value in order.payload.items()},
             queue=order.origin.queue,
             priority=order.origin.priority,
@@ -136,10 +137,12 @@ class Schedules:
         )
         await engine.writer.call(None, schedules.add, name, plan)
 
+    @in_any_handler
     async def remove(self, name: str) -> bool:
         """Delete a schedule and return whether it existed. The runs it started go on."""
         return await self._runtime._engine.writer.call(None, schedules.remove, check(NAME, name, "schedule name"))
 
+    @in_any_handler
     async def list(self) -> list[ScheduleInfo]:
         """Every schedule, by name."""
         return [*map(_describe, await self._runtime._engine.reader.records_under(schedules.PREFIX))]

@@ -11,7 +11,7 @@ from typing import Annotated, Final, Literal, TypeAlias, get_args
 
 from pydantic import AfterValidator, AnyHttpUrl, Field
 
-from queuety_async.api.base import Api, Reading
+from queuety_async.api.base import Api, Reading, in_any_handler
 from queuety_async.core import webhooks
 from queuety_async.definition.arguments import (
     NAME,
@@ -78,6 +78,7 @@ class Webhooks:
     def __init__(self, api: Api) -> None:
         self._api = api
 
+    @in_any_handler
     async def add(
         self,
         name: str,
@@ -112,6 +113,7 @@ class Webhooks:
         stored = info.model_dump(mode="json") | {"secret": _checked_secret(secret)}
         return await self._api._engine.writer.call(None, webhooks.subscribe, info.name, stored, secret is None)
 
+    @in_any_handler
     async def rotate_secret(self, name: str, *, secret: str | None = None, overlap: Duration = 86400) -> str:
         """Sign with a new secret, and return it. It is on disk on return.
 
@@ -122,14 +124,17 @@ class Webhooks:
             raise LookupError(f"There is no webhook {name!r}. Add it first.")
         return new
 
+    @in_any_handler
     async def enable(self, name: str) -> bool:
         """Send messages again to a subscription that `410 Gone` disabled, and return whether it exists."""
         return await self._api._engine.writer.call(None, webhooks.enable, check(NAME, name, "name"))
 
+    @in_any_handler
     async def remove(self, name: str) -> bool:
         """Remove a subscription, and return whether it existed. Its undelivered messages are not sent."""
         return await self._api._engine.writer.call(None, webhooks.unsubscribe, check(NAME, name, "name"))
 
+    @in_any_handler
     async def list(self) -> builtins.list[WebhookInfo]:
         """The subscriptions by name."""
         stored = await delivery.subscriptions(self._api._engine)

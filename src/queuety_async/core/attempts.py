@@ -13,7 +13,8 @@ from queuety_async.core.tx import Failure, Tx
 from queuety_async.definition.steps import Call
 from queuety_async.errors import ClaimLost
 
-CRASHES_BEFORE_SUSPICION: Final = 5
+CRASHES_BEFORE_SUSPICION: Final = 2
+CRASHES_BEFORE_FAILURE: Final = 10
 """Fewer are put down to hard deploys, or to whatever ran beside the task."""
 BLAMES_BEFORE_FAILURE: Final = 3
 LONGEST_BACKOFF: Final = 300.0
@@ -121,11 +122,6 @@ def _try_again(tx: Tx, run: Run, task: Task, delay: float) -> None:
         tasks.make_ready(tx, run, task)
 
 
-def _count_crash(task: Task) -> None:
-    task.crashes += task.tried or task.crashes < CRASHES_BEFORE_SUSPICION
-    task.blames += task.on_trial
-
-
 def _let_go(tx: Tx, run: Run, task: Task) -> None:
     """The handler of a revoked task has stopped, so what waited for that can go on."""
     del run.revoked[task.id]
@@ -151,9 +147,12 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     elif task.breach:
         outcome, retry, error = "failed", False, ("BudgetExceeded", task.breach, error[2] if error else "")
         over_budget = True
+    elif outcome == "crashed" and task.crashes >= CRASHES_BEFORE_SUSPICION and not task.tried:
+        outcome = "released"  # It was still waiting for its trial.
     elif outcome == "crashed":
-        _count_crash(task)
-        if task.blames >= BLAMES_BEFORE_FAILURE:
+        task.crashes += 1
+        task.blames += task.on_trial
+        if task.blames >= BLAMES_BEFORE_FAILURE and task.crashes >= CRASHES_BEFORE_FAILURE:
             message = f"The process died {task.crashes} times while running {call.handler!r}, lately soon after it."
             outcome, retry, error = "failed", False, ("WorkerCrashed", message, "")
     if task.hung:  # Its attempt is in the journal already.

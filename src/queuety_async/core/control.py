@@ -9,6 +9,7 @@ from queuety_async.core import attempts, budgets, cleanup, dependencies, dispatc
 from queuety_async.core.data import SCRATCH
 from queuety_async.core.run import Ledger, Run
 from queuety_async.core.tx import Tx
+from queuety_async.definition.handlers import present_definition
 from queuety_async.definition.steps import WaitForRuns
 from queuety_async.errors import ClaimLost, InvalidTransition, WorkflowFinished
 
@@ -141,7 +142,7 @@ def retry(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
     budgets.require_caps(tx, run.origin, "retried")
     _change_limits(tx, run, limits)
     reopen(tx, run)
-    run.retried = True
+    run.retried, run.definition = True, present_definition(run.definition)
     tx.log(run, "retried", run.step)
     tx.then(_retry_awaited, run, run.turn)
 

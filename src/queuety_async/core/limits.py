@@ -151,8 +151,7 @@ def admit(tx: Tx, run: Run, task: Task, shared: list[Limit]) -> bool:
             if until:
                 record.closed_until = until
             if queued_at:
-                kind = lanes.SOLO if queued_at.kind == lanes.SOLO else lanes.LIMITED
-                task.lane = lanes.task_lane(kind, limit.name, queued_at.queue, queued_at.handler)
+                task.lane = lanes.task_lane(lanes.LIMITED, limit.name, queued_at.queue, queued_at.handler)
             return False
     task.limits = [(limit.name, limit.weight) for limit in shared if limit.period is None]
     for limit in shared:

@@ -6,7 +6,7 @@ from queuety_async.core import budgets, cleanup, lanes, limits
 from queuety_async.core.kinds import KINDS, current
 from queuety_async.core.run import CLEANUP_ROLES, Role, Run, Task
 from queuety_async.core.tx import Failure, Missing, Tx
-from queuety_async.definition.handlers import REGISTRY
+from queuety_async.definition.handlers import REGISTRY, present_call, present_definition
 from queuety_async.definition.steps import Call
 
 _STREAK = 0.25
@@ -117,8 +117,10 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
             return False
     else:
         run.streak = tx.now
-    if run.definition.form == "named_job" and call.handler in REGISTRY:
-        run.definition = REGISTRY[call.handler].job
+    # Whoever dispatched the run by name, or retried it, may not have had the handler.
+    by_name = run.definition.form == "named_job" and call.handler in REGISTRY
+    if by_name or (run.retried and present_call(call) != call):
+        run.definition = REGISTRY[call.handler].job if by_name else present_definition(run.definition)
         task.call = None
         call = call_of(run, task)
         task.lane = ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -46,7 +46,7 @@ class DispatchOptions(TypedDict, total=False):
 
 
 class Dispatcher(Protocol):
-    async def dispatch(
+    def dispatch(
         self,
         target: Draft,
         payload: Payload = None,
@@ -54,7 +54,7 @@ class Dispatcher(Protocol):
         idempotency_key: str | None = None,
         connection: Any = None,
         **options: Unpack[DispatchOptions],
-    ) -> int: ...
+    ) -> Coroutine[Any, Any, int]: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,16 +122,16 @@ class Draft:
             used.check_current()
         return self.definition
 
-    async def dispatch(
+    def dispatch(
         self,
         payload: Payload = None,
         *,
         idempotency_key: str | None = None,
         connection: Any = None,
         **options: Unpack[DispatchOptions],
-    ) -> int:
-        """Start a run, as `Queuety.dispatch` does, and return its id. The run is on disk when this returns."""
+    ) -> Coroutine[Any, Any, int]:
+        """Start a run, as `Queuety.dispatch` does, and return its id. The run is on disk once this is awaited."""
         self.checked_definition()
-        return await self._runtime().dispatch(
+        return self._runtime().dispatch(
             self, payload, idempotency_key=idempotency_key, connection=connection, **options
         )

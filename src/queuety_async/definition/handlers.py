@@ -17,7 +17,7 @@ from queuety_async.definition.callables import Function as Function
 from queuety_async.definition.callables import code_behind, innermost, layers
 from queuety_async.definition.models import Definition
 from queuety_async.definition.signature import Signature
-from queuety_async.definition.steps import Call, Then
+from queuety_async.definition.steps import Call, Model, Then
 from queuety_async.errors import HandlerConflict
 
 Middleware: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
@@ -39,6 +39,9 @@ class CallOptions(TypedDict, total=False):
     concurrency_group: str | None
     concurrency_limit: int | None
     rate_limit: tuple[int, Duration] | None
+
+
+_OPTIONS = tuple(CallOptions.__annotations__)
 
 
 class Source:
@@ -86,9 +89,10 @@ class Handler:
 
     def use(self, **options: object) -> Call:
         """The call a step makes: the handler's options, overridden by those the step gives."""
-        only(options, CallOptions.__annotations__, "step option")
+        only(options, _OPTIONS, "step option")
         given = {name: value for name, value in options.items() if value is not None}
-        return build(Call, "step option", **{**dict(self.call), **given}) if given else self.call
+        inherited = [name for name in self.call.inherited if name not in given]
+        return build(Call, "step option", **dict(self.call) | given | {"inherited": inherited}) if given else self.call
 
     def use_free(self) -> Call:
         return self.call if self.costed else self.use(cost_units=0)
@@ -165,6 +169,28 @@ def named_job(name: str) -> Definition:
     return Definition(name=name, form="named_job", steps=(step,))
 
 
+def present_call(call: Call) -> Call:
+    """The call with its handler's present options, if this process has the handler."""
+    known = REGISTRY.get(call.handler)
+    return call.model_copy(update={name: getattr(known.call, name) for name in call.inherited}) if known else call
+
+
+def _present(part: Any) -> Any:
+    if isinstance(part, Call):
+        return present_call(part)
+    if isinstance(part, Model):
+        return part.model_construct(**{name: _present(getattr(part, name)) for name in type(part).model_fields})
+    return tuple(map(_present, part)) if isinstance(part, tuple) else part
+
+
+def present_definition(definition: Definition) -> Definition:
+    """The same steps, with the options that their handlers have now."""
+    present: Definition = _present(definition)
+    if present.hash == definition.hash:
+        return definition
+    return REGISTRY[definition.name].job if definition.form == "job" and definition.name in REGISTRY else present
+
+
 def _register(new: Handler) -> None:
     if (same := _behind(new.function)) and same.call.handler != new.call.handler:
         raise HandlerConflict(
@@ -230,7 +256,7 @@ def handler(
     if there is one; `rate_limit=(n, seconds)` bounds starts likewise. `on_failure` is a handler that runs
     when this one, dispatched as a job, has failed for good.
     """
-    only(options, ("name", "aliases", *CallOptions.__annotations__, "middleware", "on_failure"), "handler option")
+    only(options, ("name", "aliases", *_OPTIONS, "middleware", "on_failure"), "handler option")
     if isinstance(aliases, str):
         raise TypeError("aliases is a list of names, not one string.")
     if name is not None:
@@ -260,7 +286,9 @@ def handler(
         _register(
             Handler(
                 function=called,
-                call=build(Call, "handler option", handler=full_name, cost_units=cost_units or 1, **options),
+                call=build(
+                    Call, "handler option", handler=full_name, cost_units=cost_units or 1, inherited=_OPTIONS, **options
+                ),
                 step_name=name or named.__name__,
                 source=Source(called, registrar),
                 costed=cost_units is not None,

@@ -129,9 +129,13 @@ class Definition(Model):
         return steps
 
     @cached_property
+    def stored(self) -> str:
+        """Defaults are left out, so an option added by a later release changes no hash."""
+        return self.model_dump_json(exclude_defaults=True)
+
+    @cached_property
     def canonical(self) -> str:
-        """The stored form. Defaults are left out, so an option added by a later release changes no hash."""
-        plain = self.model_dump(mode="json", exclude_defaults=True)
+        plain = json.loads(self.stored, object_hook=lambda part: {k: v for k, v in part.items() if k != "inherited"})
         return json.dumps(plain, sort_keys=True, separators=(",", ":"))
 
     @cached_property

@@ -38,6 +38,8 @@ class Call(Model):
     concurrency_group: Name | None = None
     concurrency_limit: Count | None = None
     rate_limit: tuple[Count, Period] | None = None
+    inherited: tuple[str, ...] = ()
+    """The options that are the handler's, which a retry takes from it afresh. It is no part of a definition's hash."""
 
     @field_validator("concurrency_group")
     @classmethod

@@ -12,17 +12,13 @@ from queuety_async.definition.handlers import REGISTRY
 _UNSERVED = ""
 
 
-def _entry(lane: str, rank: int) -> tuple[bool, int, str]:
-    return lane[0] != lanes.SOLO, rank, lane
-
-
 class Heads:
     """Both heaps keep outdated entries until these reach the top, or until `reconsider`."""
 
     def __init__(self, serves: Callable[[str, str], bool]) -> None:
         self._serves = serves
         self.ranks: dict[str, int] = {}
-        self._order: list[tuple[bool, int, str]] = []
+        self._order: list[tuple[int, str]] = []
         self._aside: dict[str, set[str]] = {}
         """The lanes taken out of the order, by the limit that they wait for."""
         self._closed: dict[str, float] = {}
@@ -35,7 +31,7 @@ class Heads:
             self.ranks.pop(lane, None)
         else:
             self.ranks[lane] = rank
-            heapq.heappush(self._order, _entry(lane, rank))
+            heapq.heappush(self._order, (rank, lane))
 
     def close(self, limit: str, until: float) -> None:
         if self._closed.get(limit) != until:
@@ -56,7 +52,7 @@ class Heads:
         """Forget what is closed or paused, and the lanes not served here, which nothing else would cross off."""
         for lane in self._aside.get(_UNSERVED, ()):
             self.ranks.pop(lane, None)
-        self._order = [_entry(lane, rank) for lane, rank in self.ranks.items()]
+        self._order = [(rank, lane) for lane, rank in self.ranks.items()]
         heapq.heapify(self._order)
         self._aside, self._closed, self._openings, self._paused = {}, {}, [], ()
 
@@ -72,14 +68,14 @@ class Heads:
         return None
 
     def best(self, count: int, now: float) -> dict[str, int]:
-        """The open lanes that come first, with their ranks. Those of tasks that must run alone lead."""
+        """The open lanes that come first, with their ranks."""
         self.next_opening(now)
         if self._handlers != len(REGISTRY):
             self._handlers = len(REGISTRY)
             self.open(_UNSERVED)
         found: dict[str, int] = {}
         while self._order and len(found) < count:
-            _, rank, lane = heapq.heappop(self._order)
+            rank, lane = heapq.heappop(self._order)
             if self.ranks.get(lane) != rank:
                 continue
             route = lanes.route(lane)

@@ -37,7 +37,7 @@ class Lookout:
         self._hinted = asyncio.Event()
         self._next_round = 0.0
         self._announced = -1
-        self._started_at = time.time()
+        self._started_at = 0.0
         self._workers: set[str] = set()
         self._unseen_news = True
         self._reach: dict[str, float] = {}
@@ -131,6 +131,7 @@ class Lookout:
 
     def details(self) -> dict[str, Any]:
         settings = self._engine.settings
+        self._started_at = self._started_at or settings.clock()
         return {
             "host": socket.gethostname(),
             "pid": os.getpid(),

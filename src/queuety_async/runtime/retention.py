@@ -67,8 +67,8 @@ async def sweep(engine: Engine, age: float) -> tuple[int, int]:
 
 
 async def drop_definitions(engine: Engine) -> None:
-    # The stores date definitions by the real clock, whatever the runtime's says.
-    await engine.writer.call(None, purging.drop_definitions, time.time() - _DEFINITIONS_SPARED)
+    # Definitions are dated by the store's clock, whatever the runtime's says.
+    await engine.writer.call(None, purging.drop_definitions, engine.store.now() - _DEFINITIONS_SPARED)
 
 
 async def serve(engine: Engine) -> None:

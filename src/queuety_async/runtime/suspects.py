@@ -1,8 +1,9 @@
 """Finding the step that keeps killing its process, without blaming or holding up those that ran beside it.
 
-A task that has been through several crashes is a suspect. Suspects begin one at a time, each on trial for a while,
-and a crash during a trial is blamed on that suspect. The trial is three times as long after each crash, so it
-comes to cover a step that kills late. Work that has seen no crash is never held back.
+A task that has been through two crashes is a suspect. Suspects begin one at a time, each on trial for a while, and a
+crash during a trial is blamed on that suspect. After a few crashes, which hard deploys would explain, the trial is
+three times as long each time, so it comes to cover a step that kills late. Until then a task waits for others'
+trials for seconds at most. Work that has seen no crash is never held back.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ from queuety_async.core.attempts import CRASHES_BEFORE_SUSPICION, put_on_trial
 if TYPE_CHECKING:
     from queuety_async.runtime.attempt import Attempt
 
-_FIRST_TRIAL = 1.0
+_SHORTEST_TRIAL = 0.5
+_FEW_CRASHES = 4
 _HEAD_START = 0.25
 """The suspect that was blamed last goes first, so that it is cleared or blamed again with no other beside it."""
-_BYSTANDERS_WAIT = 3.0
+_PATIENCE = 3.0
 
 
 class Suspects:
@@ -30,19 +32,22 @@ class Suspects:
     async def admit(self, attempt: Attempt) -> None:
         """Return when a task that has been through a crash may begin."""
         task, engine = attempt.task, attempt.engine
-        if task.crashes < CRASHES_BEFORE_SUSPICION:
-            if self._dock.locked():  # It may be the killer, and the suspect would get the blame.
-                async with engine.executor.slot_lent():
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_BYSTANDERS_WAIT), self._dock:
-                            pass
+        suspect, excess = task.crashes >= CRASHES_BEFORE_SUSPICION, max(0, task.crashes - _FEW_CRASHES)
+        if not (suspect or self._dock.locked()):  # Otherwise it may be the killer, and a suspect would get the blame.
             return
-        length = _FIRST_TRIAL * 3 ** min(task.crashes - CRASHES_BEFORE_SUSPICION, 12)
+        on_trial = False
         async with engine.executor.slot_lent():
             await asyncio.sleep(0 if task.blames else _HEAD_START)
-            await self._dock.acquire()
-            self._on_trial = attempt, engine.loop.call_later(length, self.clear, attempt)
-        await engine.writer.insist(attempt.claim.run, put_on_trial, attempt.claim, True)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if excess else _PATIENCE):
+                    await self._dock.acquire()
+                if on_trial := suspect:
+                    length = _SHORTEST_TRIAL * 3 ** min(excess, 12)
+                    self._on_trial = attempt, engine.loop.call_later(length, self.clear, attempt)
+                else:
+                    self._dock.release()
+        if suspect:
+            await engine.writer.insist(attempt.claim.run, put_on_trial, attempt.claim, on_trial)
 
     def clear(self, attempt: Attempt) -> None:
         """The suspect has ended, or has come through its trial."""

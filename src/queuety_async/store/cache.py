@@ -107,9 +107,9 @@ class Cache:
 
     def omit_stored_definitions(self, changes: Changes) -> None:
         if changes.definitions:
-            if time.time() > self._trust_until or len(self._stored_definitions) > _MOST_RUNS:
+            if time.monotonic() > self._trust_until or len(self._stored_definitions) > _MOST_RUNS:
                 self._stored_definitions.clear()
-                self._trust_until = time.time() + DEFINITION_TRUST
+                self._trust_until = time.monotonic() + DEFINITION_TRUST
             changes.definitions = {k: v for k, v in changes.definitions.items() if k not in self._stored_definitions}
 
     def committed(self, tx: Tx, changes: Changes, in_use: Container[int]) -> None:

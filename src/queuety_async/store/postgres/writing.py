@@ -89,7 +89,7 @@ _CHECKS = (
 )
 _WRITES = (
     _insert("keys", "ti", "queuety_workflow_dispatch_keys"),
-    _insert("definitions", "tft", "queuety_definitions", _replacing("hash", "used_at")),
+    _insert("definitions", "tft", "queuety_definitions", _replacing("hash", "used_at", "body")),
     _update("updates", 5),
     _update("moves", 9),
     _insert("inserts", _RUN_TYPES, "queuety_runs"),
@@ -198,7 +198,7 @@ def _rows(changes: Changes, now: float) -> dict[str, Sequence[Sequence[Any]]]:
         "last_id": [(max(row[0] for row in changes.inserts),)] if changes.inserts else [],
         "check_records": [*changes.record_checks.items()],
         "keys": changes.keys,
-        "definitions": [(key, now, each.canonical) for key, each in changes.definitions.items()],
+        "definitions": [(key, now, each.stored) for key, each in changes.definitions.items()],
         "updates": changes.updates,
         "moves": changes.moves,
         "inserts": changes.inserts,

@@ -69,7 +69,7 @@ def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
         cursor.execute("UPDATE queuety_meta SET value = ? WHERE name = 'last_id' AND value < ?", (max(ids), min(ids)))
         if not cursor.rowcount:
             raise Conflict
-    definitions = [(key, time.time(), each.canonical) for key, each in changes.definitions.items()]
+    definitions = [(key, time.time(), each.stored) for key, each in changes.definitions.items()]
     statements: tuple[tuple[str, Sequence[Sequence[Any]]], ...] = (
         ("INSERT INTO queuety_runs {}", changes.inserts),
         ("INSERT INTO queuety_journal {}", changes.journal),
