@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from botocore.config import Config
-from pydantic_ai import Agent, ModelRequest, ModelResponse, RunContext, TextPart
+from pydantic_ai import Agent, CancellationToken, ModelRequest, ModelResponse, RunContext, TextPart
 from pydantic_ai.capabilities import (
     BatchModelRequests,
     FileUnderstanding,
@@ -289,3 +289,47 @@ async def test_agents_that_share_a_tools_usage_are_charged_and_counted_once(q, p
     provider.script = [[("delegate", {})], "Inner", "Inner", refusal(500), "Done"]
     run = await q.dispatch(q.workflow("w").then(ask, cost_units=0).max_cost_units(100_000))
     assert (await output(q, run), await spent(q, run)) == ([4, 440], cost)
+
+
+@pytest.mark.parametrize("model", ["openai", "claude", "fallback", "reasoning"])
+@pytest.mark.parametrize("how", ["run cancelled", "agent cancelled", "timeout"])
+async def test_stream_that_we_close_is_charged_about_what_was_streamed(q, provider, endpoint, how, model):
+    ended, token, timeouts = asyncio.Event(), CancellationToken(), []
+
+    async def words(request):
+        response = await provider.begin(request, [{"content": "word " * 100}] * 10)
+        await ended.wait()
+        return response
+
+    provider.script, endpoint.script = [words], [events(*claude_begins("word " * 1000), then=ended.wait)]
+    agent = Agent(
+        {"claude": endpoint.claude(), "fallback": FallbackModel(provider.model(), provider.model())}.get(
+            model, provider.model()
+        ),
+        model_settings={"max_tokens": 64000, **({"openai_reasoning_effort": "high"} if model == "reasoning" else {})},
+    )
+
+    @handler(max_attempts=1)
+    async def ask(state, ctx):
+        try:
+            async with asyncio.timeout(None) as timeout:
+                timeouts.append(timeout)
+                await DurableAgent(agent).run(ctx, "Hello", cancellation_token=token)
+        finally:
+            ended.set()
+
+    run = await q.dispatch(q.workflow("w").then(ask, cost_units=0).max_cost_units(200_000))
+    heard = ""
+    async for chunk in q.stream(run):
+        if len(heard := heard + chunk.data["text"]) == 5000:
+            break
+    if how == "run cancelled":
+        await q.cancel_workflow(run)
+    elif how == "agent cancelled":
+        token.cancel()
+    else:
+        timeouts[0].reschedule(0)
+    await asyncio.wait_for(ended.wait(), 20)
+    await q.wait_for_status(run)
+    least = 64000 if model == "reasoning" else 1000
+    assert least < await spent(q, run) < least + 1500

@@ -1,5 +1,6 @@
 """A `DurableAgent` that starts again goes the way it went, and reports its work once."""
 
+import asyncio
 import math
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from pydantic_ai.models.instrumented import InstrumentationSettings
 
 from queuety_async import WorkflowFailed, handler
 from queuety_async.integrations.pydantic_ai import DurableAgent
-from support.agents import output, refusal, start
+from support.agents import output, refusal, spent, start
 
 
 class Reading(BaseModel):
@@ -147,3 +148,55 @@ async def test_replay_adds_no_metrics_and_no_spans(q, provider, listening):
     assert sum(point.sum for point in tokens.data.data_points) == 220
     names = sorted(span.name.split()[0] for span in spans.get_finished_spans())
     assert names == ["chat", "chat", "execute_tool", "invoke_agent"]
+
+
+@pytest.mark.parametrize("joined_by", ["gather", "TaskGroup"])
+@pytest.mark.parametrize("how", ["approval", "429"])
+async def test_agents_in_flight_commit_and_settle_when_a_sibling_stops_the_step(q, provider, how, joined_by):
+    agent = Agent(provider.model(), model_settings={"max_tokens": 64000})
+    agent.tool_plain(lambda: "sent", name="send", requires_approval=True)
+    all_asked, stopped, asked = asyncio.Event(), asyncio.Event(), []
+
+    async def answer(request):
+        body = provider.requests.pop()
+        asked.append(prompt := body["messages"][0]["content"])
+        if len(asked) == 3:
+            all_asked.set()
+        await all_asked.wait()
+        if prompt == "a" and not stopped.is_set():
+            stopped.set()
+            reply = [("send", {})] if how == "approval" else refusal(429, **{"retry-after-ms": "10"})
+        else:
+            await stopped.wait()
+            await asyncio.sleep(0.2)  # Nothing shows that the step has begun to stop.
+            reply = prompt.upper()
+        provider.script.insert(0, reply)
+        return await provider.answer(request)
+
+    @handler(backoff=0)
+    async def ask(state, ctx):
+        runs = [DurableAgent(agent).run(ctx, key, key=key) for key in "abc"]
+        if joined_by == "gather":
+            return {"output": [result.output for result in await asyncio.gather(*runs)]}
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in runs]
+        return {"output": [task.result().output for task in tasks]}
+
+    provider.script = [answer] * 6
+    run = await q.dispatch(q.workflow("w").then(ask, cost_units=0).max_cost_units(1_000_000))
+    if how == "approval":
+        await q.wait_for_status(run, "waiting_for_signal", timeout=60)
+        assert await spent(q, run) == 330
+        await q.approve_workflow(run)
+    assert (await output(q, run), sorted(asked)) == (["A", "B", "C"], ["a", "a", "b", "c"])
+    assert await spent(q, run) == (440 if how == "approval" else 330)
+
+
+async def test_long_run_outlasts_rate_limits_as_long_as_it_gets_further(q, provider):
+    agent = Agent(provider.model())
+    agent.tool_plain(lambda: "seen", name="look")
+    for turn in range(1, 10):
+        provider.script += [refusal(429, **{"retry-after-ms": "10"})] * (turn in (2, 5, 8)) + [[("look", {})]]
+    provider.script.append("Done")
+    run = await start(q, DurableAgent(agent))
+    assert (await output(q, run), len(provider.requests), await spent(q, run)) == ("Done", 13, 1100)
