@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 
 import anyio
 import pytest
@@ -9,9 +10,11 @@ from pydantic import BaseModel, ValidationError
 
 from queuety_async import Queuety, RetryAfter, WorkflowFailed, handler
 
+_NUMBERS = itertools.count()
+
 
 def job(function, **options):
-    return handler(name=f"replay.{function.__qualname__}", **{"backoff": 0, **options})(function)
+    return handler(name=f"replay.{function.__qualname__}.{next(_NUMBERS)}", **{"backoff": 0, **options})(function)
 
 
 async def parked(q, run):
@@ -426,6 +429,35 @@ async def test_wait_can_race_ordinary_work(q, winner):
     else:
         asyncio.get_running_loop().call_later(0.05, work.set_result, "work")
     assert await q.result(run, timeout=20) == {"result": winner}
+
+
+async def _signal_or_event(ctx, event):
+    racers = [asyncio.create_task(ctx.wait_for_signal("w", "go")), asyncio.create_task(event.wait())]
+    try:
+        await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        racers[1].cancel()
+    return "event" if event.is_set() else "signal"
+
+
+async def test_event_inside_a_parkable_block_does_not_keep_the_handler_in_memory(q):
+    async def race(state, ctx):
+        with ctx.parkable():
+            return await _signal_or_event(ctx, asyncio.Event())
+
+    assert await finish(q, await q.dispatch(job(race))) == {"result": "signal"}
+
+
+@pytest.mark.parametrize("where", ["after the block", "in a once"])
+async def test_event_that_a_parkable_block_does_not_cover_can_win_a_race(q, where):
+    async def race(state, ctx):
+        asyncio.get_running_loop().call_later(0.1, (event := asyncio.Event()).set)
+        with ctx.parkable():
+            if where == "in a once":
+                return await asyncio.create_task(ctx.once("race", _signal_or_event, ctx, event))
+        return await _signal_or_event(ctx, event)
+
+    assert await q.result(await q.dispatch(job(race)), timeout=20) == {"result": "event"}
 
 
 @pytest.mark.parametrize("form", ["timeout", "wait_for"])

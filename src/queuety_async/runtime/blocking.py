@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import AsyncGeneratorType, CoroutineType, FrameType
 from typing import Any
@@ -46,22 +46,26 @@ class Survey:
     """Of a handler's task and all that it waits for. `waiting` are the tasks that are in one of the handler's waits."""
 
     waiting: Collection[asyncio.Task[Any]] = ()
+    parkable: Mapping[Any, bool] = field(default_factory=dict)
+    """For some tasks, whether they and all that they await may be parked at a lock, queue or event."""
     busy: bool = False
     """Something is running, sleeping, or waiting for the world outside."""
     timed: bool = False
     """A timer of asyncio's own may end a wait."""
-    synchronising: bool = False
-    """Something waits at a lock, queue or event, which says nothing about who will end that."""
+    synchronising: set[asyncio.Task[Any]] = field(default_factory=set)
+    """These wait at a lock, queue or event, which says nothing about who will end that."""
     aborting: bool = False
     """A task group is cancelling its tasks because one of them failed."""
-    seen: set[object] = field(default_factory=set)
+    seen: dict[object, bool] = field(default_factory=dict)
+    """All that was reached, and whether it is parkable."""
 
     def follow(self, start: asyncio.Future[Any]) -> Survey:
-        queue: list[Any] = [start]
-        for future in queue:
+        queue: list[tuple[Any, bool]] = [(start, False)]
+        for future, inherited in queue:
             if not future.done() and future not in self.seen:
-                self.seen.add(future)
-                queue += self._awaited_by(future) if isinstance(future, asyncio.Task) else self._members(future)
+                self.seen[future] = parkable = self.parkable.get(future, inherited)
+                awaited = self._awaited_by(future) if isinstance(future, asyncio.Task) else self._members(future)
+                queue += [(each, parkable) for each in awaited]
         return self
 
     def _members(self, future: asyncio.Future[Any]) -> list[Any]:
@@ -93,7 +97,7 @@ class Survey:
         if _is_group(variables.get("self")):
             return [*members, *variables["self"]._tasks]
         if module.startswith(_SYNCHRONISATION):
-            self.synchronising = True
+            self.synchronising.add(task)
             return members
         return [*members, awaited]
 
@@ -101,8 +105,10 @@ class Survey:
     def only_waits(self) -> bool:
         """Whether the handler can go on only once one of its waits has ended."""
         # Tasks that were not reached may be behind a queue, as those of `as_completed` are, if anyone awaits them.
-        hidden = any(task not in self.seen and _is_awaited(task) for task in self.waiting)
-        return not self.busy and (hidden if self.synchronising else not self.seen.isdisjoint(self.waiting))
+        if self.synchronising and any(task not in self.seen and _is_awaited(task) for task in self.waiting):
+            return not self.busy
+        reached = not self.seen.keys().isdisjoint(self.waiting)
+        return reached and not self.busy and all(self.seen[task] for task in self.synchronising)
 
 
 def _is_awaited(task: asyncio.Task[Any]) -> bool:

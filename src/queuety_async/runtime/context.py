@@ -23,7 +23,7 @@ from queuety_async.errors import ClaimLost, NonRetryable, WaitTimeout
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.parking import Parking
 from queuety_async.runtime.record import Parked as Parked
-from queuety_async.runtime.record import Record
+from queuety_async.runtime.record import Record, current_task
 from queuety_async.runtime.spending import Spending
 from queuety_async.runtime.threads import from_any_thread
 from queuety_async.store.deciding import Command
@@ -134,10 +134,8 @@ class Context(Spending, Generic[Deps]):
 
     async def _wait(self, key: str, signal: str | None, timeout: Duration | None, shown: bytes | None = None) -> Any:
         seconds = None if timeout is None else check(SECONDS, timeout, "timeout")
-        attempt = self._attempt
-        parking = attempt.parking = attempt.parking or Parking(attempt)
         with self._using(key):
-            return await parking.wait(signals.Request(key, signal, seconds, shown))
+            return await Parking.of(self._attempt).wait(signals.Request(key, signal, seconds, shown))
 
     @from_any_thread
     async def wait_for_signal(self, key: str, signal: str, *, timeout: Duration | None = None) -> Any:
@@ -160,6 +158,20 @@ class Context(Spending, Generic[Deps]):
         shown = None if request is None else encode(request, "the request", self._capacity)
         decision: dict[str, Any] = await self._wait(key, None, timeout, shown)
         return decision
+
+    @contextlib.contextmanager
+    def parkable(self) -> Iterator[None]:
+        """Let the run park while this block, or a task that it awaits, is at an asyncio lock, queue or event.
+
+        Otherwise a handler that awaits one of those beside its wait stays in memory, since anyone might end it.
+        Put it around a library that passes messages among its own tasks. It does not reach into a `once`.
+        """
+        tasks, task = Parking.of(self._attempt).parkable, current_task()
+        tasks.append(task)
+        try:
+            yield
+        finally:
+            tasks.remove(task)
 
     @from_any_thread
     async def emit(self, chunk: Any) -> None:

@@ -42,6 +42,13 @@ class Parking:
         self._watcher: asyncio.Task[None] | None = None
         self.requests: list[signals.Request] = []
         """What the handler is parking for."""
+        self.parkable: list[asyncio.Task[Any]] = []
+        """The task of each `parkable` block that is open."""
+
+    @staticmethod
+    def of(attempt: Attempt) -> Parking:
+        attempt.parking = attempt.parking or Parking(attempt)
+        return attempt.parking
 
     async def wait(self, request: signals.Request) -> Any:
         record, key = self._record, request.key
@@ -107,7 +114,10 @@ class Parking:
                     if any(map(self._has_news, waits)) and await self._ask(waits):
                         pause = _FIRST_PAUSE
                         continue
-                    survey = Survey({wait.task for wait in waits if not wait.direct or wait.task is handler})
+                    survey = Survey(
+                        {wait.task for wait in waits if not wait.direct or wait.task is handler},
+                        {work.task: False for work in record.works} | dict.fromkeys(self.parkable, True),
+                    )
                     only_waits = self._only_waits(survey.follow(handler), waits) and activity == record.activity
                     if only_waits and not survey.timed:
                         self._park(handler, waits)
