@@ -146,7 +146,8 @@ class DurableAgent(Generic[Output]):
         options.setdefault("infer_name", False)
         try:
             calling = CALLING.get(None)
-            with replay_scope(), calling.paying_for_itself(options) if calling else contextlib.nullcontext():
+            paying = calling.paying_for_itself(options) if calling else contextlib.nullcontext()
+            with replay_scope(), paying, session.ctx.parkable():
                 result: AgentRunResult[Output] = await self.agent.run(user_prompt, capabilities=capabilities, **options)
         except (OutputRetriesExceeded, ToolRetriesExceeded) as error:
             raise NonRetryable(

@@ -11,7 +11,10 @@ from pydantic_ai.exceptions import RunCancelled
 
 
 class InFlight:
-    """Pydantic AI cancels the other calls of a response when one parks or raises. These go on to their commit."""
+    """When a call raises, Pydantic AI cancels the others and closes their toolsets. These first go on to their commit.
+
+    The runtime cannot do it, since it takes a cancellation that no task group sent for one that is meant.
+    """
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -31,13 +34,12 @@ class InFlight:
 
     @contextlib.asynccontextmanager
     async def settling(self) -> AsyncIterator[None]:
-        """No call outlives the block. They may finish if it fails or parks, and are otherwise cancelled."""
+        """No call outlives the block. They may finish if it fails, and are otherwise cancelled."""
         try:
             yield
-        except (asyncio.CancelledError, RunCancelled, GeneratorExit, KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException:
-            await self._ended()
+        except Exception as error:
+            if not isinstance(error, RunCancelled):
+                await self._ended()
             raise
         finally:
             for task in self._tasks:

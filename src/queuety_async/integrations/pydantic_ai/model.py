@@ -130,7 +130,7 @@ class PaidModel(WrapperModel):
                 finally:
                     units, errors = zip(*(meter.owed() for meter in meters), strict=True)
                     call.error = next(filter(None, errors), None)
-                    await call.charge(sum(units))
+                    await call.charge(sum(units), final=True)  # Zero says that a failure was free.
             return ModelMessagesTypeAdapter.dump_python([response], mode="json")
 
         (response,) = ModelMessagesTypeAdapter.validate_python(await call.once(key, pay))

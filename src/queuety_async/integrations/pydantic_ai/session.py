@@ -24,7 +24,7 @@ class Session:
     stream: bool
     tools: InFlight = field(default_factory=InFlight)
     responses: int = 0
-    """Counts only requests that were answered, so that a replay, which meets no failures, finds the same keys."""
+    """Counts only requests that were answered, so that one which is asked again keeps its key."""
     compactions: int = 0
 
     async def capped(self) -> bool:
@@ -56,9 +56,8 @@ class PaidCall:
             raise self.error
         return value
 
-    async def charge(self, units: int) -> None:
-        """Everything that the enclosing reservation was for."""
+    async def charge(self, units: int, *, final: bool = False) -> None:
         try:
-            await self.ctx.charge(units)
+            await self.ctx.charge(units, final=final)
         except BudgetExceeded as breach:
             self.error = breach
