@@ -64,6 +64,7 @@ nav:
       - how-to/retention-and-backups.md
   - Concepts:
       - concepts/handlers-and-state.md
+      - concepts/replay.md
       - concepts/budgets.md
       - concepts/guarantees.md
       - concepts/architecture.md

@@ -156,12 +156,10 @@ async def review(
 
 @app.post("/research/{run}/top-up", status_code=204)
 async def top_up(run: int, cap: Cap) -> None:
-    """Raise the cap, and take up whatever had stopped for lack of funds: sub-agents first, as the run awaits them."""
+    """Raise the cap. A retry also takes up the sub-agents that had stopped for lack of funds."""
     await q.set_limits(run, max_tree_cost_units=cap)
-    for each in [*(await status(run)).state.get("agent_workflow_ids", []), run]:
-        info = await q.workflow_status(each)
-        if info and info.status == "failed":
-            await q.retry_workflow(each)
+    if (await status(run)).status == "failed":
+        await q.retry_workflow(run)
 
 
 @app.get("/research/{run}/report")

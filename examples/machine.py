@@ -13,9 +13,8 @@ async def look_up(state):
 
 
 @handler
-async def report_back(state, ctx):
-    answer = {"answer": state["answer"]}
-    await Queuety.machine_event(state["session"], "answered", answer, idempotency_key=ctx.idempotency_key)
+async def report_back(state):
+    await Queuety.machine_event(state["session"], "answered", {"answer": state["answer"]})
 
 
 research = Queuety.workflow("research").then(look_up).then(report_back)
@@ -29,7 +28,7 @@ async def has_question(state, payload):
 @handler
 async def start_research(state, ctx):
     payload = {"session": ctx.workflow_id, "question": state["question"]}
-    return {"research_id": await research.dispatch(payload, idempotency_key=ctx.idempotency_key)}
+    return {"research_id": await research.dispatch(payload)}
 
 
 @handler
