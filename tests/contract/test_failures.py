@@ -39,7 +39,7 @@ async def test_job_that_fails_for_good_reaches_sentry_once_with_its_exception(q)
         raise LookupError("no such order")
 
     transport = Transport()
-    logs = LoggingIntegration()
+    logs = LoggingIntegration(event_level=logging.ERROR)
     sentry_sdk.init("http://key@localhost/1", transport=transport, default_integrations=False, integrations=[logs])
     try:
         run = await q.dispatch(job(broken))

@@ -93,7 +93,7 @@ async def test_builder_is_immutable(q):
 async def test_keys_are_trimmed_case_sensitive_and_shared_by_all_workflows(q):
     first = await ONE.idempotency_key(" brief:42\n").dispatch({"n": 1})
     assert await q.dispatch(HELD, {"n": 100}, idempotency_key="brief:42") == first
-    assert await q.dispatch(count, idempotency_key="\tbrief:42 ") == first
+    assert await q.dispatch(ONE.then(count), idempotency_key="\tbrief:42 ") == first
     assert await q.dispatch(ONE.idempotency_key("brief:42"), idempotency_key="Brief:42") != first
     assert await q.result(first) == {"n": 2}
     assert (await q.workflow_status(first)).idempotency_key == "brief:42"

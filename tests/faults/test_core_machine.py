@@ -47,7 +47,7 @@ class Rows:
     def __init__(self):
         self.rows, self.entries, self.definitions, self.stored_records = {}, {}, {}, {}
         self.lanes = set()
-        self.runs, self.records = {}, {}
+        self.runs, self.records, self.damaged = {}, {}, set()
 
     def load(self, run_id, known=None):
         row = self.rows[run_id]

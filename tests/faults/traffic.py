@@ -15,6 +15,7 @@ from queuety_async import (
     WorkflowFailed,
     WorkflowNotFound,
 )
+from queuety_async.definition.handlers import registered
 
 REFUSALS = (BudgetExceeded, InvalidTransition, NotRunning, StoreUnavailable, WorkflowNotFound, TimeoutError)
 UNFINISHED = "SELECT id, status FROM queuety_runs WHERE ended_at IS NULL ORDER BY id"
@@ -64,6 +65,10 @@ class Traffic:
         token, key = f"order-{witness.nonce()}", random.choice((None, f"key-{self._orders // 2}"))
         peers = random.sample(self.runs[-8:], min(len(self.runs), 2))
         payload = self.generator.payload() | {"order": token, "peers": peers}
+        if not hasattr(target, "definition"):  # A job may share a key or a name only with its own kind.
+            name = target if isinstance(target, str) else registered(target).call.handler
+            key = key and f"{key}-{name}"
+            options |= {"unique": name} if "unique" in options else {}
         with _noting_refusal(witness, token):
             run_id = await q.dispatch(target, payload, idempotency_key=key, **options)
         witness.note("dispatched", run_id, token, key, "unique" in options)

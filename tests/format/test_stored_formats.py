@@ -44,7 +44,7 @@ async def test_stored_runs_finish_with_unchanged_hashes(restored):
 
     deps = {"writing": False, "undone": []}
     async with MemoryQueuety(restored, deps=deps, now=flows.WRITTEN_AT, lease=0.5) as q:
-        assert await q.dispatch(flows.add, idempotency_key="completed") == ids["completed"]
+        assert await q.dispatch(flows.RUNS["completed"][0], idempotency_key="completed") == ids["completed"]
         assert await q.dispatch(flows.add, unique=True) == ids["job"]
         await q.retry_workflow(ids["failed"])
         await q.resume_workflow(ids["paused"])

@@ -110,6 +110,8 @@ async def test_parents_that_hold_the_budget_their_children_need_are_found(q, doo
     assert errors
     assert all(f"cost budget of {scope}:llm" in error.message for error in errors)
     assert len(errors) == 1 or weights == (6, 2), "the other parent is served, if what came back is enough"
+    for each in ids:
+        await q.cancel_workflow(each, cascade=True)
 
 
 @pytest.mark.parametrize("needs", ["declares", "reserves"])
@@ -125,5 +127,7 @@ async def test_parent_whose_reservation_keeps_its_child_out_of_a_period_is_found
             await Queuety.result(await Queuety.dispatch(child))
 
     await q.queues.set_budget("default", 10, per=3600)
+    run = await q.dispatch(parent)
     with pytest.raises(WorkflowFailed, match="cost budget of queue:default"):
-        await q.result(await q.dispatch(parent), timeout=15)
+        await q.result(run, timeout=15)
+    await q.cancel_workflow(run, cascade=True)

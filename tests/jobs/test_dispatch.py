@@ -137,10 +137,11 @@ async def test_builders_own_dispatch_takes_the_same_options(q):
 
 
 async def test_retried_job_takes_its_unique_name_again(q):
-    first = await q.dispatch(Queuety.workflow("gate").wait_for_approval(), unique="report")
+    gate = Queuety.workflow("gate").wait_for_approval()
+    first = await q.dispatch(gate, unique="report")
     await q.reject_workflow(first)
     await q.retry_workflow(first)
-    assert await q.dispatch(double, {"n": 3}, unique="report") == first
+    assert await q.dispatch(gate, {"n": 3}, unique="report") == first
 
 
 async def test_after_waits_for_every_job_and_fails_with_one(q, door):

@@ -90,7 +90,7 @@ async def test_what_a_reservation_used_or_forfeited_counts(timed, door, ending, 
 
     @handler
     async def look(ctx):
-        return await ctx.remaining_cost_units()
+        return {"result": await ctx.remaining_cost_units()}
 
     await timed.queues.set_budget("default", 10, per=HOUR)
     job = await timed.dispatch(costing(0, ask))

@@ -47,14 +47,14 @@ _OPTIONS = tuple(CallOptions.__annotations__)
 class Source:
     """Where a handler's code comes from."""
 
-    def __init__(self, function: Function, registrar: CodeType) -> None:
-        """`registrar` is the code that applied `@handler`."""
+    def __init__(self, function: Function, callers: Sequence[CodeType]) -> None:
+        """`callers` is the code that applied `@handler`, and the code that called that."""
         self.written = innermost(function)
         self.name: str = getattr(self.written or function, "__qualname__", type(function).__qualname__)
         self.file = os.path.realpath(self.written.__code__.co_filename) if self.written else "a built-in module"
         # A function written right there is its own code, whatever it calls. But not if that place is a decorator,
         # which has one parameter: then it only wraps what the decorator was given.
-        is_own = self.written and self.written.__code__ in registrar.co_consts and registrar.co_argcount != 1
+        is_own = self.written and any(self.written.__code__ in at.co_consts and at.co_argcount != 1 for at in callers)
         self.behind = code_behind(function, self.written if is_own else None)
         self.holds_values = "<locals>" in self.name or any(
             type(layer) is MethodType or not hasattr(layer, "__qualname__") for layer in layers(function)
@@ -267,7 +267,7 @@ def handler(
         check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
     # Postponed annotations may name models that are local to the function applying the decorator.
     caller = sys._getframe(1)
-    registrar = caller.f_code
+    callers = [frame.f_code for frame in (caller, caller.f_back) if frame]
     scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
 
     def decorate(target: F) -> F:
@@ -290,7 +290,7 @@ def handler(
                     Call, "handler option", handler=full_name, cost_units=cost_units or 1, inherited=_OPTIONS, **options
                 ),
                 step_name=name or named.__name__,
-                source=Source(called, registrar),
+                source=Source(called, callers),
                 costed=cost_units is not None,
                 aliases=tuple(check(NAME, alias, "alias") for alias in aliases),
                 middleware=tuple(middleware),

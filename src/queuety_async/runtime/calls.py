@@ -160,7 +160,8 @@ def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
             if inspect.iscoroutine(value):
                 value.close()
             kind = type(value).__name__
-            raise NonRetryable(f"The handler returned a {kind} that never ran. An `await` or a loop is missing.")
+            missing = "An `await`" if inspect.isawaitable(value) else "A loop"
+            raise NonRetryable(f"The handler returned a {kind} that never ran. {missing} is missing.")
         if role in ("condition", "guard"):
             return b"true" if value else b"false"
         if role in ("undo", "hook"):
