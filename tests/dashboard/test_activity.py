@@ -25,7 +25,7 @@ async def succeeded(q):
 
 
 async def rows(q):
-    return await q._engine.store.read("SELECT name, version FROM queuety_records WHERE name LIKE 'activity:%'")
+    return await q._engine.store.read("SELECT name, stamp FROM queuety_records WHERE name LIKE 'activity:%'")
 
 
 async def test_activity_adds_up_to_what_the_runs_did_and_outlives_them(q):

@@ -77,7 +77,7 @@ class Database:
     def __init__(self, random, *, locking):
         self.random = random
         self.cursor = sqlite3.connect(":memory:", isolation_level=None, cached_statements=512).cursor()
-        for statement in schema.statements(0, setup.TYPES):
+        for statement in schema.creation(setup.TYPES):
             self.cursor.execute(statement)
         self.turn = asyncio.Lock() if locking else None
         self.rates = {}

@@ -11,11 +11,10 @@ import pytest
 from format import flows
 from queuety_async import Queuety, WorkflowCancelled, WorkflowStatus
 from queuety_async.core.kinds import KINDS
-from queuety_async.store.schema import FORMAT
 from queuety_async.testing import MemoryQueuety
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=sorted(path.name.partition(".")[0] for path in Path(__file__).parent.glob("*.sqlite.sql")))
 async def restored(request, store, tmp_path):
     if store == "sqlite":
         path = tmp_path / "restored.db"

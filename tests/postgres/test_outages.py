@@ -175,7 +175,7 @@ async def test_outage_longer_than_the_lease_is_not_taken_for_a_death(database, c
 
 @pytest.mark.stores("postgres")
 async def test_worker_whose_loop_is_blocked_stays_alive(database, cluster, schema):
-    alive = f"SELECT seen_at + lease > clock_timestamp() FROM {schema}.queuety_heartbeats"
+    alive = f"SELECT beat_at + lease > clock_timestamp() FROM {schema}.queuety_heartbeats"
     async with Queuety(database, lease=1):
         time.sleep(1.5)
         assert cluster.sql(alive) == "t"

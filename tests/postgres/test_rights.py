@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+import asyncpg
 import pytest
 
 from queuety_async import IncompatibleDatabase, Queuety, handler
-from queuety_async.store import schema as tables
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -82,16 +82,14 @@ async def test_new_function_is_closed_too_and_later_grants_stay(hosted):
     await works(hosted.app_url)
 
 
-async def test_leaving_format_1_closes_what_was_open_and_keeps_the_applications_grants(hosted, monkeypatch):
-    monkeypatch.setattr(tables, "MIGRATIONS", tables.MIGRATIONS[:1])
-    monkeypatch.setattr(tables, "FORMAT", 1)
-    async with Queuety(hosted.url, worker=False):
-        hosted.grant("public", execute=False)
-    for kind in ("TABLES", "SEQUENCES", "FUNCTIONS"):
-        hosted.sql(f"GRANT ALL ON ALL {kind} IN SCHEMA public TO {hosted.anon}")
-    hosted.sql("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA public TO PUBLIC")
-    monkeypatch.setattr(tables, "MIGRATIONS", [*tables.MIGRATIONS, ["SELECT 1"]])
-    monkeypatch.setattr(tables, "FORMAT", 2)
+async def test_leaving_format_1_closes_what_was_open_and_keeps_the_applications_grants(hosted):
+    connection = await asyncpg.connect(hosted.url)
+    await connection.execute((Path(__file__).parents[1] / "format/1.postgres.sql").read_text("utf-8"))
+    await connection.close()
+    hosted.grant("public", execute=False)
+    assert hosted.sql(OPEN_TO.format(hosted.anon)) != "0"
+    with pytest.raises(IncompatibleDatabase, match="`queuety migrate` as the owner"):
+        await works(hosted.app_url)
     async with Queuety(hosted.url, worker=False):
         assert hosted.sql(OPEN_TO.format(hosted.anon)) == "0"
     await works(hosted.app_url)

@@ -40,6 +40,8 @@ class Api:
     @property
     def _engine(self) -> Engine:
         engine = self._started
+        if engine and engine.writer.halted:
+            raise engine.writer.halted.with_traceback(None)
         if engine is None or engine.closed:
             raise NotRunning("This Queuety is not started. Use `async with q:`, `await q.start()` or its lifespan.")
         if engine.pid != os.getpid():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from enum import IntEnum
@@ -11,7 +12,7 @@ from typing import Any, Final, TypeVar
 
 import click
 
-from queuety_async.cli.output import JSON_WANTED, printable
+from queuety_async.cli.output import JSON_WANTED, note, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -99,6 +100,25 @@ def reporting() -> Iterator[None]:
         raise Problem(str(error), next(code for kind, code in codes.items() if isinstance(error, kind))) from None
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+@contextlib.contextmanager
+def _showing_migration() -> Iterator[None]:
+    """Opening a database of an earlier format can take minutes."""
+    log, notes = logging.getLogger("queuety_async.migration"), _Notes()
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(notes)
+    try:
+        yield
+    finally:
+        log.removeHandler(notes)
+        log.setLevel(level)
+
+
 def command(name: str, *, create: bool = False) -> Callable[[Callable[..., Awaitable[None]]], click.Command]:
     """Make a command of `async def function(q, **parameters)`, where `q` is a started client."""
 
@@ -114,7 +134,7 @@ def command(name: str, *, create: bool = False) -> Callable[[Callable[..., Await
         def callback(**parameters: Any) -> None:
             import asyncio
 
-            with reporting():
+            with reporting(), _showing_migration():
                 asyncio.run(connected(parameters))
 
         return shared_options(click.command(name)(callback))

@@ -71,7 +71,11 @@ async def purge(q: Queuety, older_than: float) -> None:
 
 @command("migrate", create=True)
 async def migrate(q: Queuety) -> None:
-    """Create the database, or bring its tables up to date."""
+    """Create the database, or migrate it to this release's format.
+
+    Stop the processes of the earlier release first. Progress is shown on standard error. If the migration is
+    interrupted, the next one goes on from there.
+    """
     output.done("The database is ready.", ready=True)
 
 

@@ -114,7 +114,9 @@ class Engine:
                 group.cancel_scope.cancel()
         except Exception as error:
             failure = error
-            if self._ready.done():
+            if self.writer.halted:
+                log.critical("The runtime has stopped. %s", self.writer.halted)
+            elif self._ready.done():
                 log.critical(
                     "The runtime broke down. Its runs resume in another worker or at the next start.",
                     exc_info=True,
@@ -128,7 +130,10 @@ class Engine:
             for attempt in self.executor.attempts():
                 attempt.interrupt("stopping")
             self.waiters.fail_all(
-                lambda: NotRunning("The runtime stopped. The run is stored and goes on at the next start.")
+                lambda: (
+                    self.writer.halted
+                    or NotRunning("The runtime stopped. The run is stored and goes on at the next start.")
+                )
             )
             self.cache.runs.clear()  # A stopped runtime may live on in its owner.
             await asyncio.wait([self.loop.create_task(self.store.close())], timeout=_CLOSING)

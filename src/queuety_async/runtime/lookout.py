@@ -16,7 +16,7 @@ from queuety_async.core.limits import NEVER
 from queuety_async.core.records import CLOCK_SLACK, WORKER
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.errors import StoreUnavailable
-from queuety_async.store import queries
+from queuety_async.store import queries, schema
 from queuety_async.store.deciding import Command
 from queuety_async.store.interface import Row
 
@@ -60,6 +60,8 @@ class Lookout:
         engine = self._engine
         self._unseen_news = await engine.store.has_news() or self._unseen_news
         periodic = time.monotonic() >= self._next_round
+        if periodic and (engine.scheduler.active or engine.writer.fault):
+            await self._check_format()
         rows = 0
         engine.telemetry.refresh()
         if engine.scheduler.active and (self._unseen_news or engine.scheduler.wants_survey or periodic):
@@ -73,6 +75,11 @@ class Lookout:
             engine.scheduler.set_alarm(engine.settings.clock())
             engine.writer.kick()
         return 0.002 + rows * _SECONDS_PER_ROW
+
+    async def _check_format(self) -> None:
+        """A store refuses every commit once a newer release has begun to migrate. This finds out that that is why."""
+        if newer := await self._engine.store.read(schema.OUTDATED):
+            self._engine.writer.halt(schema.newer("The database", newer[0][0]))
 
     async def survey(self) -> int:
         """Find the head of every lane, and the records that matter to the scheduler."""

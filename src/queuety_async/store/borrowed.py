@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from queuety_async.core import journal
 from queuety_async.core.tx import Slots, Tx
 from queuety_async.errors import StoreUnavailable
+from queuety_async.store import schema
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, Spoiled, decide
 from queuety_async.store.interface import Conflict, Store
@@ -33,6 +34,8 @@ async def commit(store: Store, now: float, capacity: Capacity, function: Callabl
         except Spoiled as spoiled:
             raise spoiled.error from None
         except Conflict:
+            if newer := await store.read(schema.OUTDATED):
+                raise schema.newer("The database", newer[0][0]) from None
             continue
         result: R = command.result
         return result

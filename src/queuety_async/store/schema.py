@@ -1,4 +1,7 @@
-"""The tables, and the migrations that lead to them. Each store fills in its own column types."""
+"""The tables of the present format. Each store fills in its own column types.
+
+A change here needs its counterpart in `migrations`: a test compares a migrated database with a new one.
+"""
 
 from __future__ import annotations
 
@@ -7,76 +10,75 @@ from typing import Final
 
 from queuety_async.errors import IncompatibleDatabase
 
-MIGRATIONS: Final[list[list[str]]] = [
-    [
-        "CREATE TABLE queuety_meta (name {text} PRIMARY KEY, value {int} NOT NULL)",
-        "INSERT INTO queuety_meta VALUES ('format', 0), ('last_id', 0)",
-        """CREATE TABLE queuety_definitions (
-            hash {text} PRIMARY KEY,
-            used_at {float} NOT NULL,
-            body {text} NOT NULL
-        )""",
-        """CREATE TABLE queuety_runs (
-            id {int} PRIMARY KEY,
-            version {int} NOT NULL,
-            base {int} NOT NULL,
-            updated_at {float} NOT NULL,
-            head {text} NOT NULL,
-            status {text} NOT NULL,
-            definition {text} NOT NULL,
-            queue {text} NOT NULL,
-            ended_at {float},
-            name {text} NOT NULL,
-            parent {int},
-            origin {text} NOT NULL,
-            created_at {float} NOT NULL
-        )""",
-        "CREATE INDEX queuety_runs_by_status ON queuety_runs (status, id)",
-        "CREATE INDEX queuety_runs_by_name ON queuety_runs (name, status, id)",
-        "CREATE INDEX queuety_runs_by_end ON queuety_runs (ended_at, id) WHERE ended_at IS NOT NULL",
-        "CREATE INDEX queuety_runs_by_parent ON queuety_runs (parent, id) WHERE parent IS NOT NULL",
-        """CREATE TABLE queuety_journal (
-            run {int} NOT NULL,
-            seq {int} NOT NULL,
-            events {text} NOT NULL,
-            PRIMARY KEY (run, seq)
-        )""",
-        """CREATE TABLE queuety_lanes (
-            lane {text} NOT NULL,
-            rank {int} NOT NULL,
-            run {int} NOT NULL,
-            PRIMARY KEY (lane, rank, run)
-        ){index_only}""",
-        """CREATE TABLE queuety_records (
-            name {text} PRIMARY KEY,
-            version {int} NOT NULL,
-            value {text} NOT NULL,
-            due {float},
-            closed_until {float}
-        )""",
-        "CREATE INDEX queuety_records_due ON queuety_records (due) WHERE due IS NOT NULL",
-        "CREATE INDEX queuety_records_closed ON queuety_records (closed_until) WHERE closed_until IS NOT NULL",
-        """CREATE TABLE queuety_workflow_dispatch_keys (
-            dispatch_key {text} PRIMARY KEY,
-            run {int} NOT NULL
-        ){index_only}""",
-        "CREATE INDEX queuety_keys_by_run ON queuety_workflow_dispatch_keys (run)",
-        """CREATE TABLE queuety_artifacts (
-            run {int} NOT NULL,
-            key {text} NOT NULL,
-            kind {text} NOT NULL,
-            format {text} NOT NULL,
-            metadata {text} NOT NULL,
-            created_at {float} NOT NULL,
-            content {bytes} NOT NULL,
-            PRIMARY KEY (run, key)
-        )""",
-    ],
-]
-"""Entry N takes format N to format N + 1."""
-
-FORMAT: Final = len(MIGRATIONS)
+FORMAT: Final = 2
 FORMAT_QUERY: Final = "SELECT value FROM queuety_meta WHERE name = 'format'"
+OUTDATED: Final = f"{FORMAT_QUERY} AND value <> {FORMAT}"
+"""Has a row once a newer release has begun to migrate. Every commit asks, along with its other checks."""
+
+_TABLES: Final = (
+    "CREATE TABLE queuety_meta (name {text} PRIMARY KEY, value {int} NOT NULL)",
+    f"INSERT INTO queuety_meta VALUES ('format', {FORMAT}), ('last_id', 0)",
+    """CREATE TABLE queuety_definitions (
+        hash {text} PRIMARY KEY,
+        used_at {float} NOT NULL,
+        body {text} NOT NULL
+    )""",
+    """CREATE TABLE queuety_runs (
+        id {int} PRIMARY KEY,
+        version {int} NOT NULL,
+        base {int} NOT NULL,
+        updated_at {float} NOT NULL,
+        head {text} NOT NULL,
+        status {text} NOT NULL,
+        definition {text} NOT NULL,
+        queue {text} NOT NULL,
+        ended_at {float},
+        name {text} NOT NULL,
+        parent {int},
+        origin {text} NOT NULL,
+        created_at {float} NOT NULL
+    )""",
+    "CREATE INDEX queuety_runs_by_status ON queuety_runs (status, id)",
+    "CREATE INDEX queuety_runs_by_name ON queuety_runs (name, status, id)",
+    "CREATE INDEX queuety_runs_by_end ON queuety_runs (ended_at, id) WHERE ended_at IS NOT NULL",
+    "CREATE INDEX queuety_runs_by_parent ON queuety_runs (parent, id) WHERE parent IS NOT NULL",
+    """CREATE TABLE queuety_journal (
+        run {int} NOT NULL,
+        seq {int} NOT NULL,
+        events {text} NOT NULL,
+        PRIMARY KEY (run, seq)
+    )""",
+    """CREATE TABLE queuety_lanes (
+        lane {text} NOT NULL,
+        rank {int} NOT NULL,
+        run {int} NOT NULL,
+        PRIMARY KEY (lane, rank, run)
+    ){index_only}""",
+    """CREATE TABLE queuety_records (
+        name {text} PRIMARY KEY,
+        stamp {int} NOT NULL,
+        value {text} NOT NULL,
+        due {float},
+        closed_until {float}
+    )""",
+    "CREATE INDEX queuety_records_due ON queuety_records (due) WHERE due IS NOT NULL",
+    "CREATE INDEX queuety_records_closed ON queuety_records (closed_until) WHERE closed_until IS NOT NULL",
+    """CREATE TABLE queuety_workflow_dispatch_keys (
+        dispatch_key {text} PRIMARY KEY,
+        run {int} NOT NULL
+    ){index_only}""",
+    "CREATE INDEX queuety_keys_by_run ON queuety_workflow_dispatch_keys (run)",
+    """CREATE TABLE queuety_artifacts (
+        run {int} NOT NULL,
+        key {text} NOT NULL,
+        kind {text} NOT NULL,
+        format {text} NOT NULL,
+        metadata {text} NOT NULL,
+        created_at {float} NOT NULL,
+        content {bytes} NOT NULL,
+        PRIMARY KEY (run, key)
+    )""",
+)
 
 OWNED_BY_RUN: Final = ("queuety_journal", "queuety_workflow_dispatch_keys", "queuety_artifacts")
 """The tables whose rows go with their `run`."""
@@ -96,13 +98,16 @@ def check(where: str, tables: Collection[str], stored: object, *, create: bool) 
             f"{where} has tables named queuety_* ({min(tables)}) that queuety-async did not make. Use another database."
         )
     if stored > FORMAT:
-        raise IncompatibleDatabase(
-            f"{where} has format {stored}, from a newer release; this one reads up to {FORMAT}. Upgrade queuety-async."
-        )
+        raise newer(where, stored)
     return stored
 
 
-def statements(stored: int, types: Mapping[str, str]) -> list[str]:
-    """What to run, in one transaction, to bring a database in format `stored` up to date."""
-    pending = [statement.format_map(types) for migration in MIGRATIONS[stored:] for statement in migration]
-    return pending and [*pending, f"UPDATE queuety_meta SET value = {FORMAT} WHERE name = 'format'"]
+def newer(where: str, stored: int) -> IncompatibleDatabase:
+    return IncompatibleDatabase(
+        f"{where} has format {stored}, from a newer release; this one reads up to {FORMAT}. Upgrade queuety-async."
+    )
+
+
+def creation(types: Mapping[str, str]) -> list[str]:
+    """What to run, in one transaction, in a database that has none of our tables."""
+    return [statement.format_map(types) for statement in _TABLES]

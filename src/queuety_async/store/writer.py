@@ -18,7 +18,7 @@ from queuety_async.core import control, journal, salvage
 from queuety_async.core.journal import Changes
 from queuety_async.core.records import POLICY
 from queuety_async.core.tx import Tx
-from queuety_async.errors import NotRunning, OutcomeUnknown, StoreUnavailable
+from queuety_async.errors import IncompatibleDatabase, NotRunning, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, Spoiled, decide
 from queuety_async.store.interface import PATIENCE, Conflict, Store
@@ -73,6 +73,7 @@ class Writer:
         self._next_review = 0.0 if cache.worker else math.inf
         self.committing = False
         self.fault: StoreUnavailable | None = None
+        self.halted: IncompatibleDatabase | None = None
 
     @property
     def idle(self) -> bool:
@@ -83,9 +84,14 @@ class Writer:
         if wake is not None and not wake.done():
             wake.set_result(None)
 
+    def halt(self, reason: IncompatibleDatabase) -> None:
+        """Have `serve` raise this between two commits, and give it to every caller."""
+        self.halted = reason
+        self.kick()
+
     def submit(self, command: Command) -> None:
         if self._closed:
-            _refuse(command, NotRunning("The runtime has stopped."))
+            _refuse(command, self.halted or NotRunning("The runtime has stopped."))
         else:
             self._waiting.append(command)
             self.kick()
@@ -122,7 +128,7 @@ class Writer:
         if self._next_review <= (now := time.monotonic()):
             self._next_review = now + _REVIEW_EVERY
             self._waiting.append(Command(salvage.review, ()))
-        return bool(self._waiting) or self._host.has_chores()
+        return bool(self._waiting or self.halted) or self._host.has_chores()
 
     async def serve(self) -> None:
         waiting = self._waiting
@@ -140,9 +146,9 @@ class Writer:
         finally:
             self._closed = True
             for command in self._batch:
-                _refuse(command, OutcomeUnknown("The runtime stopped during the commit."))
+                _refuse(command, self.halted or OutcomeUnknown("The runtime stopped during the commit."))
             for command in waiting:
-                _refuse(command, NotRunning("The runtime stopped before the call was committed."))
+                _refuse(command, self.halted or NotRunning("The runtime stopped before the call was committed."))
 
     async def _commit(self) -> None:
         """Give every command in the batch its verdict."""
@@ -150,6 +156,8 @@ class Writer:
         pause = 0.01
         conflicts = 0
         while True:
+            if self.halted:
+                raise self.halted
             if self._cache.damaged:
                 self._cache.forget_damaged()
             tx = self._host.begin()

@@ -14,16 +14,18 @@ from queuety_async.store.interface import PATIENCE, Conflict
 from queuety_async.store.postgres import crowding, dialect
 from queuety_async.store.postgres.address import Address
 from queuety_async.store.postgres.connection import Connection
+from queuety_async.store.schema import OUTDATED
 
 # Nobody could send a heartbeat while the server was down, so silence counts from its start.
 ALIVE: Final = """
     SELECT worker FROM queuety_heartbeats
-    WHERE worker IN_TEXTS($1) AND greatest(seen_at, pg_postmaster_start_time()) + lease > clock_timestamp()"""
+    WHERE worker IN_TEXTS($1) AND greatest(beat_at, pg_postmaster_start_time()) + lease > clock_timestamp()"""
 LISTED: Final = "SELECT worker FROM queuety_heartbeats WHERE worker IN_TEXTS($1)"
 LEAVE: Final = "DELETE FROM queuety_heartbeats WHERE worker = $1"
-_BEAT = """
-    INSERT INTO queuety_heartbeats VALUES ($1, clock_timestamp(), make_interval(secs => $2))
-    ON CONFLICT (worker) DO UPDATE SET seen_at = excluded.seen_at, lease = excluded.lease"""
+_BEAT = f"""
+    INSERT INTO queuety_heartbeats SELECT $1::text, clock_timestamp(), make_interval(secs => $2)
+    WHERE NOT EXISTS ({OUTDATED})
+    ON CONFLICT (worker) DO UPDATE SET beat_at = excluded.beat_at, lease = excluded.lease"""
 _BEATS_PER_LEASE = 5
 _LONGEST_LEASE = 1e9
 

@@ -1,16 +1,20 @@
-"""Making a schema ready: checking that it is ours to use, and migrations."""
+"""Making a schema ready: checking that it is ours to use, its tables and functions, and its side of a migration."""
 
 from __future__ import annotations
 
+import asyncio
+import re
 import zlib
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from queuety_async.errors import IncompatibleDatabase
-from queuety_async.store import schema
-from queuety_async.store.interface import PATIENCE
+from queuety_async.errors import IncompatibleDatabase, StoreUnavailable
+from queuety_async.store import migrations, schema
+from queuety_async.store.interface import PATIENCE, Conflict, Row
+from queuety_async.store.migrations import BOOKMARK, Migration, Rewrite
 from queuety_async.store.postgres import dialect, privacy
 from queuety_async.store.postgres.address import Address
-from queuety_async.store.postgres.connection import Connection
+from queuety_async.store.postgres.connection import Connection, Refused
 from queuety_async.store.postgres.writing import FUNCTIONS
 
 _OWN_OBJECTS = (
@@ -24,7 +28,7 @@ _OWN_OBJECTS = (
     )""",
     """CREATE TABLE queuety_heartbeats (
         worker text COLLATE "C" PRIMARY KEY,
-        seen_at timestamptz NOT NULL,
+        beat_at timestamptz NOT NULL,
         lease interval NOT NULL
     )""",
     # Room for a row's next version on the same page spares a step every index.
@@ -53,13 +57,24 @@ _SURVEY = """
         ARRAY(SELECT proname::text FROM pg_proc WHERE pronamespace = n.oid AND proname LIKE 'queuety\\_%'
               AND NOT has_function_privilege(oid, 'EXECUTE'))
     FROM (SELECT coalesce($1::text, current_schema())::name AS name) s LEFT JOIN pg_namespace n ON nspname = s.name"""
+_OUR_FUNCTION = re.compile(r"queuety_[a-z]+_[0-9a-f]{8}")
 _MIGRATION_LOCK = 0x71756575
 _MIGRATING = 60 * PATIENCE
+_WAITING_FOR_TABLES = PATIENCE / 2
+"""Whoever wants a table queues behind a migration that waits for it, so it must not wait long."""
+# However long its lease, a worker beats at least every `PATIENCE` seconds.
+_RECENT_BEATS = f"""
+    SELECT worker, {{0}} FROM queuety_heartbeats
+    WHERE greatest({{0}}, pg_postmaster_start_time()) + least(lease, interval '{3 * PATIENCE} s') > clock_timestamp()"""
+_LISTENING = 0.1
 
 
 class _Pending(NamedTuple):
     schema: str
+    stored: int
+    functions: list[str]
     statements: list[str]
+    """What makes the tables of an empty schema, and the functions that the present format lacks."""
 
 
 async def _pending(connection: Connection, address: Address, *, create: bool) -> _Pending:
@@ -74,27 +89,119 @@ async def _pending(connection: Connection, address: Address, *, create: bool) ->
     rows = await connection.fetch(*dialect.translate(schema.FORMAT_QUERY, name)) if ours else []
     stored = schema.check(f"Schema {name!r} of {address.label}", tables, rows[0][0] if rows else None, create=create)
     statements = [] if exists else [f"CREATE SCHEMA {dialect.identifier(name)}"]
-    statements += schema.statements(stored, dialect.TYPES)
-    statements += () if stored else _OWN_OBJECTS
-    statements += [function.creation(name) for function in FUNCTIONS if function.name not in functions]
+    if not stored:
+        statements += [*schema.creation(dialect.TYPES), *_OWN_OBJECTS]
+    if stored in (0, schema.FORMAT):
+        statements += [function.creation(name) for function in FUNCTIONS if function.name not in functions]
     if statements and name == "public":
-        # Format 1 was left open, so leaving it closes everything. After that, what exists keeps its grants.
-        statements.append(privacy.statement(() if stored == 1 < schema.FORMAT else [*tables, *sequences, *functions]))
+        statements.append(privacy.statement(spared=[*tables, *sequences, *functions]))
     if any(function.name in forbidden for function in FUNCTIONS):
         raise IncompatibleDatabase(
             f"This role may not call the functions in {address.label}. As their owner, "
             f"GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA {dialect.identifier(name)} to it."
         )
-    return _Pending(name, statements)
+    return _Pending(name, stored, functions, statements)
+
+
+async def _take_turn(connection: Connection, name: str) -> None:
+    """Open the one transaction that may change the schema's tables and functions."""
+    turn = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}, {zlib.crc32(name.encode()) >> 1})"
+    in_schema = f"SET LOCAL search_path = {dialect.identifier(name)}"
+    await connection.begin(f"{turn}; {in_schema}", idle=PATIENCE, timeout=2 * PATIENCE)
+
+
+async def _commit(connection: Connection, statements: Sequence[str]) -> None:
+    await connection.script(";\n".join([*statements, "COMMIT"]), _MIGRATING)
+
+
+async def _create_missing(connection: Connection, address: Address, *, create: bool) -> _Pending:
+    found = await _pending(connection, address, create=create)
+    if found.statements:
+        await _take_turn(connection, found.schema)
+        found = await _pending(connection, address, create=create)
+        await _commit(connection, found.statements)
+    return found
 
 
 async def prepare(connection: Connection, address: Address, *, create: bool) -> str:
     """Returns the schema's name. After an error, the caller closes the connection."""
-    name, statements = await _pending(connection, address, create=create)
-    if statements:
-        turn = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}, {zlib.crc32(name.encode()) >> 1})"
-        await connection.begin(turn, idle=PATIENCE, timeout=2 * PATIENCE)
-        _, statements = await _pending(connection, address, create=create)
-        in_schema = f"SET LOCAL search_path = {dialect.identifier(name)}"
-        await connection.script(";\n".join([in_schema, *statements, "COMMIT"]), _MIGRATING)
-    return name
+    found = await _create_missing(connection, address, create=create)
+    await migrations.upgrade(_Upgrade(connection, address, found.schema))
+    if 0 < found.stored < schema.FORMAT:
+        await _create_missing(connection, address, create=create)
+    return found.schema
+
+
+class _Upgrade:
+    """The `migrations.Database` of a schema."""
+
+    def __init__(self, connection: Connection, address: Address, name: str) -> None:
+        self.label = f"Schema {name!r} of {address.label}"
+        self._connection = connection
+        self._address = address
+        self._name = name
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._connection.fetch(*dialect.translate(sql, self._name, parameters), timeout=_MIGRATING)
+
+    async def begin(self, migration: Migration) -> None:
+        """A worker that was killed leaves a heartbeat behind, so only a new one shows that it is alive."""
+        first: dict[str, Any] | None = None
+        while beats := await self._begin_if_silent(migration):
+            if first is None:
+                first = beats
+                migrations.log.info("Waiting to see whether the workers of %s have stopped.", migration.release)
+            if alive := [worker for worker, beat in beats.items() if beat != first.get(worker)]:
+                raise migrations.refusal(self.label, migration, alive)
+            await asyncio.sleep(_LISTENING)
+
+    async def _begin_if_silent(self, migration: Migration) -> dict[str, Any]:
+        """Returns the recent heartbeats that kept it from beginning."""
+        await _take_turn(self._connection, self._name)
+        found = await _pending(self._connection, self._address, create=False)
+        due = found.stored == migration.source
+        beats = await self.fetch(_RECENT_BEATS.format(migration.heartbeat_column)) if due else ()
+        try:
+            await _commit(self._connection, self._beginning(migration, found.functions) if due and not beats else ())
+        except Conflict:
+            raise StoreUnavailable(
+                f"{self.label} cannot be migrated while another transaction is using its tables, such as a backup "
+                "or one that has dispatched with connection=. Try again when that has ended."
+            ) from None
+        except Refused as refusal:
+            raise IncompatibleDatabase(
+                f"{refusal} It has format {migration.source}. Run `queuety migrate` as the owner of its tables."
+            ) from None
+        return {row[0]: row[1] for row in beats}
+
+    def _beginning(self, migration: Migration, functions: Sequence[str]) -> list[str]:
+        statements = [
+            f"SET LOCAL lock_timeout = {_WAITING_FOR_TABLES * 1000:.0f}",
+            "LOCK TABLE queuety_meta",
+            *migration.beginning(dialect.TYPES),
+            *migration.postgres_statements,
+        ]
+        kept = {function.name for function in FUNCTIONS}
+        statements += [f"DROP FUNCTION {name}" for name in filter(_OUR_FUNCTION.fullmatch, {*functions} - kept)]
+        if migration.resets_grants and self._name == "public":
+            statements.append(privacy.statement())
+        return statements
+
+    async def advance(self, old: str, new: str, rewrite: Rewrite, rows: Sequence[Row]) -> bool:
+        kinds = {**rewrite.key, **dict.fromkeys(rewrite.columns, str)}
+        columns = [[row[n] for row in rows] for n in range(len(kinds))]
+        values = [
+            dialect.numbers(each) if kind is int else each for kind, each in zip(kinds.values(), columns, strict=True)
+        ]
+        arrays = (f"${n}::text{'::int8[]' if kind is int else '[]'}" for n, kind in enumerate(kinds.values(), 3))
+        sql = f"""
+            WITH moved AS (UPDATE queuety_records SET value = $2 WHERE name = '{BOOKMARK}' AND value = $1 RETURNING 1),
+            written AS (
+                UPDATE {rewrite.table} t SET {", ".join(f"{c} = coalesce(v.{c}, t.{c})" for c in rewrite.columns)}
+                FROM unnest({", ".join(arrays)}) v({", ".join(kinds)})
+                WHERE {" AND ".join(f"t.{c} = v.{c}" for c in rewrite.key)} AND EXISTS (SELECT FROM moved))
+            SELECT FROM moved"""
+        return len(await self.fetch(sql, old, new, *values)) > 0
+
+    async def finish(self, bookmark: str) -> None:
+        await self.fetch(f"DELETE FROM queuety_records WHERE name = '{BOOKMARK}' AND value = $1", bookmark)

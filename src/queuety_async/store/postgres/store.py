@@ -34,7 +34,7 @@ _FORGET_THE_LONG_GONE = """
     WITH writers AS (DELETE FROM queuety_writers WHERE id IN (
         SELECT id FROM queuety_writers WHERE used_at < now() - interval '7 days' FOR UPDATE SKIP LOCKED))
     DELETE FROM queuety_heartbeats WHERE worker IN (
-        SELECT worker FROM queuety_heartbeats WHERE seen_at + lease < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
+        SELECT worker FROM queuety_heartbeats WHERE beat_at + lease < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
 """
 _WHERE = "SELECT current_database() || ' ' || date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)"
 

@@ -65,8 +65,8 @@ def _update(name: str, width: int) -> _Part:
 # is checked last: a batch that still sees the old policy holds all its other locks, and so comes first.
 _LOCK_RECORDS = """
     INSERT INTO queuety_records SELECT c1, 0, '' FROM unnest({0}) c1 ORDER BY c1 COLLATE "C"
-        ON CONFLICT (name) DO UPDATE SET version = 0 WHERE false;
-    IF FOUND THEN DELETE FROM queuety_records WHERE name = ANY({0}) AND version = 0; END IF"""
+        ON CONFLICT (name) DO UPDATE SET stamp = 0 WHERE false;
+    IF FOUND THEN DELETE FROM queuety_records WHERE name = ANY({0}) AND stamp = 0; END IF"""
 
 _CHECKS = (
     _Part("lock_records", "t", _LOCK_RECORDS.format("lock_records_1")),
@@ -83,7 +83,7 @@ _CHECKS = (
     _Part(
         "check_records",
         "ti",
-        """PERFORM FROM {rows} WHERE c2 <> coalesce((SELECT version FROM queuety_records WHERE name = c1), 0);
+        """PERFORM FROM {rows} WHERE c2 <> coalesce((SELECT stamp FROM queuety_records WHERE name = c1), 0);
         IF FOUND THEN RETURN false; END IF""",
     ),
 )
@@ -101,7 +101,7 @@ _WRITES = (
             SELECT (SELECT ctid FROM queuety_lanes WHERE (lane, rank, run) = (c1, c2, c3)) FROM {rows}))""",
     ),
     _Part("lanes_added", "tii", "INSERT INTO queuety_lanes SELECT * FROM {rows}"),
-    _insert("record_puts", "titff", "queuety_records", _replacing("name", "version", "value", "due", "closed_until")),
+    _insert("record_puts", "titff", "queuety_records", _replacing("name", "stamp", "value", "due", "closed_until")),
     _Part("record_deletes", "t", "DELETE FROM queuety_records WHERE name = ANY(record_deletes_1)"),
     _Part(
         "artifacts",
@@ -119,6 +119,8 @@ _WRITES = (
 )
 _PARTS: Final = {part.name: part for part in (*_CHECKS, *_WRITES)}
 
+# Reading the table also makes a migration, which locks it, wait for this transaction.
+_CHECK_FORMAT = f"IF EXISTS ({schema.OUTDATED}) THEN RETURN false; END IF;"
 _ADVANCE_WRITER = """
     IF writer IS NOT NULL THEN
         INSERT INTO queuety_writers AS w VALUES (writer, batch, 0, now())
@@ -149,7 +151,7 @@ def _function(name: str, signature: str, code: str) -> Function:
 _COMMIT = _function(
     "commit",
     f"(writer text, batch int8, contents bytea, {', '.join(map(_Part.declaration, _PARTS.values()))}) RETURNS bool",
-    "\n".join([*map(_Part.code, _CHECKS), _ADVANCE_WRITER, *map(_Part.code, _WRITES), "RETURN true;"]),
+    "\n".join([_CHECK_FORMAT, *map(_Part.code, _CHECKS), _ADVANCE_WRITER, *map(_Part.code, _WRITES), "RETURN true;"]),
 )
 _LOCK = _function(
     "lock",
@@ -168,9 +170,9 @@ FUNCTIONS: Final = (_COMMIT, _LOCK, _FENCE)
 FENCE: Final = f"SELECT {_FENCE.name}($1, $2)"
 """Whether a writer's batch has committed. Waits for it if it is under way, and shuts it out if it is not."""
 UNMOVED: Final = f"""
-    SELECT NOT EXISTS ({queries.MOVED_RUNS}) AND NOT EXISTS (
+    SELECT NOT EXISTS ({schema.OUTDATED}) AND NOT EXISTS ({queries.MOVED_RUNS}) AND NOT EXISTS (
         SELECT FROM unnest($2::text[], $3::text::int8[]) v(c1, c2)
-        WHERE c2 <> coalesce((SELECT version FROM queuety_records WHERE name = c1), 0))"""
+        WHERE c2 <> coalesce((SELECT stamp FROM queuety_records WHERE name = c1), 0))"""
 
 
 class Statement(NamedTuple):

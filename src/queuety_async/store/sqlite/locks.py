@@ -14,6 +14,8 @@ from pathlib import Path
 
 from queuety_async.store.interface import PATIENCE
 
+_TURN = "turn"
+
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
     uri = f"{path.as_uri()}?mode={mode}"
@@ -39,7 +41,7 @@ class Turn:
     """
 
     def __init__(self, directory: Path) -> None:
-        self._connection = _lock_file(directory / "turn")
+        self._connection = _lock_file(directory / _TURN)
         self.guard = threading.RLock()
         """Keeps the turn from being given up by another thread in the middle of a write."""
 
@@ -74,6 +76,11 @@ class Presence:
         self._connection.close()
         with contextlib.suppress(OSError):
             self._path.unlink()
+
+
+def workers(directory: Path) -> list[str]:
+    """Those that have a lock file, dead or alive."""
+    return [path.name for path in directory.iterdir() if path.name.isalnum() and path.name != _TURN]
 
 
 def is_dead(directory: Path, worker: str) -> bool:

@@ -1,13 +1,19 @@
-"""Making a SQLite file ready: checking that it is ours to use, its settings, and migrations."""
+"""Making a SQLite file ready: checking that it is ours to use, its settings and tables, and its side of a migration."""
 
 from __future__ import annotations
 
 import sqlite3
 import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 from queuety_async.errors import IncompatibleDatabase
-from queuety_async.store import schema
-from queuety_async.store.interface import PATIENCE
+from queuety_async.store import migrations, schema
+from queuety_async.store.interface import PATIENCE, Row
+from queuety_async.store.migrations import BOOKMARK, Migration, Rewrite
+from queuety_async.store.sqlite import locks
+from queuety_async.store.sqlite.connection import Connection
 
 TYPES = {"text": "TEXT", "int": "INTEGER", "float": "REAL", "bytes": "BLOB", "index_only": " WITHOUT ROWID"}
 
@@ -59,14 +65,82 @@ def configure(cursor: sqlite3.Cursor) -> None:
 
 
 def is_ready(cursor: sqlite3.Cursor, label: str, *, create: bool) -> bool:
-    current = stored_format(cursor, label, create=create) == schema.FORMAT
-    return current and cursor.execute("PRAGMA journal_mode").fetchall()[0][0] == "wal"
+    """Whether `prepare` has nothing to do."""
+    has_tables = stored_format(cursor, label, create=create) > 0
+    return has_tables and cursor.execute("PRAGMA journal_mode").fetchall()[0][0] == "wal"
 
 
-def migrate(cursor: sqlite3.Cursor, label: str) -> None:
+def prepare(cursor: sqlite3.Cursor, label: str) -> None:
     """The caller has the turn to write."""
     _use_wal(cursor)
     with cursor.connection:
         cursor.execute("BEGIN IMMEDIATE")
-        for statement in schema.statements(stored_format(cursor, label, create=True), TYPES):
+        for statement in () if stored_format(cursor, label, create=True) else schema.creation(TYPES):
             cursor.execute(statement)
+
+
+class Upgrade:
+    """The `migrations.Database` of a file."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        in_turn: Callable[[Callable[[sqlite3.Cursor], Any]], Awaitable[Any]],
+        lock_directory: Path,
+        label: str,
+    ) -> None:
+        self.label = label
+        self._connection = connection
+        self._in_turn = in_turn
+        self._locks = lock_directory
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._connection.fetch(sql, *parameters)
+
+    async def _transaction(self, work: Callable[[sqlite3.Cursor], bool]) -> bool:
+        def atomically(cursor: sqlite3.Cursor) -> bool:
+            with cursor.connection:
+                cursor.execute("BEGIN IMMEDIATE")
+                result = work(cursor)
+                cursor.execute("COMMIT")
+            return result
+
+        return bool(await self._in_turn(atomically))
+
+    async def begin(self, migration: Migration) -> None:
+        def is_due(cursor: sqlite3.Cursor) -> bool:
+            # Listed before the format is read, so that none can be a worker of this release.
+            workers = locks.workers(self._locks)
+            if stored_format(cursor, self.label, create=False) != migration.source:
+                return False
+            if alive := [worker for worker in workers if not locks.is_dead(self._locks, worker)]:
+                raise migrations.refusal(self.label, migration, alive)
+            return True
+
+        def change_tables(cursor: sqlite3.Cursor) -> bool:
+            due = is_due(cursor)
+            for statement in migration.beginning(TYPES) if due else ():
+                cursor.execute(statement)
+            return due
+
+        # First without the turn, which a frozen worker may be holding.
+        if await self._connection.run(is_due):
+            await self._transaction(change_tables)
+
+    async def advance(self, old: str, new: str, rewrite: Rewrite, rows: Sequence[Row]) -> bool:
+        key = " AND ".join(f"{name} = ?{n}" for n, name in enumerate(rewrite.key, 1))
+        numbered = enumerate(rewrite.columns, len(rewrite.key) + 1)
+        columns = ", ".join(f"{name} = coalesce(?{n}, {name})" for n, name in numbered)
+
+        def write(cursor: sqlite3.Cursor) -> bool:
+            cursor.execute("UPDATE queuety_records SET value = ? WHERE name = ? AND value = ?", (new, BOOKMARK, old))
+            if not cursor.rowcount:
+                return False
+            cursor.executemany(f"UPDATE {rewrite.table} SET {columns} WHERE {key}", rows)
+            return True
+
+        return await self._transaction(write)
+
+    async def finish(self, bookmark: str) -> None:
+        removal = "DELETE FROM queuety_records WHERE name = ? AND value = ?"
+        await self._transaction(lambda cursor: cursor.execute(removal, (BOOKMARK, bookmark)).rowcount > 0)

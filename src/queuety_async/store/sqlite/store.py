@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from queuety_async.core.journal import Changes
 from queuety_async.errors import IncompatibleDatabase, NotRunning
+from queuety_async.store import migrations
 from queuety_async.store.interface import Row, Store
 from queuety_async.store.sqlite import locks, setup, writing
 from queuety_async.store.sqlite.connection import Connection
@@ -53,7 +54,7 @@ class SqliteStore(Store):
         label = self._label
         if self._location == ":memory:":
             self._writer = self._reader = await self._connect("file::memory:")
-            await self._writer.run(lambda cursor: setup.migrate(cursor, label))
+            await self._writer.run(lambda cursor: setup.prepare(cursor, label))
             return
         path = Path(self._location).expanduser().resolve()
         if not create and not path.exists():
@@ -74,7 +75,8 @@ class SqliteStore(Store):
         self._turn = await self._writer.run(lambda _: locks.Turn(directory))
         await self._writer.run(setup.configure)
         if not ready:
-            await self._in_turn(lambda cursor: setup.migrate(cursor, label))
+            await self._in_turn(lambda cursor: setup.prepare(cursor, label))
+        await migrations.upgrade(setup.Upgrade(self._writer, self._in_turn, directory, label))
         self._reader = await self._connect(path.as_uri())
         self._resources.enter_context(self._news.watching(path, on_news))
 

@@ -31,8 +31,9 @@ UPDATE_HEADS, UPDATE_RUNS = _update(5), _update(9)
 REMOVE_LANES = """
     DELETE FROM queuety_lanes WHERE (lane, rank, run) IN (
         SELECT CAST(column1 AS TEXT), CAST(column2 AS INTEGER), CAST(column3 AS INTEGER) FROM ({}))"""
-_MOVED_RECORDS = """
-    SELECT 1 FROM ({}) v LEFT JOIN queuety_records r ON r.name = v.column1 WHERE coalesce(r.version, 0) <> v.column2"""
+_MOVED_RECORDS = f"""
+    SELECT 1 FROM ({{}}) v LEFT JOIN queuety_records r ON r.name = v.column1 WHERE coalesce(r.stamp, 0) <> v.column2
+    UNION ALL {schema.OUTDATED}"""
 # The body too, which mends a damaged one.
 _PUT_DEFINITIONS = "INSERT OR REPLACE INTO queuety_definitions {}"
 
@@ -53,8 +54,8 @@ def _execute(cursor: sqlite3.Cursor, template: str, rows: Sequence[Sequence[Any]
 
 
 def verify(cursor: sqlite3.Cursor, changes: Changes) -> None:
-    """Check what the batch read, and the records and runs it will replace or delete."""
-    if _execute(cursor, _MOVED_RECORDS, [*changes.record_checks.items()]):
+    """Check the format, what the batch read, and the records and runs it will replace or delete."""
+    if _execute(cursor, _MOVED_RECORDS, [*changes.record_checks.items()] or [("", 0)]):
         raise Conflict
     if (changes.checks or changes.deletes) and query(cursor, queries.MOVED_RUNS, changes.checks | changes.deletes):
         raise Conflict

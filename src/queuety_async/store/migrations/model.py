@@ -1,0 +1,63 @@
+"""What a migration is made of, and what it needs from a store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, NamedTuple, Protocol
+
+from queuety_async.store.interface import Row
+
+BOOKMARK: Final = "migration"
+"""The record that says how far the rewriting has come. It exists only while there is some left."""
+
+
+class Rewrite(NamedTuple):
+    table: str
+    key: Mapping[str, type]
+    """The columns of the primary key, each `int` or `str`."""
+    columns: Mapping[str, Callable[..., str]]
+    """For each column, a pure function of its text and the row's key. If it raises, the text stays."""
+
+
+class Migration(NamedTuple):
+    source: int
+    """The format that it starts from. It leads to the next."""
+    release: str
+    """The release that wrote that format."""
+    statements: Sequence[str]
+    """Changes to the tables, with the placeholders of `schema` for column types."""
+    postgres_statements: Sequence[str]
+    heartbeat_column: str
+    """Where that format's `queuety_heartbeats` has a worker's last sign of life."""
+    resets_grants: bool
+    """Whether `postgres.privacy` must go over what already exists."""
+    rewrites: Sequence[Rewrite]
+
+    def beginning(self, types: Mapping[str, str]) -> list[str]:
+        """The first transaction, as far as the stores share it."""
+        return [
+            *(statement.format_map(types) for statement in self.statements),
+            f"UPDATE queuety_meta SET value = {self.source + 1} WHERE name = 'format'",
+            f"INSERT INTO queuety_records (name, stamp, value) VALUES ('{BOOKMARK}', 1, '[]')",
+        ]
+
+
+class Database(Protocol):
+    """A store's side of a migration."""
+
+    label: str
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        """Shared SQL, with time enough to read a whole table."""
+
+    async def begin(self, migration: Migration) -> None:
+        """Commit its first transaction, unless another process has. Raises `refusal` if a worker is alive."""
+
+    async def advance(self, old: str, new: str, rewrite: Rewrite, rows: Sequence[Row]) -> bool:
+        """Move the bookmark and update the rows, or do neither and return false if it is not at `old`.
+
+        A row is its key and then its columns, with `None` for one that stays.
+        """
+
+    async def finish(self, bookmark: str) -> None:
+        """Remove the bookmark, if this is where it is."""
