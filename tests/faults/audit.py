@@ -26,7 +26,7 @@ def digest(state):
     return zlib.crc32(json.dumps(state).encode())
 
 
-async def audit(fetch, notes):
+async def audit(fetch, notes, unheard=None):
     """Raise `Broken` at the first broken guarantee. Returns what the runs covered. Every run must have ended."""
     ids = [row[0] for row in await fetch("SELECT id FROM queuety_runs")]
     runs = await Loader(fetch).runs(ids, {})
@@ -37,6 +37,8 @@ async def audit(fetch, notes):
     for _, kind, *fields in notes:
         seen[kind].append(fields)
 
+    require(not seen["problem"], f"The engine reported: {seen['problem'][:1]}")
+    _each_failure_was_logged_once(history, seen, unheard)
     for run in runs.values():
         _ended_cleanly(run, history[run.id])
         _kept_its_limits(run, history[run.id], runs)
@@ -63,6 +65,18 @@ async def audit(fetch, notes):
 
 def _of(happened, kind):
     return [event for event in happened if event["kind"] == kind]
+
+
+def _each_failure_was_logged_once(history, seen, unheard):
+    """A process that dies just after a commit logs nothing of it. Without `unheard`, that may be any commit."""
+    logged, failed, heard = Counter(map(tuple, seen["logged failure"])), Counter(), Counter()
+    for run_id, happened in history.items():
+        for event in _of(happened, "ended"):
+            if event["status"] == "failed":
+                failed[run_id, event["error"][0]] += 1
+                heard[run_id, event["error"][0]] += unheard is not None and (run_id, event["seq"]) not in unheard
+    require(logged <= failed, f"Failures were logged too often: {logged - failed}")
+    require(heard <= logged, f"Failures were not logged: {heard - logged}")
 
 
 def _ended_cleanly(run, happened):

@@ -23,8 +23,9 @@ from random import Random
 import click
 
 from faults import planted
-from faults.audit import audit, require
+from faults.audit import audit
 from faults.handlers import METERED, Witness
+from faults.logs import Reporter
 from faults.traffic import ANYTHING_OPEN, UNFINISHED, Traffic
 from queuety_async import Queuety, StoreUnavailable
 from support.postgres import Cluster
@@ -65,19 +66,6 @@ async def _work(database, witness, number, calm, budgeted):
         await asyncio.Future()
 
 
-class _Reporter(logging.Handler):
-    def __init__(self, witness):
-        super().__init__()
-        self._witness = witness
-
-    def emit(self, record):
-        if record.levelno >= logging.ERROR:
-            self._witness.note("problem", self.format(record)[-1500:])
-        elif record.msg.startswith("Taking over from dead workers"):
-            for worker in record.args[0].split(", "):
-                self._witness.note("buried", worker)
-
-
 def _with_lapses(notes):
     """On PostgreSQL, a worker that was frozen, cut off or starved for a lease loses its claims while it lives."""
     names = {note[2]: note[0] for note in notes if note[1] == "enlisted"}
@@ -107,7 +95,7 @@ class Fleet:
             return
         witness = Witness(name, Random(seed), lambda note: os.write(self._writing, json.dumps(note).encode() + b"\n"))
         witness.pace = 0.3
-        logging.basicConfig(level=logging.INFO, handlers=[_Reporter(witness)], force=True)
+        logging.basicConfig(level=logging.INFO, handlers=[Reporter(witness.note)], force=True)
         try:
             asyncio.run(_work(self.database, witness, self._forked, self._calm, self._budgeted))
         except BaseException:
@@ -181,8 +169,6 @@ class Fleet:
             for pid in [*self._names]:
                 self._kill(pid)
             self._listen()
-            problems = [note for note in self.notes if note[1] == "problem"]
-            require(not problems, f"A worker reported: {problems[:1]}")
             return await audit(read, _with_lapses(self.notes) if self.cluster else self.notes)
 
     def run(self, kills):

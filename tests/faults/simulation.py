@@ -16,6 +16,7 @@ import click
 from faults import planted
 from faults.audit import audit, require
 from faults.handlers import METERED, Witness
+from faults.logs import Reporter
 from faults.traffic import ANYTHING_OPEN, Traffic
 from faults.virtual import Database, SimulatedStore, VirtualLoop, determined
 from queuety_async import Queuety
@@ -76,9 +77,11 @@ class World:
         self.traffic = Traffic(random)
         self.notes = []
         self.processes = []
-        self.problems = []
         self._tasks = []
         self._started = 0
+
+    def note(self, *fields):
+        self.notes.append(["world", *fields])
 
     def spawn(self, coroutine):
         self._tasks.append(asyncio.create_task(coroutine))
@@ -156,8 +159,7 @@ class World:
         for task in self._tasks:
             if task.done():
                 task.result()
-        require(not self.problems, f"The engine logged: {self.problems[:1]}")
-        covered = await audit(self.database.fetch, self.notes)
+        covered = await audit(self.database.fetch, self.notes, self.database.unheard)
         waiting = [task.get_coro().__name__ for task in self._tasks if not task.done()]
         require(not waiting, f"Every run has ended, and callers still wait in {waiting}")
         return covered + self.database.faults
@@ -171,9 +173,8 @@ class World:
 
 
 @contextlib.contextmanager
-def _errors_logged(problems):
-    collector = logging.Handler(logging.ERROR)
-    collector.emit = lambda record: problems.append(collector.format(record))
+def _logged(note):
+    collector = Reporter(note)
     logger = logging.getLogger("queuety_async")
     level, logger.propagate = logger.level, False
     logger.setLevel(logging.ERROR)
@@ -190,8 +191,8 @@ def simulate(seed, inspect=None):
     """Raise if the seed breaks a guarantee, else return what it covered. `inspect(world)` sees the end."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         world, loop = World(seed), runner.get_loop()
-        loop.set_exception_handler(lambda _, context: world.problems.append(context))
-        with determined(loop, world.random), _errors_logged(world.problems):
+        loop.set_exception_handler(lambda _, context: world.note("problem", repr(context)))
+        with determined(loop, world.random), _logged(world.note):
             try:
                 return runner.run(world.run())
             except Exception as error:
@@ -207,7 +208,7 @@ def _dump(world):
     for sql in ("id, status, head FROM queuety_runs", "* FROM queuety_lanes", "* FROM queuety_journal ORDER BY rowid"):
         for row in world.database.cursor.execute(f"SELECT {sql}"):
             click.echo(row)
-    for line in (*world.notes, *world.problems):
+    for line in world.notes:
         click.echo(line)
 
 

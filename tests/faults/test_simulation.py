@@ -46,8 +46,3 @@ def test_planted_fault_is_caught(name):
                 if planted.FAULTS[name].verdict in str(broken):
                     return
     pytest.fail("The audit did not notice.")
-
-
-@pytest.mark.parametrize("seed", [30110, 31296])
-def test_refused_commit_of_a_cancelled_once_logs_no_lost_exception(seed):
-    assert simulate(seed)["attempts revoked"]

@@ -85,6 +85,8 @@ class Database:
         self.faults = Counter()
         self.stores = []
         self.alive = set()
+        self.unheard = set()
+        """The journal entries of commits whose process ended before it learnt that they had landed."""
 
     def strikes(self, fault):
         struck = self.random.random() < self.rates.get(fault, 0)
@@ -104,6 +106,7 @@ class SimulatedStore(Store):
         self._has_turn = self._landed = self._gone = False
         self._news_at = 0.0
         self._ids_given = 0
+        self._unheard = set()
         self.worker = None
         self.away_until = 0.0
         """Until then every call fails."""
@@ -129,6 +132,7 @@ class SimulatedStore(Store):
     def vanish(self):
         """The process is dead: nothing more of it reaches the database."""
         self._gone = True
+        self._database.unheard |= self._unheard
         self._database.alive.discard(self.worker)
         if self in self._database.stores:
             self._database.stores.remove(self)
@@ -177,6 +181,7 @@ class SimulatedStore(Store):
             self._landed = not unknown or database.random.random() < 0.5
             if self._landed:
                 writing.commit(database.cursor, changes)
+                self._unheard = {entry[:2] for entry in changes.journal}
                 self._tell_others()
                 await self._maybe_crash("crash after commit")
         finally:
@@ -184,6 +189,7 @@ class SimulatedStore(Store):
         await self._hop()
         if unknown:
             raise OutcomeUnknown("The simulated connection was cut.")
+        self._unheard = set()
 
     def _tell_others(self):
         for other in self._database.stores:
@@ -202,7 +208,9 @@ class SimulatedStore(Store):
             self._database.turn.release()
 
     async def landed(self):
-        return await self._call(lambda cursor: self._landed)
+        await self._call(lambda cursor: None)
+        self._unheard = set()
+        return self._landed
 
     async def has_news(self):
         await self._call(lambda cursor: None)
