@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from format import flows
+from format import flows, story
 from queuety_async.store.schema import FORMAT
 from queuety_async.testing import MemoryQueuety
 from support.postgres import Cluster
@@ -24,18 +24,7 @@ async def fill(database):
     socket.gethostname, sys.tracebacklimit = lambda: "host", 0  # Nothing of this machine goes into the dump.
     q = MemoryQueuety(database, deps={"writing": True}, now=flows.WRITTEN_AT, lease=0.5)
     await q.start()
-    ids = {name: await q.dispatch(*run, idempotency_key=name) for name, run in flows.RUNS.items()}
-    await q.cancel_workflow(ids["cancelled"])
-    await q.pause_workflow(ids["paused"])
-    await q.signal(ids["paused"], "go", {"n": 10})
-    await q.signal(ids["signals"], "b", "kept")
-    await q.create_batch([flows.add, flows.broken], name="batch", then=flows.add)
-    await q.dispatch(flows.add, delay=3600, after=ids["input"], unique=True, idempotency_key="job")
-    await q.queues.pause("held")
-    await q.dispatch(flows.add, queue="held", priority="high", idempotency_key="held")
-    await q.schedules.add("daily", flows.add, cron="0 12 * * *", timezone="Europe/Ljubljana")
-    await q.wait_for_status(ids["loop"], "waiting_for_timer")
-    await q.advance(patience=0.5)
+    await story.begin(q)
     os._exit(0)  # As a crash would, so that one run stays claimed.
 
 

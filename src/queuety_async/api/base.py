@@ -40,9 +40,9 @@ class Api:
     @property
     def _engine(self) -> Engine:
         engine = self._started
-        if engine and engine.writer.halted:
-            raise engine.writer.halted.with_traceback(None)
         if engine is None or engine.closed:
+            if engine and engine.writer.halted:
+                raise engine.writer.halted.with_traceback(None)
             raise NotRunning("This Queuety is not started. Use `async with q:`, `await q.start()` or its lifespan.")
         if engine.pid != os.getpid():
             raise NotRunning("This Queuety was started before a fork. Start one in each process, after forking.")

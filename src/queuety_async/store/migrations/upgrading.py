@@ -101,17 +101,18 @@ def _counting(rewrite: Rewrite) -> str:
     return f"SELECT count(*) {_source(rewrite)}"
 
 
-async def _page(database: Database, rewrite: Rewrite, after: Sequence[Any], limit: int) -> list[Row]:
+async def _page(database: Database, rewrite: Rewrite, after: Sequence[Any], limit: int, skip: int = 0) -> list[Row]:
     """The next rows, each as its key and then its columns."""
     key = ", ".join(rewrite.key)
-    beyond = f"AND ({key}) > ({', '.join(f'${n + 2}' for n in range(len(after)))})" if after else ""
-    rest = f"{_source(rewrite)} {beyond} ORDER BY {key} LIMIT $1"
+    beyond = f"AND ({key}) > ({', '.join(f'${n + 3}' for n in range(len(after)))})" if after else ""
+    rest = f"{_source(rewrite)} {beyond} ORDER BY {key} LIMIT $1 OFFSET $2"
     size = " + ".join(f"length({column})" for column in rewrite.columns)
-    sizes = await database.fetch(f"SELECT {size} {rest}", limit, *after)
+    sizes = await database.fetch(f"SELECT {size} {rest}", limit, skip, *after)
     fitting = sum(before < _PAGE_CHARACTERS for before in accumulate((row[0] for row in sizes[:-1]), initial=0))
-    rows = await database.fetch(f"SELECT {key}, {', '.join(rewrite.columns)} {rest}", fitting, *after)
-    # SQLite can hold anything in a key, and nothing can reach such a row.
-    return [row for row in rows if all(map(isinstance, row, rewrite.key.values()))]
+    rows = await database.fetch(f"SELECT {key}, {', '.join(rewrite.columns)} {rest}", fitting, skip, *after)
+    # SQLite can hold anything in a key. The engine never finds such a row, and a bookmark could not name it.
+    page = [row for row in rows if all(map(isinstance, row, rewrite.key.values()))]
+    return page if page or not rows else await _page(database, rewrite, after, limit, skip + len(rows))
 
 
 def _convert(rewrite: Rewrite, page: Sequence[Row]) -> tuple[list[Row], int]:
