@@ -25,6 +25,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/delegates.py]
             filters: ["!^_"]
             inherited_members: true
             members_order: source

@@ -1,4 +1,4 @@
-"""`Queuety`: the runtime's options and lifecycle. Its other methods are in `api`."""
+"""`Queuety`: the runtime's options and lifecycle. Its other methods are functions in `client`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from typing import Any, Self
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from queuety_async.api.base import STARTED, factory, optional_seconds
-from queuety_async.api.history import History
-from queuety_async.api.jobs import Jobs
-from queuety_async.api.machines import Machines
-from queuety_async.api.operations import Operations
-from queuety_async.api.statistics import Statistics
-from queuety_async.api.streams import Streams
-from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
+from queuety_async.client import dispatching, jobs, machines
+from queuety_async.client.admin import activity, maintenance
+from queuety_async.client.admin.queues import Queues
+from queuety_async.client.admin.schedules import Schedules
+from queuety_async.client.admin.webhooks import Webhooks
+from queuety_async.client.binding import STARTED, delegate, factory, usable
+from queuety_async.client.history import exports, recent, restarts, timeline
+from queuety_async.client.runs import artifacts, family, inspecting, outline, steering, workers
+from queuety_async.client.streams import reader
+from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check, optional_seconds
 from queuety_async.definition.builder import WorkflowBuilder
+from queuety_async.definition.machine import MachineBuilder
 from queuety_async.errors import AlreadyStarted
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.settings import Settings
@@ -39,7 +42,7 @@ def _checked_queues(queues: Iterable[str] | None) -> frozenset[str] | None:
     return None if queues is None else frozenset(check(NAME, queue, "queue") for queue in queues)
 
 
-class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
+class Queuety:
     """A durable workflow runtime inside this asyncio program. The constructor does no I/O.
 
     - `database`: a path, `":memory:"`, `sqlite:///path` or `postgresql://...`.
@@ -54,6 +57,8 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
 
     workflow = factory(WorkflowBuilder)
     """`Queuety.workflow(name)` begins a definition. It needs no runtime."""
+    machine = factory(MachineBuilder)
+    """`Queuety.machine(name)` begins the definition of a state machine. It needs no runtime."""
 
     def __init__(
         self,
@@ -73,6 +78,7 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
     ) -> None:
         if not isinstance(capacity, Capacity | None):
             raise TypeError("capacity is a Capacity, as in capacity=Capacity(value_bytes=...).")
+        self._started: Engine | None = None
         self._database = database
         self._settings = Settings(
             worker=_checked_worker(worker),
@@ -111,6 +117,10 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
         if queues is not None:
             settings.queues = _checked_queues(queues)
 
+    @property
+    def _engine(self) -> Engine:
+        return usable(self._started)
+
     def _make_store(self) -> Store:
         return create_store(self._database, self._settings.lease)
 
@@ -126,8 +136,7 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
         except BaseException:
             self._started = None
             raise
-        if self not in STARTED:
-            STARTED.append(self)
+        STARTED[self] = engine
 
     async def stop(self) -> None:
         """Start nothing new, give handlers `shutdown_grace`, and hand back the rest without using an attempt.
@@ -138,8 +147,7 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
             try:
                 await self._engine.stop()
             finally:
-                if self in STARTED:
-                    STARTED.remove(self)
+                STARTED.pop(self, None)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -158,3 +166,64 @@ class Queuety(Jobs, Machines, History, Operations, Statistics, Streams):
         """For aiohttp: `app.cleanup_ctx.append(q.cleanup_ctx)`."""
         async with self:
             yield
+
+    dispatch = delegate(dispatching.dispatch)
+    dispatch_many = delegate(dispatching.dispatch_many)
+    create_batch = delegate(jobs.create_batch)
+    batch_status = delegate(jobs.batch_status)
+    chain = delegate(jobs.chain)
+    machine_event = delegate(machines.machine_event)
+    machine_status = delegate(machines.machine_status)
+
+    result = delegate(inspecting.result)
+    wait_for_status = delegate(inspecting.wait_for_status)
+    workflow_status = delegate(inspecting.workflow_status)
+    list_workflows = delegate(inspecting.list_workflows)
+    count_workflows = delegate(inspecting.count_workflows)
+    workflow_names = delegate(inspecting.workflow_names)
+    workflow_outline = delegate(outline.workflow_outline)
+    open_gates = delegate(outline.open_gates)
+    count_gated_workflows = delegate(outline.count_gated_workflows)
+    workflow_children = delegate(family.workflow_children)
+    workflow_artifacts = delegate(artifacts.workflow_artifacts)
+    workflow_artifact = delegate(artifacts.workflow_artifact)
+    stream = delegate(reader.stream)
+
+    signal = delegate(steering.signal)
+    approve_workflow = delegate(steering.approve_workflow)
+    reject_workflow = delegate(steering.reject_workflow)
+    submit_workflow_input = delegate(steering.submit_workflow_input)
+    cancel_workflow = delegate(steering.cancel_workflow)
+    pause_workflow = delegate(steering.pause_workflow)
+    resume_workflow = delegate(steering.resume_workflow)
+    retry_workflow = delegate(steering.retry_workflow)
+    set_limits = delegate(steering.set_limits)
+
+    workflow_timeline = delegate(timeline.workflow_timeline)
+    workflow_state_at = delegate(timeline.workflow_state_at)
+    recent_events = delegate(recent.recent_events)
+    state_excerpt = delegate(recent.state_excerpt)
+    rewind_workflow = delegate(restarts.rewind_workflow)
+    fork_workflow = delegate(restarts.fork_workflow)
+    export_workflow = delegate(exports.export_workflow)
+    replay_workflow = delegate(exports.replay_workflow)
+
+    workers = delegate(workers.workers)
+    handler_activity = delegate(activity.handler_activity)
+    purge = delegate(maintenance.purge)
+    backup = delegate(maintenance.backup)
+
+    @property
+    def queues(self) -> Queues:
+        """Pause queues, give them cost budgets, and see how much work they hold."""
+        return Queues(lambda: self._engine)
+
+    @property
+    def schedules(self) -> Schedules:
+        """Start runs by a cron expression or at an interval."""
+        return Schedules(lambda: self._engine)
+
+    @property
+    def webhooks(self) -> Webhooks:
+        """Signed HTTP messages on run events: `add`, `remove` and `list`."""
+        return Webhooks(lambda: self._engine)

@@ -1,21 +1,21 @@
 """The names that `queuety_async` exports."""
 
-from queuety_async.api.activity import Activity, HandlerActivity, Tally
-from queuety_async.api.chunks import Chunk
-from queuety_async.api.family import Family
-from queuety_async.api.info import WorkflowInfo
-from queuety_async.api.jobs import BatchInfo
-from queuety_async.api.machines import MachineInfo
-from queuety_async.api.outline import GateInfo, Pending, StepOutline, WorkflowOutline
-from queuety_async.api.queues import CostBudget, QueueStats
-from queuety_async.api.recent import RecentEvents
-from queuety_async.api.schedules import ScheduleInfo
-from queuety_async.api.stream_reader import Stream
-from queuety_async.api.streams import Artifact, ArtifactInfo
-from queuety_async.api.timeline import TimelineEvent
-from queuety_async.api.webhooks import WebhookInfo
-from queuety_async.api.workers import WorkerInfo
 from queuety_async.app import Queuety
+from queuety_async.client.admin.activity import Activity, HandlerActivity, Tally
+from queuety_async.client.admin.queues import CostBudget, QueueStats
+from queuety_async.client.admin.schedules import ScheduleInfo
+from queuety_async.client.admin.webhooks import WebhookInfo
+from queuety_async.client.history.recent import RecentEvents
+from queuety_async.client.history.timeline import TimelineEvent
+from queuety_async.client.jobs import BatchInfo
+from queuety_async.client.machines import MachineInfo
+from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
+from queuety_async.client.runs.family import Family
+from queuety_async.client.runs.info import WorkflowInfo
+from queuety_async.client.runs.outline import GateInfo, Pending, StepOutline, WorkflowOutline
+from queuety_async.client.runs.workers import WorkerInfo
+from queuety_async.client.streams.chunks import Chunk
+from queuety_async.client.streams.reader import Stream
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode, WorkflowStatus
 from queuety_async.definition.handlers import handler

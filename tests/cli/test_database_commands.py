@@ -14,8 +14,8 @@ import click
 import pytest
 
 from queuety_async import Priority, Queuety, WorkflowStatus, handler
-from queuety_async.api.webhooks import WebhookEvent
 from queuety_async.cli import main, parameters
+from queuety_async.client.admin.webhooks import WebhookEvent
 from queuety_async.definition.models import Limits
 
 sqlite_only = pytest.mark.stores("sqlite")

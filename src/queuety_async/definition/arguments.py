@@ -112,3 +112,12 @@ def run_id(value: object) -> int:
         hint = " Await the call that returns the id." if isinstance(value, Awaitable) else ""
         raise TypeError(f"A workflow id is an int, not {type(value).__name__}.{hint}")
     return value if abs(value) <= LARGEST else 0
+
+
+def optional_seconds(value: Duration | None, label: str) -> float | None:
+    return None if value is None else check(SECONDS, value, label)
+
+
+def total_seconds(seconds: Duration, minutes: float, hours: float, days: float) -> float:
+    parts = {"seconds": (seconds, 1), "minutes": (minutes, 60), "hours": (hours, 3600), "days": (days, 86400)}
+    return sum(check(SECONDS, amount, label) * size for label, (amount, size) in parts.items())

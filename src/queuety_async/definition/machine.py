@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Literal, Self, Unpack
 
 from queuety_async.definition.arguments import NAME, build, check
-from queuety_async.definition.builder_options import OptionMethods
+from queuety_async.definition.draft import Draft
 from queuety_async.definition.handlers import CallOptions, Function, registered
 from queuety_async.definition.mermaid import to_mermaid
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Edge, MachineState
 
 
-class MachineBuilder(OptionMethods):
+class MachineBuilder(Draft):
     """An immutable state machine definition. A machine starts in its first state and takes a workflow's options."""
 
     def state(self, name: str, terminal: Literal["completed", "failed", "cancelled"] | None = None) -> Self:

@@ -16,9 +16,11 @@ from queuety_async.core.limits import NEVER
 from queuety_async.core.records import CLOCK_SLACK, WORKER
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.errors import StoreUnavailable
-from queuety_async.store import queries, schema
+from queuety_async.store import schema
 from queuety_async.store.deciding import Command
 from queuety_async.store.interface import Row
+from queuety_async.store.queries import pages, runs
+from queuety_async.store.queries.lanes import lane_heads, notable_records
 
 if TYPE_CHECKING:
     from queuety_async.runtime.engine import Engine
@@ -86,8 +88,8 @@ class Lookout:
         engine = self._engine
         engine.scheduler.begin_survey()
         try:
-            heads = await engine.store.read(queries.LANE_HEADS)
-            records: Sequence[Row] = await engine.store.read(queries.NOTABLE_RECORDS, engine.settings.clock())
+            heads = await lane_heads(engine.store.read)
+            records = await notable_records(engine.store.read, engine.settings.clock())
         except BaseException:
             engine.scheduler.wants_survey = True
             raise
@@ -118,8 +120,8 @@ class Lookout:
         """Have the writer refresh the runs that handlers or waiters here care about and that have moved."""
         engine = self._engine
         seen = engine.executor.versions | engine.waiters.versions
-        for page in queries.pages(seen, 2000):
-            for (run_id,) in await engine.store.read(queries.MOVED_RUNS, {i: seen[i] for i in page}):
+        for page in pages(seen, 2000):
+            for run_id in await runs.moved(engine.store.read, {i: seen[i] for i in page}):
                 self.observe(run_id)
         return len(seen)
 

@@ -9,17 +9,15 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from queuety_async.core import purging
-from queuety_async.core.journal import RunRow
 from queuety_async.core.run import Run
 from queuety_async.errors import StoreUnavailable
-from queuety_async.store.queries import RUN_COLUMNS
+from queuety_async.store.queries import runs as queries
 
 if TYPE_CHECKING:
     from queuety_async.runtime.engine import Engine
 
 log = logging.getLogger("queuety_async")
 
-_PAGE = 250
 _BATCH_BYTES = 16 * 2**20
 _BYTES_PER_ENTRY = 400
 _SHORTEST_REST = 0.05
@@ -29,12 +27,6 @@ _REST_PER_SPARED = 1e-3
 _DEFINITIONS_EVERY = 3600.0
 _DEFINITIONS_SPARED = 86400.0
 """Far longer than any process trusts a definition to be stored (`cache.DEFINITION_TRUST`)."""
-
-# The last column spares the children of a live run without loading them, or contending for their parent.
-_ENDED = f"""
-    SELECT {RUN_COLUMNS}, EXISTS (SELECT 1 FROM queuety_runs p WHERE p.id = r.parent AND p.ended_at IS NULL)
-    FROM queuety_runs r WHERE r.ended_at <= $1 AND (r.ended_at, r.id) > ($2, $3)
-    ORDER BY r.ended_at, r.id LIMIT {_PAGE}"""
 
 
 def _batches(runs: Iterable[Run]) -> Iterator[list[int]]:
@@ -56,12 +48,14 @@ async def sweep(engine: Engine, age: float) -> tuple[int, int]:
     cutoff = engine.settings.clock() - age
     place: tuple[float | None, int] = (float("-inf"), 0)
     deleted = seen = 0
-    while page := [*map(tuple, await engine.store.read(_ENDED, cutoff, *place))]:
-        headers = await engine.reader.build([RunRow(*row[:-1]) for row in page if not row[-1]], {}, data=False)
+    while page := await queries.ended(engine.store.read, cutoff, place):
+        headers = await engine.reader.build(
+            [row for row, has_live_parent in page if not has_live_parent], {}, data=False
+        )
         for batch in _batches(headers.values()):
             deleted += await engine.writer.call(None, purging.purge, batch, cutoff)
         seen += len(page)
-        last = RunRow(*page[-1][:-1])
+        last = page[-1][0]
         place = (last.ended_at, last.id)
     return deleted, seen - deleted
 

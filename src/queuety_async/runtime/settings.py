@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,8 @@ class Settings:
     clock: Callable[[], float] = time.time
     overrides: Mapping[str, Handler] = field(default_factory=dict)
     """Stand-ins for registered handlers, by name."""
+    commit_dispatch: Callable[..., Awaitable[list[int]]] | None = None
+    """A stand-in for the commit of new runs."""
     _followed: Callable[[], float] = time.time
 
     def follow(self, clock: Callable[[], float]) -> None:

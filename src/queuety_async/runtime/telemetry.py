@@ -19,15 +19,11 @@ from queuety_async.definition.models import Definition
 from queuety_async.errors import StoreUnavailable
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.settings import Settings
-from queuety_async.store.queries import Loader
+from queuety_async.store.queries import Loader, runs
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _RECOUNT = 15.0
 _RULINGS_KEPT = 4096
-_WAITING = (
-    "SELECT count(*) FROM queuety_runs "
-    "WHERE status IN ('waiting_for_signal', 'waiting_for_workflows', 'waiting_for_timer')"
-)
 _BUCKETS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
 
@@ -101,7 +97,7 @@ class Telemetry:
         """A wait may open in one process and close in another, so only the database knows how many there are."""
         if self.metered:
             with contextlib.suppress(StoreUnavailable):
-                self._waiting = (await reader.fetch(_WAITING))[0][0]
+                self._waiting = await runs.count_waiting(reader.fetch)
                 self.move_waiting(0)
 
     async def keep_counting(self, reader: Loader) -> None:

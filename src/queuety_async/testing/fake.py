@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from queuety_async.api.info import moment
-from queuety_async.api.orders import Target, definition_of
-from queuety_async.core.dispatch import Order, dispatch
+from queuety_async.client.dispatching import commit_runs
+from queuety_async.client.model import moment
+from queuety_async.client.options import Target, definition_of
+from queuety_async.core.dispatch import Order
 from queuety_async.core.run import Run
 from queuety_async.core.tx import Tx
 from queuety_async.definition.enums import Priority
+from queuety_async.runtime.engine import Engine
 from queuety_async.testing.memory import MemoryQueuety
 from queuety_async.values import decode_mapping, encode_mapping
 
@@ -43,13 +45,15 @@ class FakeQueuety(MemoryQueuety):
     def __init__(self, **options: Any) -> None:
         super().__init__(worker=False, **options)
         self._recorded: list[Dispatch] = []
+        self._settings.commit_dispatch = self._commit
 
-    async def _place(
+    async def _commit(
         self,
+        engine: Engine,
         orders: Sequence[Order],
-        connection: Any = None,
-        command: Callable[[Tx, Sequence[Order], int | None], list[int]] = dispatch,
-        what: str | None = None,
+        connection: Any,
+        parent: Run | None,
+        command: Callable[..., list[int]],
     ) -> list[int]:
         made: list[Dispatch] = []
 
@@ -60,7 +64,7 @@ class FakeQueuety(MemoryQueuety):
             made[:] = [_describe(run) for run in tx.runs.values() if run.id not in before and not run.version]
             return ids
 
-        ids = await super()._place(orders, connection, record, what)
+        ids = await commit_runs(engine, orders, connection, parent, record)
         self._recorded += made
         return ids
 

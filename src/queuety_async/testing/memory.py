@@ -10,11 +10,10 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from queuety_async.api.base import also_on_class
-from queuety_async.api.info import WorkflowInfo
 from queuety_async.app import Queuety
-from queuety_async.definition.arguments import PERIOD, Duration, check, timestamp
-from queuety_async.definition.builder_options import total_seconds
+from queuety_async.client.binding import also_on_class
+from queuety_async.client.runs.info import WorkflowInfo
+from queuety_async.definition.arguments import PERIOD, Duration, check, timestamp, total_seconds
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.handlers import REGISTRY, Function, Handler, registered
 from queuety_async.definition.signature import Signature

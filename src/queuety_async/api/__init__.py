@@ -1,1 +1,0 @@
-"""The methods of `Queuety`, one module for each area. They check arguments and hand over to the engine."""

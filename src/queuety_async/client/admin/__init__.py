@@ -1,0 +1,1 @@
+"""What an operator looks after: queues, schedules, webhooks, activity and the database itself."""

@@ -1,0 +1,149 @@
+"""`q.schedules`: starting runs by a cron expression or at an interval."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, tzinfo
+from typing import get_args
+
+from queuety_async.client.binding import in_any_handler
+from queuety_async.client.model import Model, moment
+from queuety_async.client.options import Target, prepare_run
+from queuety_async.core import crontab, schedules, zones
+from queuety_async.core.records import Record
+from queuety_async.core.schedules import CatchUp, Overlap
+from queuety_async.core.ticks import Cron
+from queuety_async.definition.arguments import NAME, PERIOD, Duration, check
+from queuety_async.definition.draft import DispatchOptions, Payload
+from queuety_async.definition.enums import Priority
+from queuety_async.runtime.engine import Engine
+
+_SHORTEST_INTERVAL = 0.01
+
+
+class ScheduleInfo(Model):
+    """A schedule at one commit."""
+
+    name: str
+    target: str
+    """The name of the workflow or handler."""
+    cron: str | None
+    every: float | None
+    timezone: str
+    overlap: Overlap
+    catch_up: CatchUp
+    next_at: datetime
+    last_at: datetime | None
+    """The latest tick that started a run."""
+    last_workflow_id: int | None
+    error: str | None
+    """Why the latest tick could not start, or why its run may stall."""
+
+
+def _describe(record: Record) -> ScheduleInfo:
+    plan, place = schedules.read(record)
+    return ScheduleInfo(
+        name=record.name.removeprefix(schedules.PREFIX),
+        target=plan.target,
+        cron=plan.cron,
+        every=plan.every,
+        timezone=plan.timezone,
+        overlap=plan.overlap,
+        catch_up=plan.catch_up,
+        next_at=datetime.fromtimestamp(place.next_at, UTC),
+        last_at=moment(place.last_at),
+        last_workflow_id=place.last_run,
+        error=place.error,
+    )
+
+
+def _checked_timing(cron: str | None, timezone: str | tzinfo | None, now: float) -> tuple[str | None, str]:
+    """The expression and the name of the zone."""
+    prefix, expression = crontab.split_zone(cron) if isinstance(cron, str) else (None, cron)
+    zone = "UTC" if timezone is None else zones.name_of(timezone)
+    if prefix is not None:
+        given, zone = zone, zones.name_of(prefix, posix=True)
+        if timezone is not None and given != zone:
+            raise ValueError(f"cron names the zone {zone!r} and timezone names {given!r}. Give only one.")
+    if expression is None:
+        return None, zone
+    expression = check(NAME, expression, "cron")
+    try:
+        Cron(expression, zones.load(zone)).after(now)
+    except ValueError as error:
+        raise ValueError(
+            f"Invalid cron {expression!r}: {error}. The fields are minute, hour, day, month and weekday, "
+            "as in '30 6 * * MON-FRI'."
+        ) from None
+    return expression, zone
+
+
+class Schedules:
+    """Each change is on disk on return. Any worker on the database fires the ticks, each of them once."""
+
+    def __init__(self, engine: Callable[[], Engine]) -> None:
+        self._engine = engine
+
+    @in_any_handler
+    async def add(
+        self,
+        name: str,
+        target: Target,
+        payload: Payload = None,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        timezone: str | tzinfo | None = None,
+        overlap: Overlap = "allow",
+        catch_up: CatchUp = "latest",
+        queue: str | None = None,
+        priority: Priority | str | None = None,
+        max_attempts: int | None = None,
+        limits: Mapping[str, int | None] | None = None,
+    ) -> None:
+        """Create or replace a schedule. It keeps its next tick unless `cron`, `every` or `timezone` changes.
+
+        `timezone` is a name, an offset or a tzinfo. The default is the expression's `CRON_TZ=`, or else UTC.
+        `overlap` is what a tick does while an earlier run is unfinished: start anyway, be dropped, or wait for
+        it. `catch_up` is which ticks fire after downtime: the latest, all (the last 100), or none.
+        """
+        engine = self._engine()
+        name = check(NAME, name, "schedule name")
+        if (cron is None) == (every is None):
+            raise ValueError("Give a schedule either cron= or every=.")
+        for label, value, choices in (("overlap", overlap, Overlap), ("catch_up", catch_up, CatchUp)):
+            if value not in get_args(choices):
+                raise ValueError(f"Invalid {label} {value!r}: use one of {', '.join(map(repr, get_args(choices)))}.")
+        seconds = None if every is None else check(PERIOD, every, "every")
+        if seconds and seconds < _SHORTEST_INTERVAL:
+            raise ValueError(f"Invalid every {every!r}: the shortest interval is {_SHORTEST_INTERVAL} seconds.")
+        cron, zone = _checked_timing(cron, timezone, engine.settings.clock())
+        options = DispatchOptions(queue=queue, priority=priority, max_attempts=max_attempts, limits=limits)
+        order = prepare_run(engine.settings, target, payload, options)
+        if order.origin.key is not None:
+            raise ValueError("A workflow with an idempotency key runs only once, so it cannot be scheduled.")
+        plan = schedules.Plan(
+            target=order.definition.name,
+            definition=order.definition.stored,
+            payload={key: value.decode() for key, value in order.payload.items()},
+            queue=order.origin.queue,
+            priority=order.origin.priority,
+            max_attempts=order.origin.max_attempts,
+            limits=order.limits,
+            cron=cron,
+            every=seconds,
+            timezone=zone,
+            overlap=overlap,
+            catch_up=catch_up,
+        )
+        await engine.writer.call(None, schedules.add, name, plan)
+
+    @in_any_handler
+    async def remove(self, name: str) -> bool:
+        """Delete a schedule and return whether it existed. The runs it started go on."""
+        return await self._engine().writer.call(None, schedules.remove, check(NAME, name, "schedule name"))
+
+    @in_any_handler
+    async def list(self) -> list[ScheduleInfo]:
+        """Every schedule, by name."""
+        return [*map(_describe, await self._engine().reader.records_under(schedules.PREFIX))]

@@ -1,0 +1,90 @@
+"""Reading a run's journal a page at a time, and finding its data as it once was."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import Any, TypeAlias
+
+from queuety_async.core import damage, journal
+from queuety_async.core.data import Data
+from queuety_async.core.events import fields
+from queuety_async.core.run import Run
+from queuety_async.errors import DamagedData, InvalidTransition, WorkflowNotFound
+from queuety_async.store.queries import Loader
+
+Position: TypeAlias = tuple[int, int]
+"""A journal entry, and an event in it."""
+Event: TypeAlias = Sequence[Any]
+
+_REPLAYED_AT_ONCE = 1000
+_ENTERED = {"dispatched": "step", "rewound": "step", "step": "next"}
+"""The events by which a run enters a step, and the field that says which."""
+
+
+async def events(reader: Loader, run: Run, first: int = 1) -> AsyncGenerator[tuple[Position, Event]]:
+    """The events from entry `first` up to the version at which `run` was loaded."""
+    expected = first
+    async for seq, entry in reader.entries(run.id, first, run.version):
+        if seq != expected:
+            break
+        expected += 1
+        for index, event in enumerate(decoded(run.id, entry)):
+            yield (seq, index), event
+    if expected <= run.version:
+        raise await gap(reader, run.id)
+
+
+def decoded(run_id: int, entry: str) -> list[Event]:
+    with damage.reading(run_id, "journal"):
+        found = [*journal.events([entry])]
+        if not all(isinstance(event[0], str) and isinstance(event[2], list) for event in found):
+            raise TypeError("not a list of events")
+        return found
+
+
+async def gap(reader: Loader, run_id: int) -> Exception:
+    """The error for an entry that is not there."""
+    if await reader.exists(run_id):
+        return DamagedData(damage.reason(run_id, "journal", "an entry is missing"))
+    return WorkflowNotFound(run_id)  # Purged while it was being read.
+
+
+async def data_after(reader: Loader, run: Run, is_wanted: Callable[[Position, Event], bool]) -> Data | None:
+    """The run's data just after the first wanted event, if there is one."""
+    data, pending = Data(), []
+    async with aclosing(events(reader, run)) as journalled:
+        async for position, event in journalled:
+            pending.append(event)
+            if is_wanted(position, event):
+                data.replay(pending)
+                return data
+            if len(pending) == _REPLAYED_AT_ONCE or event[0] == "snapshot":
+                data.replay(pending)
+                pending = []
+    return None
+
+
+async def data_on_entering(reader: Loader, run: Run, step: int) -> Data:
+    """The run's data when it last entered the step."""
+    last = None
+    async for position, event in events(reader, run):
+        if event[0] in _ENTERED and fields(event)[_ENTERED[event[0]]] == step:
+            last = position
+    data = last and await data_after(reader, run, lambda position, _: position == last)
+    if not data:
+        name = run.definition.step_name(step)
+        raise InvalidTransition(f"Workflow {run.id} has never reached step {name!r}. Choose a step in its timeline.")
+    return data
+
+
+def step_index(run: Run, step: str | int) -> int:
+    """The index of a step given by name or index."""
+    if isinstance(step, bool) or not isinstance(step, str | int):
+        raise TypeError(f"A step is given by its name or index, not by a {type(step).__name__}.")
+    steps = run.definition.steps
+    index = run.definition.positions.get(step, -1) if isinstance(step, str) else step
+    if not 0 <= index < len(steps):
+        known = ", ".join(f"{number} {each.name!r}" for number, each in enumerate(steps))
+        raise ValueError(f"Workflow {run.id} has no step {step!r:.80}; its steps are {known}.")
+    return index

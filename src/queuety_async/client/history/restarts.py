@@ -1,0 +1,66 @@
+"""Starting again from a run's past: rewind and fork."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+
+from queuety_async.client.dispatching import start_runs
+from queuety_async.client.history import past
+from queuety_async.client.runs.inspecting import load
+from queuety_async.client.runs.steering import submit_once
+from queuety_async.core import flow, restarts
+from queuety_async.core.data import STATE
+from queuety_async.core.dispatch import Order
+from queuety_async.core.run import Run
+from queuety_async.definition.draft import Payload
+from queuety_async.definition.models import Limits
+from queuety_async.errors import InvalidTransition
+from queuety_async.runtime.engine import Engine
+from queuety_async.values import encode_mapping, fingerprint, join
+
+
+def _refuse_batch(run: Run, action: str) -> None:
+    if run.definition.form == "batch":
+        raise InvalidTransition(f"Workflow {run.id} is a batch, which cannot be {action}. Its jobs can.")
+
+
+async def rewind_workflow(engine: Engine, workflow_id: int, to_step: str | int) -> None:
+    """Run a step again, by name or index, with the state the run had when it last entered it. On disk on return.
+
+    Whatever the run is doing is cancelled; a paused run stays paused. Nothing is refunded or compensated,
+    and consumed signals stay consumed. A cancelled or compensated run raises `WorkflowFinished`.
+    """
+    run = await load(engine, workflow_id, data=False)
+    _refuse_batch(run, "rewound")
+    step = past.step_index(run, to_step)
+    data = await past.data_on_entering(engine.reader, run, step)
+    await submit_once(engine, run.id, f"a rewind to step {step}", b"null", restarts.rewind, step, data)
+
+
+async def fork_workflow(
+    engine: Engine, workflow_id: int, *, at_step: str | int | None = None, state: Payload = None
+) -> int:
+    """Start a copy of the run and return its id. It is on disk on return, and the original is left alone.
+
+    The copy begins at `at_step` with the state the run had when it last entered that step (default: its
+    present step and state), and `state` merged over that. It has the same limits with nothing yet used,
+    stays under the tree caps of the run's ancestors, and has no idempotency key.
+    """
+    overrides = encode_mapping(state, "the state", engine.settings.capacity)
+    run = await load(engine, workflow_id)
+    _refuse_batch(run, "forked")
+    step, data = run.step, run.data
+    if at_step is not None:
+        step = past.step_index(run, at_step)
+        data = await past.data_on_entering(engine.reader, run, step)
+    order = Order(
+        run.definition,
+        data.spaces[STATE] | overrides,
+        dataclasses.replace(run.origin, key=None, unique=None),
+        {name: run.limits.get(name) for name in Limits.model_fields},
+        [int(target) for target in run.data.space(flow.AFTER)],
+    )
+    outset = restarts.Outset(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
+    what = f"a fork of workflow {run.id} at {at_step!r} with {fingerprint(join(overrides))}"
+    return (await start_runs(engine, [order], None, partial(restarts.begin_at, outset), what))[0]

@@ -1,0 +1,1 @@
+"""Looking at runs as they are now, waiting for them, and steering them."""

@@ -1,0 +1,160 @@
+"""A run's status, as callers see it."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from queuety_async.client.model import Model, moment
+from queuety_async.core import budgets, cleanup, damage, dependencies, effects, signals
+from queuety_async.core.damage import DamagedRun
+from queuety_async.core.events import error_fields
+from queuety_async.core.run import Run, Wait
+from queuety_async.core.steps import for_each, wait_signals
+from queuety_async.definition.enums import Priority, WaitMode, WorkflowStatus
+from queuety_async.errors import DamagedData, ErrorInfo
+from queuety_async.values import decode, decode_mapping, public
+
+
+class WorkflowInfo(Model):
+    """A run at one commit."""
+
+    workflow_id: int
+    name: str
+    status: WorkflowStatus
+    state: dict[str, Any]
+    """The public state."""
+    current_step: int
+    """An index; `total_steps` once completed."""
+    current_step_name: str | None
+    total_steps: int
+    definition_version: str | None
+    definition_hash: str
+    idempotency_key: str | None
+    budget: dict[str, int]
+    """The limits that are set, and `transitions`, `cost_units`, `started_workflows`, `public_state_bytes`."""
+    wait_type: Literal["signal", "workflow", "timer"] | None = None
+    wait_mode: WaitMode | None = None
+    waiting_for: list[str] = Field(default_factory=list)
+    wait_details: dict[str, Any] | None = None
+    """`matched`, `remaining`, `failed`, `since` and `until`; at a gate also `gate`, `request` and `gates`."""
+    wait_token: str | None = None
+    """Pins an answer to this visit of a gate."""
+    error: ErrorInfo | None = None
+    parent_workflow_id: int | None = None
+    queue: str
+    priority: Priority
+    progress: dict[str, Any] | None = None
+    """What a handler last passed to `ctx.progress`, or the tally of a fan-out under way."""
+    cleanup_pending: int = 0
+    """Compensations and hooks that have yet to run."""
+    cleanup_failures: list[ErrorInfo] = Field(default_factory=list)
+    created_at: datetime
+    updated_at: datetime
+    ended_at: datetime | None = None
+    deadline_at: datetime | None = None
+    stalled_reason: str | None = None
+    """Why a run that has work to do is not getting it done, or what is damaged in a run that cannot be read."""
+
+
+def error_of(run: Run) -> ErrorInfo | None:
+    return ErrorInfo(**error) if (error := error_fields(run.error)) else None
+
+
+def _gate(run: Run, wait: Wait) -> dict[str, Any]:
+    return {
+        "gate": wait.gate,
+        "token": wait.token,
+        "request": decode(run.data.get(signals.REQUESTS, wait.token) or b"null"),
+    }
+
+
+def _wait_fields(run: Run) -> dict[str, Any]:
+    gates = [wait for wait in run.waits if wait.gate]
+    wait = (gates or run.waits)[0]
+    names = wait.names or []
+    matched: list[str] = []
+    failed: list[str] = []
+    if wait.type == "workflow":
+        names = [str(target) for target in dependencies.targets(run)]
+        for target, (_, how) in dependencies.outcomes(run).items():
+            (matched if how == "completed" else failed).append(str(target))
+    elif wait.mode:
+        matched = [*wait_signals.kept(run)]
+    over = {*matched, *failed}
+    times = {
+        name: at.isoformat() if (at := moment(time)) else None
+        for name, time in (("since", wait.since), ("until", wait.until))
+    }
+    details: dict[str, Any] = {
+        "matched": matched,
+        "remaining": [name for name in names if name not in over],
+        "failed": failed,
+        **times,
+    }
+    if wait.mode == "quorum":
+        details["quorum"] = wait.needed
+    if gates:
+        details |= _gate(run, wait) | {"gates": [_gate(run, each) for each in gates]}
+    return {
+        "wait_type": wait.type,
+        "wait_mode": wait.mode,
+        "waiting_for": names,
+        "wait_details": details,
+        "wait_token": wait.token,
+    }
+
+
+def _progress(run: Run) -> Any:
+    if run.fan:
+        failed = len(run.data.space(for_each.ERRORS))
+        return {"done": len(run.data.space(for_each.OUTPUTS)) + failed, "total": run.fan[1], "failed": failed}
+    return decode(run.data.get(effects.PROGRESS, "") or b"null")
+
+
+def describe(run: Run) -> WorkflowInfo:
+    if isinstance(run, DamagedRun):
+        return _describe_damaged(run, run.reason, run.row.definition)
+    try:
+        with damage.reading(run.id, "data"):  # Values are decoded only now.
+            return _describe(run)
+    except DamagedData as error:
+        return _describe_damaged(run, str(error), run.definition.hash)
+
+
+def _describe_damaged(run: Run, reason: str, definition_hash: str) -> WorkflowInfo:
+    blank = Run(run.id, run.definition, run.origin, run.parent, run.created_at, updated_at=run.updated_at)
+    blank.ended_at = run.ended_at
+    known = {"status": WorkflowStatus(run.status), "definition_hash": definition_hash}
+    return _describe(blank).model_copy(update=known | {"current_step_name": None, "stalled_reason": reason})
+
+
+def _describe(run: Run) -> WorkflowInfo:
+    definition = run.definition
+    return WorkflowInfo(
+        workflow_id=run.id,
+        name=definition.name,
+        status=WorkflowStatus(run.status),
+        state=decode_mapping(public(run.state)),
+        current_step=run.step,
+        current_step_name=definition.step_name(run.step),
+        total_steps=len(definition.steps),
+        definition_version=definition.version,
+        definition_hash=definition.hash,
+        idempotency_key=run.origin.key,
+        budget=budgets.report(run),
+        error=error_of(run),
+        parent_workflow_id=run.parent,
+        queue=run.queue,
+        priority=Priority(run.origin.priority),
+        progress=_progress(run),
+        cleanup_pending=cleanup.pending(run),
+        cleanup_failures=[ErrorInfo(**decode(value)) for value in run.data.space(cleanup.FAILURES).values()],
+        created_at=datetime.fromtimestamp(run.created_at, UTC),
+        updated_at=datetime.fromtimestamp(run.updated_at, UTC),
+        ended_at=moment(run.ended_at),
+        deadline_at=moment(run.deadline),
+        **(_wait_fields(run) if run.waits else {}),
+    )

@@ -1,0 +1,141 @@
+"""Looking at runs, and waiting for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from queuety_async.client.runs.info import WorkflowInfo, describe, error_of
+from queuety_async.client.runs.workers import stalled_reasons
+from queuety_async.core.damage import SET_ASIDE, DamagedRun
+from queuety_async.core.run import Run
+from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, optional_seconds, run_id
+from queuety_async.definition.enums import WorkflowStatus
+from queuety_async.errors import DamagedData, WorkflowCancelled, WorkflowFailed, WorkflowNotFound
+from queuety_async.runtime.attempt import CURRENT
+from queuety_async.runtime.deadlocks import unless_stuck
+from queuety_async.runtime.engine import Engine
+from queuety_async.store.queries import pages
+from queuety_async.store.queries import runs as queries
+from queuety_async.values import Encoded, decode_mapping, public
+
+T = TypeVar("T")
+
+
+def _final_state(run: Run) -> Encoded | None:
+    if not run.finished:
+        if isinstance(run, DamagedRun) and run.row.ended_at is not None:
+            raise DamagedData(run.reason)
+        return None
+    if run.outcome == "cancelled":
+        raise WorkflowCancelled(run.id)
+    if error := error_of(run):
+        raise WorkflowFailed(run.id, error)
+    return public(run.state)
+
+
+async def result(engine: Engine, workflow_id: int, *, timeout: Duration | None = None) -> dict[str, Any]:
+    """Wait for the run to finish and return its public state.
+
+    Raises `WorkflowFailed`, `WorkflowCancelled`, `WorkflowNotFound` or `TimeoutError`. Giving up leaves
+    the run alone. Inside a handler, that handler's slot is free meanwhile, but not its place in a
+    concurrency limit: without a timeout, a wait that can never be served for want of it raises `NonRetryable`.
+    """
+    seconds = optional_seconds(timeout, "timeout")
+    caller = engine.executor.caller()
+    if caller and caller.claim.run == workflow_id:
+        raise ValueError(f"A handler of workflow {workflow_id} cannot wait for its own run: that would never end.")
+    return decode_mapping(await _until(engine, run_id(workflow_id), _final_state, seconds, for_end=True))
+
+
+async def wait_for_status(
+    engine: Engine, workflow_id: int, *statuses: WorkflowStatus | str, timeout: Duration | None = None
+) -> WorkflowInfo:
+    """Return the run's status once it is one of these, or once the run has ended and cleaned up."""
+    wanted = {WorkflowStatus(status) for status in statuses}
+
+    def look(run: Run) -> WorkflowInfo | None:
+        return describe(run) if run.finished or (not run.outcome and run.status in wanted) else None
+
+    return await _until(engine, run_id(workflow_id), look, optional_seconds(timeout, "timeout"))
+
+
+async def workflow_status(engine: Engine, workflow_id: int) -> WorkflowInfo | None:
+    """The run as last committed by any process, or `None` if there is no such run."""
+    try:
+        return await status_of(engine, await find(engine, workflow_id))
+    except WorkflowNotFound:
+        return None
+
+
+async def list_workflows(
+    engine: Engine,
+    status: WorkflowStatus | str | None = None,
+    name: str | None = None,
+    limit: int = 50,
+    before: int | None = None,
+    *,
+    brief: bool = False,
+) -> list[WorkflowInfo]:
+    """The newest runs with ids below `before`. With `brief`, their state and wait details are not loaded."""
+    statuses = [WorkflowStatus(status)] if status is not None else [] if name is None else [*WorkflowStatus]
+    below, most = LARGEST if before is None else run_id(before), check(COUNT, limit, "limit")
+    reader = engine.reader
+    rows = await queries.newest(
+        reader.fetch, below, most, None if name is None else check(NAME, name, "name"), statuses
+    )
+    runs: list[Run] = []
+    for page in pages(rows):
+        runs += (await reader.build(page, {}, data=not brief)).values()
+    return await _statuses_of(engine, runs, brief=brief)
+
+
+async def count_workflows(engine: Engine, *, cap: int = 10_000) -> dict[WorkflowStatus, int]:
+    """How many runs have each status. Counting stops at `cap`."""
+    return await queries.count_by_status(engine.reader.fetch, check(COUNT, cap, "cap"))
+
+
+async def workflow_names(engine: Engine, *, limit: int = 200) -> list[str]:
+    """The names that stored runs have, in order."""
+    return await queries.names(engine.reader.fetch, check(COUNT, limit, "limit"))
+
+
+async def _until(
+    engine: Engine, workflow_id: int, look: Callable[[Run], T | None], timeout: float | None, *, for_end: bool = False
+) -> T:
+    if timeout is not None or CURRENT.get() is None:
+        return await engine.until(workflow_id, look, timeout, for_end=for_end)
+    async with unless_stuck(engine, [workflow_id]):
+        return await engine.until(workflow_id, look, for_end=for_end)
+
+
+async def load(engine: Engine, workflow_id: int, *, data: bool = True) -> Run:
+    """A private copy of the run as last committed. Raises `DamagedData`."""
+    run = await find(engine, workflow_id, data=data)
+    if isinstance(run, DamagedRun):
+        raise DamagedData(run.reason)
+    return run
+
+
+async def find(engine: Engine, workflow_id: int, *, data: bool = True) -> Run:
+    """As `load`, but it may be a stand-in."""
+    checked = run_id(workflow_id)
+    run = (await engine.reader.runs([checked], {}, data=data)).get(checked)
+    if run is None:
+        raise WorkflowNotFound(workflow_id)
+    return run
+
+
+async def _statuses_of(engine: Engine, runs: Sequence[Run], *, brief: bool = False) -> list[WorkflowInfo]:
+    reasons = await stalled_reasons(engine, runs)
+    if brief:  # A header does not show that its journal is damaged.
+        aside = (await engine.reader.records([SET_ASIDE]))[SET_ASIDE].value or {}
+        reasons |= {run.id: aside[str(run.id)][0] for run in runs if str(run.id) in aside}
+    described = [describe(run) for run in runs]
+    for info in described:
+        info.stalled_reason = info.stalled_reason or reasons.get(info.workflow_id)
+    return described
+
+
+async def status_of(engine: Engine, run: Run) -> WorkflowInfo:
+    return (await _statuses_of(engine, [run]))[0]

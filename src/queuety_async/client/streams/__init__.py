@@ -1,0 +1,1 @@
+"""Following what handlers emit, live."""

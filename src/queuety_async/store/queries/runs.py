@@ -1,0 +1,107 @@
+"""Listing and counting runs, and following their family ties."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from queuety_async.core.journal import RunRow
+from queuety_async.definition.enums import WorkflowStatus
+from queuety_async.store.interface import Fetch
+from queuety_async.store.queries.loader import MOVED_RUNS, RUN_COLUMNS
+
+# A range and an order, where an equality would do, keep PostgreSQL on the index whatever its statistics say.
+_COUNTS = "SELECT " + ", ".join(
+    f"""(SELECT count(*) FROM (SELECT 1 FROM queuety_runs WHERE status BETWEEN '{status}' AND '{status}'
+        ORDER BY status LIMIT $1) few)"""
+    for status in WorkflowStatus
+)
+_NAMES = """
+    WITH RECURSIVE found(name) AS (
+        SELECT min(name) FROM queuety_runs
+        UNION ALL
+        SELECT (SELECT min(name) FROM queuety_runs WHERE name > found.name) FROM found WHERE found.name IS NOT NULL
+    )
+    SELECT name FROM found WHERE name IS NOT NULL LIMIT $1"""
+_WAITING = (
+    "SELECT count(*) FROM queuety_runs "
+    "WHERE status IN ('waiting_for_signal', 'waiting_for_workflows', 'waiting_for_timer')"
+)
+# The last column spares the children of a live run without loading them, or contending for their parent.
+_ENDED = f"""
+    SELECT {RUN_COLUMNS}, EXISTS (SELECT 1 FROM queuety_runs p WHERE p.id = r.parent AND p.ended_at IS NULL)
+    FROM queuety_runs r WHERE r.ended_at <= $1 AND (r.ended_at, r.id) > ($2, $3)
+    ORDER BY r.ended_at, r.id LIMIT 250"""
+_CHILDREN = f"""
+    SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE r.parent = $1 AND r.id > $2 ORDER BY r.parent, r.id LIMIT $3"""
+_CHILDREN_OF_ANY = f"""
+    SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE r.parent IN_INTS($1) ORDER BY r.parent, r.id LIMIT $2"""
+_PARENTS = "SELECT id, parent FROM queuety_runs WHERE id IN_INTS($1)"
+_PARENTS_BETWEEN = "SELECT id, parent FROM queuety_runs WHERE id >= $1 AND id <= $2 ORDER BY id LIMIT 250"
+
+
+def _listing(statuses: int, named: bool) -> str:
+    """The newest runs below an id. Parameters: that id, the limit, the name if any, then each status."""
+    first_status = 4 if named else 3
+    # `IN` with its column in the order, where an equality would do, keeps PostgreSQL off the primary key.
+    choice = (
+        "AND name IN ($3, $3) AND status = {0} ORDER BY name DESC, id DESC"
+        if named
+        else "AND status IN ({0}, {0}) ORDER BY status DESC, id DESC"
+    )
+    filters = [choice.format(f"${first_status + n}") for n in range(statuses)] or ["ORDER BY id DESC"]
+    # One index range for each status, so that the cost does not depend on how many runs are stored. No join back
+    # to the table: planned while that is small, it would read all of it.
+    ranges = " UNION ALL ".join(
+        f"SELECT * FROM (SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE id < $1 {chosen} LIMIT $2) p{n}"
+        for n, chosen in enumerate(filters)
+    )
+    return f"SELECT * FROM ({ranges}) every ORDER BY id DESC LIMIT $2"
+
+
+async def newest(
+    fetch: Fetch, below: int, limit: int, name: str | None, statuses: Sequence[WorkflowStatus]
+) -> list[RunRow]:
+    """Without `statuses` there is no filter at all, so a `name` needs at least one."""
+    named = [] if name is None else [name]
+    rows = await fetch(_listing(len(statuses), bool(named)), below, limit, *named, *map(str, statuses))
+    return [RunRow(*row) for row in rows]
+
+
+async def count_by_status(fetch: Fetch, cap: int) -> dict[WorkflowStatus, int]:
+    (counts,) = await fetch(_COUNTS, cap)
+    return dict(zip(WorkflowStatus, counts, strict=True))
+
+
+async def count_waiting(fetch: Fetch) -> int:
+    return int((await fetch(_WAITING))[0][0])
+
+
+async def names(fetch: Fetch, limit: int) -> list[str]:
+    return [row[0] for row in await fetch(_NAMES, limit)]
+
+
+async def moved(fetch: Fetch, versions: Mapping[int, int]) -> list[int]:
+    """Those of the runs that are gone, or no longer at these versions."""
+    return [row[0] for row in await fetch(MOVED_RUNS, versions)]
+
+
+async def ended(fetch: Fetch, cutoff: float, after: tuple[float | None, int]) -> list[tuple[RunRow, bool]]:
+    """A page of the runs that ended by `cutoff`, in order of `(ended_at, id)`, each with whether its parent is live."""
+    return [(RunRow(*row), bool(live)) for *row, live in await fetch(_ENDED, cutoff, *after)]
+
+
+async def children(fetch: Fetch, parent: int, after: int, limit: int) -> list[RunRow]:
+    return [RunRow(*row) for row in await fetch(_CHILDREN, parent, after, limit)]
+
+
+async def children_of_any(fetch: Fetch, ids: list[int], limit: int) -> list[RunRow]:
+    return [RunRow(*row) for row in await fetch(_CHILDREN_OF_ANY, ids, limit)]
+
+
+async def parents(fetch: Fetch, ids: list[int]) -> dict[int, int | None]:
+    return {row[0]: row[1] for row in await fetch(_PARENTS, ids)}
+
+
+async def parents_between(fetch: Fetch, first: int, last: int) -> dict[int, int | None]:
+    """The parents of the first page of runs with ids from `first` to `last`, in order of id."""
+    return {row[0]: row[1] for row in await fetch(_PARENTS_BETWEEN, first, last)}
