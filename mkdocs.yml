@@ -56,6 +56,7 @@ nav:
       - how-to/state-machines.md
       - how-to/testing.md
       - how-to/deploy.md
+      - how-to/upgrade.md
       - how-to/postgresql.md
       - how-to/change-a-live-workflow.md
       - how-to/inspect-and-repair.md

@@ -64,7 +64,7 @@ async def upgrade(database: Database) -> None:
 
 async def _rewrite(database: Database, migration: Migration) -> None:
     target = migration.source + 1
-    log.info("Migrating %s to format %d.", database.label, target)
+    log.info("%s is being migrated to format %d.", database.label, target)
     total = sum([(await database.fetch(_counting(rewrite)))[0][0] for rewrite in migration.rewrites])
     at, limit, report_at = _Bookmark(), _PAGE_ROWS, time.monotonic() + _REPORT_EVERY
     while True:
