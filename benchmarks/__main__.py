@@ -1,5 +1,6 @@
 """The benchmark's command line."""
 
+import functools
 import itertools
 import json
 import tempfile
@@ -13,11 +14,12 @@ from tests.support.postgres import Cluster, ProgramMissing
 
 from . import environment, report
 from .measure import MeasurementFailed, measure
-from .systems import SYSTEMS
+from .systems import SYSTEMS, tunings
 from .trial import Trial
 from .workloads import STORES, WORKLOADS
 
 FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+BACKLOG = 50_000
 SECONDS = click.FloatRange(0, min_open=True)
 
 
@@ -35,7 +37,7 @@ def some_of(flag, choices):
 @some_of("--workloads", WORKLOADS)
 @click.option("--repeats", default=1, type=click.IntRange(1), help="Measurements to take the median of.")
 @click.option("--seconds", default=2.5, type=SECONDS, help="Length of one measurement.")
-@click.option("--backlog", default=50_000, type=click.IntRange(1_000, 1_000_000), help="Jobs in the backlog.")
+@click.option("--backlog", default=BACKLOG, type=click.IntRange(1_000, 1_000_000), help="Jobs in the backlog.")
 @click.option("--load-seconds", type=SECONDS, help="Time allowed to load it.  [default: 1 for each 7,000 jobs]")
 @click.option(
     "--folder",
@@ -79,19 +81,41 @@ def run(systems, stores, workloads, repeats, seconds, backlog, load_seconds, fol
             except ProgramMissing as missing:
                 raise click.ClickException(f"{missing} Or pass --stores sqlite.") from None
             results["versions"]["PostgreSQL"] = cluster.sql("SHOW server_version").split()[0]
-        for entry in plan:
-            label = " ".join(entry.values())
-            with empty_database(cluster if entry["store"] == "postgres" else None, folder) as database:
-                trial = Trial(entry["system"], entry["workload"], database, seconds, backlog, load_seconds)
-                try:
-                    entry |= asdict(measure(trial))
-                except MeasurementFailed as failure:
-                    entry |= {"value": None, "error": str(failure)}
-            click.echo(f"{label}: {report.figure(entry['value'])}", err=True)
+        asked = {"seconds": seconds, "backlog": backlog, "load_seconds": load_seconds}
+        # A long backlog takes minutes to load, which is too much to spend on each setting.
+        share = min(1, BACKLOG / backlog)
+        brief = asked | {"backlog": round(backlog * share), "load_seconds": load_seconds * share}
+        tried = []
+
+        @functools.cache
+        def best_tuning(store, workload, system):
+            """Chosen by measurements of its own: the best of several noisy figures would be too good."""
+            choices = tunings(system, store, workload)
+            if len(choices) == 1:
+                return choices[0]
+            found = [take(cluster, folder, store, workload=workload, system=system, tuning=t, **brief) for t in choices]
+            tried.extend(found)
+            best = min if WORKLOADS[workload].lower_is_better else max
+            worked = [each for each in found if each["value"] is not None]
+            return best(worked, key=lambda each: each["value"], default=found[0])["tuning"]
+
+        measurements = [take(cluster, folder, **entry, tuning=best_tuning(**entry), **asked) for entry in plan]
     return results | {
         "options": {"repeats": repeats, "seconds": seconds, "backlog": backlog},
-        "measurements": plan,
+        "measurements": measurements,
+        "tried": tried,
     }
+
+
+def take(cluster, folder, store, *, workload, system, tuning, **sizes):
+    with empty_database(cluster if store == "postgres" else None, folder) as database:
+        try:
+            found = asdict(measure(Trial(system, workload, database, tuning=tuning, **sizes)))
+        except MeasurementFailed as failure:
+            found = {"value": None, "error": str(failure)}
+    label = f"{store} {workload} {system} {report.tuned(tuning)}".strip()
+    click.echo(f"{label}: {report.figure(found['value'])}", err=True)
+    return {"store": store, "workload": workload, "system": system, "tuning": tuning, **found}
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import os
 import platform
 import sqlite3
 import statistics
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from time import perf_counter
 
@@ -20,9 +20,16 @@ def describe(folder: Path, systems: list[str]) -> dict:
         "versions": {
             "Python": platform.python_version(),
             "SQLite": sqlite3.sqlite_version,
-            **{package: version(package) for package in packages},
+            **{package: version_of(package) for package in packages},
         },
     }
+
+
+def version_of(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # Two checkouts are compared by putting each on PYTHONPATH in turn.
+        return "from PYTHONPATH"
 
 
 def fsync_seconds(folder: Path) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import random
 import sys
 import time
@@ -27,7 +28,7 @@ async def throughput(trial):
     """Jobs enqueued one by one and run in the same process, until the database shows the last one done."""
     ran = []
     sent = 0
-    async with trial.module.jobs(trial.database, ran.append) as system:
+    async with trial.module.jobs(trial.database, ran.append, **trial.tuning) as system:
 
         async def send():
             nonlocal sent
@@ -62,7 +63,7 @@ async def throughput(trial):
 async def backlog(trial):
     """Jobs run each second by a worker that starts on a full queue, while at least half of it is left."""
     loaded = 0
-    async with trial.module.jobs(trial.database, None) as client:
+    async with trial.module.jobs(trial.database, None, **trial.tuning) as client:
         start = perf_counter()
         while loaded < trial.backlog and perf_counter() - start < trial.load_seconds:
             numbers = range(loaded, min(loaded + LOAD_BATCH, trial.backlog))
@@ -71,7 +72,7 @@ async def backlog(trial):
         loading = f"{loaded:,} jobs in {perf_counter() - start:.1f} s"
 
     ran = []
-    async with trial.module.jobs(trial.database, lambda n: ran.append((perf_counter(), n))) as worker:
+    async with trial.module.jobs(trial.database, lambda n: ran.append((perf_counter(), n)), **trial.tuning) as worker:
         await until(lambda: ran)
         await until(lambda: perf_counter() - ran[0][0] > trial.seconds or len(ran) > loaded // 2)
         times, numbers = zip(*ran[: loaded // 2 + 1], strict=True)
@@ -89,9 +90,9 @@ async def delay(trial):
     """Milliseconds from calling enqueue to the job's first line, in an idle worker in another process."""
     numbers = itertools.count(1)
     pauses = random.Random(0)
-    async with trial.module.jobs(trial.database, None) as client:
+    async with trial.module.jobs(trial.database, None, **trial.tuning) as client:
         worker = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "benchmarks.worker", trial.system, trial.database),
+            *(sys.executable, "-m", "benchmarks.worker", trial.system, trial.database, json.dumps(trial.tuning)),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
         )

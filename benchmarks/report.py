@@ -51,6 +51,10 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
 
 
+def tuned(tuning: dict) -> str:
+    return " ".join(f"{name}={value}" for name, value in tuning.items())
+
+
 def table(section: list[Row]) -> list[str]:
     systems = list(section[0].values)
     lines = [
@@ -87,6 +91,17 @@ def markdown(results: dict) -> str:
         seen = {m["durability"] for m in measurements if m["system"] == name and "durability" in m}
         checked = f" Checked: {'; '.join(sorted(seen))}." if seen else ""
         lines.append(f"- {SYSTEMS[name].title}: {SYSTEMS[name].settings}{checked}")
+        chosen = {
+            f"{m['workload']} on {STORES[m['store']]}": tuned(m["tuning"])
+            for m in measurements
+            if m["system"] == name and m.get("tuning")
+        }
+        if chosen:
+            lines.append(f"  Its best settings: {'; '.join(f'{row}, {best}' for row, best in chosen.items())}.")
+    for m in results.get("tried", ()):
+        if "error" in m:
+            where = f"{SYSTEMS[m['system']].title} on {STORES[m['store']]}, {m['workload']}"
+            lines.append(f"- {where}: the setting {tuned(m['tuning'])} was passed over, as it {m['error']}.")
     # One remark for each system and workload, however often it was repeated, with a failure winning.
     latest = {(m["system"], m["store"], m["workload"]): m for m in sorted(measurements, key=lambda m: "error" in m)}
     for m in latest.values():

@@ -12,6 +12,7 @@ class Trial:
     seconds: float
     backlog: int
     load_seconds: float
+    tuning: dict
 
     @property
     def module(self):

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import json
 import os
 import sys
 import time
@@ -11,8 +12,8 @@ def report(number):
     os.write(sys.stdout.fileno(), f"{number} {time.time()}\n".encode())
 
 
-async def work(system, database):
-    async with importlib.import_module(f"benchmarks.systems.{system}").jobs(database, report):
+async def work(system, database, tuning):
+    async with importlib.import_module(f"benchmarks.systems.{system}").jobs(database, report, **json.loads(tuning)):
         await asyncio.to_thread(sys.stdin.read)
 
 

@@ -33,7 +33,7 @@ async def chains(trial, *, steps, in_flight, text_bytes=0):
     # Random, and rotated for each run, so that no system can compress it or store it once for all.
     noise = base64.b64encode(random.Random(0).randbytes(text_bytes * 3 // 4)).decode()
     cuts = itertools.cycle(range(text_bytes + 1))
-    async with trial.module.workflows(trial.database) as system:
+    async with trial.module.workflows(trial.database, **trial.tuning) as system:
 
         async def run():
             cut = next(cuts)
@@ -45,7 +45,7 @@ async def chains(trial, *, steps, in_flight, text_bytes=0):
 
 
 async def fan_out(trial, *, items):
-    async with trial.module.workflows(trial.database) as system:
+    async with trial.module.workflows(trial.database, **trial.tuning) as system:
 
         async def run(count):
             check(await system.fan_out(list(range(count))), count * (count + 1) // 2)
@@ -57,7 +57,7 @@ async def fan_out(trial, *, items):
 
 async def signal(trial):
     numbers = itertools.count(1)
-    async with trial.module.workflows(trial.database) as system:
+    async with trial.module.workflows(trial.database, **trial.tuning) as system:
 
         async def milliseconds():
             run, number = await system.park(), next(numbers)

@@ -1,7 +1,8 @@
-"""DBOS, with plain functions in threads, which measure quicker than its coroutines. A fan-out needs those."""
+"""DBOS, with plain functions in a pool of `threads`, or coroutines if that is 0. A fan-out needs coroutines."""
 
 import asyncio
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 
 import sqlalchemy
@@ -41,12 +42,37 @@ def gate():
     return add_one(DBOS.recv("go"))
 
 
-class Workflows:
+@DBOS.workflow()
+async def chain_async(steps, text):
+    n = 0
+    for _ in range(steps):
+        n = await add_one_async(n)
+    return n, len(text)
+
+
+@DBOS.workflow()
+async def gate_async():
+    return await add_one_async(await DBOS.recv_async("go"))
+
+
+class AsyncWorkflows:
     async def chain(self, steps, text):
-        return await asyncio.to_thread(chain, steps, text)
+        return await chain_async(steps, text)
 
     async def fan_out(self, items):
         return await fan_out(items)
+
+    async def park(self):
+        return await DBOS.start_workflow_async(gate_async)
+
+    async def signal(self, run, number):
+        await DBOS.send_async(run.workflow_id, number, "go")
+        return await run.get_result()
+
+
+class Workflows(AsyncWorkflows):
+    async def chain(self, steps, text):
+        return await asyncio.to_thread(chain, steps, text)
 
     async def park(self):
         return await asyncio.to_thread(DBOS.start_workflow, gate)
@@ -85,7 +111,10 @@ def url_of(database):
 
 
 @asynccontextmanager
-async def launched(database, queues=()):
+async def launched(database, threads, pool, queues=()):
+    if threads:
+        # The loop's own has only four threads more than there are cores.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
     if not is_postgres(database):
         with closing(sqlite3.connect(database)) as connection:
             connection.execute("PRAGMA journal_mode=WAL")
@@ -93,6 +122,8 @@ async def launched(database, queues=()):
         config={
             "name": "bench",
             "system_database_url": url_of(database),
+            "sys_db_pool_size": pool,
+            "max_executor_threads": threads or None,
             "log_level": "ERROR",
             "notification_listener_polling_interval_sec": POLL,
         }
@@ -106,20 +137,20 @@ async def launched(database, queues=()):
 
 
 @asynccontextmanager
-async def workflows(database):
-    async with launched(database):
-        yield Workflows()
+async def workflows(database, threads=0, pool=20):
+    async with launched(database, threads, pool):
+        yield Workflows() if threads else AsyncWorkflows()
 
 
 @asynccontextmanager
-async def jobs(database, on_job):
+async def jobs(database, on_job, threads=0, pool=20):
     @DBOS.workflow(name="job")
     def job(number):
         # No step inside: it would cost a second checkpoint that a job does not need.
         on_job(number)
         return number + 1
 
-    async with launched(database, queues=[QUEUE] if on_job else []):
+    async with launched(database, threads, pool, queues=[QUEUE] if on_job else []):
         await DBOS.register_queue_async(QUEUE, worker_concurrency=CONCURRENCY, polling_interval_sec=POLL)
         url = url_of(database)
         client = DBOSClient(system_database_url=url, application_name="bench")

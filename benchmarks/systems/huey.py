@@ -26,7 +26,7 @@ class Jobs:
 
 
 @asynccontextmanager
-async def jobs(database, on_job):
+async def jobs(database, on_job, workers=1):
     huey = SqliteHuey(filename=database, fsync=True)
 
     @huey.task()
@@ -37,7 +37,7 @@ async def jobs(database, on_job):
     if on_job is None:
         yield Jobs(huey, job)
         return
-    consumer = huey.create_consumer(periodic=False, initial_delay=POLL, max_delay=POLL)
+    consumer = huey.create_consumer(workers=workers, periodic=False, initial_delay=POLL, max_delay=POLL)
     consumer.start()
     try:
         yield Jobs(huey, job)

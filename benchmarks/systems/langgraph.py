@@ -3,14 +3,19 @@
 import asyncio
 import operator
 import uuid
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 from typing import Annotated, TypedDict
 
+from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
+from psycopg.rows import dict_row
+from psycopg_pool import AsyncConnectionPool
 
 from . import is_postgres
 
@@ -65,6 +70,7 @@ class Workflows:
     async def invoke(self, graph, value, run=None):
         config = {"configurable": {"thread_id": run or uuid.uuid4().hex}}
         if self.threads:
+            config["max_concurrency"] = self.threads  # The size of the pool that each run makes for its nodes.
             return await asyncio.to_thread(graph.invoke, value, config, durability="sync")
         return await graph.ainvoke(value, config, durability="sync")
 
@@ -85,12 +91,23 @@ class Workflows:
 
 
 @asynccontextmanager
-async def workflows(database):
-    # Each store gets the API that measures quicker on it.
-    if is_postgres(database):
-        async with AsyncPostgresSaver.from_conn_string(database) as saver:
-            await saver.setup()
-            yield Workflows(saver, threads=False)
-    else:
-        with SqliteSaver.from_conn_string(database) as saver:
-            yield Workflows(saver, threads=True)
+async def workflows(database, threads=0, pool=0):
+    """`invoke` in a pool of `threads`, or `ainvoke` if that is 0. With no `pool`, runs share one connection."""
+    postgres = is_postgres(database)
+    if threads:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
+        with (PostgresSaver if postgres else SqliteSaver).from_conn_string(database) as saver:
+            saver.setup()
+            yield Workflows(saver, threads=threads)
+        return
+    async with AsyncExitStack() as stack:
+        if pool:
+            options = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+            connections = AsyncConnectionPool(database, min_size=pool, kwargs=options, open=False)
+            saver = AsyncPostgresSaver(await stack.enter_async_context(connections))
+            await connections.wait()
+        else:
+            kind = AsyncPostgresSaver if postgres else AsyncSqliteSaver
+            saver = await stack.enter_async_context(kind.from_conn_string(database))
+        await saver.setup()
+        yield Workflows(saver, threads=0)

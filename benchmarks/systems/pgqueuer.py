@@ -6,8 +6,6 @@ from contextlib import asynccontextmanager, nullcontext
 import asyncpg
 from pgqueuer import Queries, QueueManager
 
-from . import CONCURRENCY
-
 
 class Jobs:
     def __init__(self, queries):
@@ -25,7 +23,7 @@ class Jobs:
 
 
 @asynccontextmanager
-async def working(database, on_job):
+async def working(database, on_job, batch):
     connection = await asyncpg.connect(database)
     manager = QueueManager(Queries.from_asyncpg_connection(connection))
 
@@ -33,7 +31,7 @@ async def working(database, on_job):
     async def job(job):
         on_job(int(job.payload))
 
-    running = asyncio.create_task(manager.run(batch_size=CONCURRENCY))
+    running = asyncio.create_task(manager.run(batch_size=batch))
     try:
         yield
     finally:
@@ -43,10 +41,10 @@ async def working(database, on_job):
 
 
 @asynccontextmanager
-async def jobs(database, on_job):
-    async with asyncpg.create_pool(database) as pool:
-        queries = Queries.from_asyncpg_pool(pool)
+async def jobs(database, on_job, batch=10, pool=10):
+    async with asyncpg.create_pool(database, min_size=pool, max_size=pool) as connections:
+        queries = Queries.from_asyncpg_pool(connections)
         if not await queries.schema_is_installed():
             await queries.install()
-        async with working(database, on_job) if on_job else nullcontext():
+        async with working(database, on_job, batch) if on_job else nullcontext():
             yield Jobs(queries)
