@@ -216,14 +216,14 @@ class Queuety:
     @property
     def queues(self) -> Queues:
         """Pause queues, give them cost budgets, and see how much work they hold."""
-        return Queues(lambda: self._engine)
+        return Queues(self)
 
     @property
     def schedules(self) -> Schedules:
         """Start runs by a cron expression or at an interval."""
-        return Schedules(lambda: self._engine)
+        return Schedules(self)
 
     @property
     def webhooks(self) -> Webhooks:
         """Signed HTTP messages on run events: `add`, `remove` and `list`."""
-        return Webhooks(lambda: self._engine)
+        return Webhooks(self)

@@ -9,6 +9,7 @@ from queuety_async.client.history.recent import RecentEvents
 from queuety_async.client.history.timeline import TimelineEvent
 from queuety_async.client.jobs import BatchInfo
 from queuety_async.client.machines import MachineInfo
+from queuety_async.client.options import LimitOptions
 from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
 from queuety_async.client.runs.family import Family
 from queuety_async.client.runs.info import WorkflowInfo
@@ -16,9 +17,10 @@ from queuety_async.client.runs.outline import GateInfo, Pending, StepOutline, Wo
 from queuety_async.client.runs.workers import WorkerInfo
 from queuety_async.client.streams.chunks import Chunk
 from queuety_async.client.streams.reader import Stream
+from queuety_async.definition.arguments import Duration
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode, WorkflowStatus
-from queuety_async.definition.handlers import handler
+from queuety_async.definition.handlers import handler, is_handler
 from queuety_async.definition.machine import MachineBuilder
 from queuety_async.definition.state import State
 from queuety_async.errors import (
@@ -65,6 +67,7 @@ __all__ = [
     "Context",
     "CostBudget",
     "DamagedData",
+    "Duration",
     "ErrorInfo",
     "EventRejected",
     "Family",
@@ -76,6 +79,7 @@ __all__ = [
     "InvalidPayload",
     "InvalidTransition",
     "KeyConflict",
+    "LimitOptions",
     "MachineBuilder",
     "MachineInfo",
     "MissingExtra",
@@ -111,4 +115,5 @@ __all__ = [
     "WorkflowOutline",
     "WorkflowStatus",
     "handler",
+    "is_handler",
 ]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import socket
+from datetime import timedelta
 
 import aiohttp
 import pytest
@@ -13,9 +14,10 @@ from aiohttp.test_utils import TestServer
 from starlette.applications import Starlette
 from starlette.routing import Route
 
-from queuety_async import handler
+from queuety_async import Queuety, handler
 from queuety_async.integrations import aiohttp as for_aiohttp
 from queuety_async.integrations import starlette as for_starlette
+from queuety_async.integrations.sse import EventFeed
 
 AWKWARD = ["a\n\nid: forged\nevent: end\ndata: x", "\r", " leading space", "<script>é\x00"]
 
@@ -148,3 +150,9 @@ async def test_headers_and_keep_alives_come_while_the_database_is_away(q, client
         assert b"event: end" not in await unknown.read()
     async with client.get("/999") as reconnected:
         assert reconnected.status == 404
+
+
+@pytest.mark.parametrize("keep_alive", [0, -1, float("nan"), timedelta(0), "15", None])
+def test_keep_alive_is_a_length_of_time(keep_alive):
+    with pytest.raises(ValueError, match="Invalid keep_alive"):
+        EventFeed(Queuety(), 1, keep_alive=keep_alive)

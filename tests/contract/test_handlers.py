@@ -16,7 +16,12 @@ import pytest
 from pydantic import BaseModel, Field
 
 from contract.parts import PATIENCE, count, echo, ended, fails, flow, noop, reaches, run, script, scripted
-from queuety_async import END, Context, HandlerConflict, Queuety, handler
+from queuety_async import END, Context, HandlerConflict, Queuety, handler, is_handler
+
+
+def test_only_the_registered_callable_is_a_handler():
+    wrapper = functools.wraps(count)(lambda state: None)
+    assert [is_handler(each) for each in (count, wrapper, print, "count")] == [True, False, False, False]
 
 
 async def test_handler_stays_the_function_that_was_written():

@@ -12,7 +12,7 @@ EXPORTS = """
     OutcomeUnknown Pending Priority QueueStats Queuety QueuetyError RecentEvents RetryAfter ScheduleInfo State
     StepOutline StoreUnavailable Stream Tally TimelineEvent WaitMode WaitTimeout WebhookInfo WorkerInfo
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
-    WorkflowStatus handler DamagedData KeyConflict ReplayDiverged
+    WorkflowStatus handler is_handler Duration LimitOptions DamagedData KeyConflict ReplayDiverged
 """
 RUNTIME = """
     approve_workflow backup batch_status cancel_workflow chain cleanup_ctx configure count_gated_workflows

@@ -13,12 +13,26 @@ SQL = re.compile(
 )
 
 
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+
+
 def has_sql(path):
-    nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-    return any(SQL.search(str(node.value)) for node in nodes if isinstance(node, ast.Constant))
+    return any(SQL.search(str(node.value)) for node in nodes(path) if isinstance(node, ast.Constant))
 
 
 def test_only_the_store_has_sql():
     files = [path.relative_to(ROOT) for path in ROOT.rglob("*.py") if has_sql(path)]
     assert files
     assert [path for path in files if path.parts[0] != "store"] == []
+
+
+def test_outer_layers_touch_no_private_attribute_but_their_own():
+    paths = [*ROOT.glob("cli/**/*.py"), *ROOT.glob("dashboard/**/*.py"), *ROOT.glob("integrations/*.py")]
+    touched = {
+        ast.unparse(node)
+        for path in paths
+        for node in nodes(path)
+        if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and ast.unparse(node.value) != "self"
+    }
+    assert touched == {"os._exit"}

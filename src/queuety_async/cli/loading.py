@@ -34,7 +34,9 @@ def target_of(text: str, by_name: bool) -> Any:
     """What to dispatch: a builder or handler given as `module:attribute`, or else a handler's name."""
     if by_name or ":" not in text:
         return text
+    from queuety_async import MachineBuilder, WorkflowBuilder, is_handler
+
     target = load(text)
-    if not (hasattr(target, "definition") or hasattr(target, "__queuety_handler__")):
+    if not (isinstance(target, WorkflowBuilder | MachineBuilder) or is_handler(target)):
         raise Problem(f"{text!r} is a {type(target).__name__}, not a workflow builder or a @handler.", Exit.USAGE)
     return target

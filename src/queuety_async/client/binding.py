@@ -110,9 +110,21 @@ class factory(Generic[D]):
         self._builder = builder
 
     def __get__(self, instance: Any, owner: type) -> Callable[[str], D]:
-        runtime = current_runtime if instance is None else lambda: instance
+        def dispatch(*args: Any, **options: Any) -> Any:
+            return (current_runtime() if instance is None else instance).dispatch(*args, **options)
 
         def begin(name: str) -> D:
-            return self._builder(check(NAME, name, "name"), runtime)
+            return self._builder(check(NAME, name, "name"), dispatch)
 
         return begin
+
+
+class Area:
+    """A group of methods under one attribute of a runtime, such as `q.queues`."""
+
+    def __init__(self, runtime: Any) -> None:
+        self._runtime = runtime
+
+    @property
+    def _engine(self) -> Engine:
+        return usable(self._runtime._started)

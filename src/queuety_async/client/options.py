@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias, TypedDict
 
@@ -17,7 +15,7 @@ from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Function, named_job, registered
 from queuety_async.definition.models import Definition, Limits
 from queuety_async.runtime.settings import Settings
-from queuety_async.values import encode_mapping, join
+from queuety_async.values import encode_mapping, fingerprint, join
 
 Target: TypeAlias = Draft | Function | str
 """A builder, a handler (which runs as a job), or a handler's name."""
@@ -71,11 +69,6 @@ def prepare_run(
     return order
 
 
-def _number(text: str) -> float:
-    """10.0 equals 10."""
-    return int(value) if (value := float(text)).is_integer() else value
-
-
 def _apply(settings: Settings, order: Order, options: DispatchOptions) -> None:
     if unknown := options.keys() - DispatchOptions.__annotations__.keys():
         known = ", ".join(f"{name}=" for name in DispatchOptions.__annotations__)
@@ -97,9 +90,7 @@ def _apply(settings: Settings, order: Order, options: DispatchOptions) -> None:
     if at is not None:
         origin.not_before = timestamp(at, "at", settings.clock())
     if (unique := options.get("unique", False)) is True:
-        payload = json.loads(join(order.payload), parse_float=_number)
-        same = to_json(order.definition.name) + json.dumps(payload, sort_keys=True).encode()
-        origin.unique = "#" + hashlib.sha256(same).hexdigest()
+        origin.unique = "#" + fingerprint(join(order.payload), to_json(order.definition.name))
     elif unique is not False:
         origin.unique = "=" + check_key(unique, "unique name", settings.capacity)
     if (after := options.get("after")) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,14 +15,31 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
-from queuety_async import Queuety
+from queuety_async import LimitOptions, Queuety
 from queuety_async.dashboard import rendering
-from queuety_async.definition.models import Limits
 
 Action = Callable[[Queuety, Request, dict[str, str], str | None], Awaitable[str]]
 
 _LARGEST_FORM = 2**20
+_REMEMBERED = 10_000
 _NUMBERS = TypeAdapter(dict[str, int])
+
+
+class Submissions:
+    """A form that is sent again, by a double click, a reload or a proxy, is answered without acting again."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[str, asyncio.Future[str]] = {}
+
+    async def once(self, key: str, act: Callable[[], Awaitable[str]]) -> str:
+        """What `act` returned when this key was first seen. A refused action may be tried again."""
+        outcome = self._outcomes.get(key)
+        if outcome is None or (outcome.done() and (outcome.cancelled() or outcome.exception())):
+            outcome = self._outcomes[key] = asyncio.ensure_future(act())
+            if len(self._outcomes) > _REMEMBERED:
+                del self._outcomes[next(iter(self._outcomes))]
+        # A sender that hangs up must not cancel the action that its repeat will ask about.
+        return await asyncio.shield(outcome)
 
 
 async def _form(request: Request) -> dict[str, str]:
@@ -53,7 +71,9 @@ def _required(form: dict[str, str], name: str) -> str:
 
 
 def _limits(form: dict[str, str]) -> dict[str, int]:
-    return {name: number for name, number in Limits.model_validate(form, strict=False) if name in form}
+    if unknown := form.keys() - LimitOptions.__annotations__:
+        raise ValueError(f"There is no limit {min(unknown)!r:.80}.")
+    return _NUMBERS.validate_python(form)
 
 
 async def submit(action: Action, q: Queuety, request: Request) -> Response:

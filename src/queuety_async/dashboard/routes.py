@@ -14,8 +14,7 @@ from starlette.routing import Route
 
 from queuety_async import NotRunning, Queuety, QueuetyError, StoreUnavailable, WorkflowNotFound
 from queuety_async.dashboard import actions, guard, pages, rendering, run_pages
-from queuety_async.dashboard.submissions import Submissions
-from queuety_async.definition.arguments import explain
+from queuety_async.values import explain
 
 View = Callable[[Queuety, Request], Awaitable[Response]]
 
@@ -65,5 +64,5 @@ def build(q: Queuety, authorize: guard.Authorize) -> Starlette:
 
     rendering.compile_templates()
     app = Starlette(routes=[Route(path, guarded(view), methods=[method]) for method, path, view in _ROUTES])
-    app.state.submissions = Submissions()
+    app.state.submissions = actions.Submissions()
     return app

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from queuety_async.values import Capacity, raised_by
+from queuety_async.values import Capacity, explain, raised_by
 
 T = TypeVar("T")
 
 Duration: TypeAlias = float | timedelta
+"""A length of time: seconds, or a `timedelta`."""
 Backoff: TypeAlias = Literal["exponential", "linear"] | Duration | Sequence[Duration]
 
 LARGEST = 2**63 - 1
@@ -48,20 +49,6 @@ COUNT: TypeAdapter[int] = TypeAdapter(Count, config=_LAZY)
 UNITS: TypeAdapter[int] = TypeAdapter(Units, config=_LAZY)
 SECONDS: TypeAdapter[float] = TypeAdapter(Seconds, config=_LAZY)
 PERIOD: TypeAdapter[float] = TypeAdapter(Period, config=_LAZY)
-
-
-def explain(error: ValidationError) -> str:
-    """The first few problems on one line, each with its field and without the offending value."""
-    problems: dict[str, list[str]] = {}
-    for problem in error.errors()[:4]:
-        # Each member of a union reports under the name of its schema, which tells a caller nothing.
-        field = ".".join(str(part) for part in problem["loc"] if not str(part).endswith("]"))
-        message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
-        problems.setdefault(field, []).append(message.replace("valid tuple", "list").replace("Tuple", "List"))
-    return "; ".join(
-        field + ": " * bool(field) + ", or ".join([first, *(other.removeprefix("Input should be ") for other in rest)])
-        for field, (first, *rest) in problems.items()
-    )
 
 
 def only(options: Iterable[str], known: Collection[str], label: str) -> None:

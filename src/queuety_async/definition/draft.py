@@ -45,22 +45,10 @@ class DispatchOptions(TypedDict, total=False):
     after: int | Sequence[int] | None
 
 
-class Dispatcher(Protocol):
-    def dispatch(
-        self,
-        target: Draft,
-        payload: Payload = None,
-        *,
-        idempotency_key: str | None = None,
-        connection: Any = None,
-        **options: Unpack[DispatchOptions],
-    ) -> Coroutine[Any, Any, int]: ...
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Draft:
     name: str
-    _runtime: Callable[[], Dispatcher]
+    _dispatch: Callable[..., Coroutine[Any, Any, int]]
     _steps: tuple[tuple[Step, bool], ...] = ()
     """Each step, and whether the user chose its name."""
     _options: Mapping[str, Any] = field(default_factory=dict)
@@ -132,9 +120,7 @@ class Draft:
     ) -> Coroutine[Any, Any, int]:
         """Start a run, as `Queuety.dispatch` does, and return its id. The run is on disk once this is awaited."""
         self.checked_definition()
-        return self._runtime().dispatch(
-            self, payload, idempotency_key=idempotency_key, connection=connection, **options
-        )
+        return self._dispatch(self, payload, idempotency_key=idempotency_key, connection=connection, **options)
 
     def _limit(self, name: str, value: int) -> Self:
         return self._set(limits={**self._options.get("limits", {}), name: check(COUNT, value, name)})

@@ -139,6 +139,11 @@ def _behind(function: object) -> Handler | None:
     return next((candidate for candidate in REGISTRY.values() if _is_same(candidate.function, function)), None)
 
 
+def is_handler(function: object) -> bool:
+    """Whether `@handler` has registered this very callable."""
+    return _behind(function) is not None
+
+
 def registered(function: object, arguments: tuple[str, ...] = ("state",)) -> Handler:
     """The handler behind a decorated function, which is about to be given these arguments."""
     if found := _behind(function):

@@ -122,7 +122,7 @@ class Definition(Model):
                 raise ValueError(f"duplicate step name {step.name!r}")
             names.add(step.name)
         for step in steps:
-            for target in step.targets():
+            for _, target in step.jumps(END):
                 if target is not None and target not in names:
                     known = ", ".join(repr(other.name) for other in steps)
                     raise ValueError(f"step {step.name!r} jumps to unknown step {target!r}; steps are {known}")
@@ -166,22 +166,9 @@ class Definition(Model):
 
     def edges(self) -> Iterator[tuple[int, int, str]]:
         """Each jump the definition declares: from, to and label. Index `len(steps)` is the end."""
-        positions = self.positions
         for index, step in enumerate(self.steps):
-            if isinstance(step, MachineState):
-                yield from ((index, positions[edge.target], edge.event) for edge in step.edges)
-                if step.terminal:
-                    yield index, len(self.steps), step.terminal
-                continue
-            yield index, positions[step.next] if step.next else index + 1, ""
-            jumps: dict[str, str | None] = {}
-            if isinstance(step, Repeat):
-                jumps = {"repeat": step.target, "exhausted": step.on_exhausted}
-            elif isinstance(step, Waiting):
-                jumps = {"timeout": step.on_timeout}
-            elif isinstance(step, Batch):
-                jumps = {"failures": step.on_failures}
-            yield from ((index, positions[target], label) for label, target in jumps.items() if target)
+            jumps = step.jumps(self.step_name(index + 1) or END)
+            yield from ((index, self.positions[target], label) for label, target in jumps if target)
 
     @cached_property
     def loop_flags(self) -> dict[str, set[int]]:

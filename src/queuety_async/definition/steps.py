@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from queuety_async.definition.arguments import Count, Delays, Name, Period, Seconds, Units
-from queuety_async.definition.enums import ForEachMode, WaitMode
+from queuety_async.definition.enums import END, ForEachMode, WaitMode
 
 _JSON_TEXT: TypeAdapter[object] = TypeAdapter(Json[JsonValue], config=ConfigDict(defer_build=True))
 
@@ -58,9 +58,9 @@ class Step(Model):
     undo: Call | None = None
     undo_if_started: bool = False
 
-    def targets(self) -> list[str | None]:
-        """The steps this one names as places to jump to."""
-        return [self.next]
+    def jumps(self, following: str) -> list[tuple[str, str | None]]:
+        """Each label with the step it leads to, if one is set. `following` is the step listed after this one."""
+        return [("", self.next or following)]
 
 
 class Then(Step):
@@ -116,8 +116,8 @@ class Repeat(Step):
             raise ValueError("on_exhausted needs max_iterations")
         return self
 
-    def targets(self) -> list[str | None]:
-        return [self.next, self.target, self.on_exhausted]
+    def jumps(self, following: str) -> list[tuple[str, str | None]]:
+        return [*super().jumps(following), ("repeat", self.target), ("exhausted", self.on_exhausted)]
 
 
 class Delay(Step):
@@ -136,8 +136,8 @@ class Waiting(Step):
             raise ValueError("on_timeout needs a timeout")
         return self
 
-    def targets(self) -> list[str | None]:
-        return [self.next, self.on_timeout]
+    def jumps(self, following: str) -> list[tuple[str, str | None]]:
+        return [*super().jumps(following), ("timeout", self.on_timeout)]
 
 
 class WaitForRuns(Waiting):
@@ -193,8 +193,8 @@ class Batch(Step):
     allow_failures: bool = False
     on_failures: Name | None = None
 
-    def targets(self) -> list[str | None]:
-        return [self.next, self.on_failures]
+    def jumps(self, following: str) -> list[tuple[str, str | None]]:
+        return [*super().jumps(following), ("failures", self.on_failures)]
 
 
 class Edge(Model):
@@ -209,5 +209,6 @@ class MachineState(Step):
     edges: tuple[Edge, ...] = ()
     terminal: Literal["completed", "failed", "cancelled"] | None = None
 
-    def targets(self) -> list[str | None]:
-        return [edge.target for edge in self.edges]
+    def jumps(self, following: str) -> list[tuple[str, str | None]]:
+        ending = [(self.terminal, END)] if self.terminal else []
+        return [*((edge.event, edge.target) for edge in self.edges), *ending]

@@ -6,8 +6,7 @@ import contextlib
 
 from aiohttp import web
 
-from queuety_async import Queuety
-from queuety_async.definition.arguments import Duration
+from queuety_async import Duration, Queuety
 from queuety_async.integrations.sse import HEADERS, REFUSAL_HEADERS, EventFeed
 
 

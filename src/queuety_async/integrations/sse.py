@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncGenerator
+from datetime import timedelta
 from http import HTTPStatus
 from typing import Final
 
-from queuety_async import Chunk, DamagedData, NotRunning, Queuety, WorkflowNotFound
-from queuety_async.definition.arguments import PERIOD, Duration, check
+from queuety_async import Chunk, DamagedData, Duration, NotRunning, Queuety, WorkflowNotFound
 
 REFUSAL_HEADERS: Final = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 HEADERS: Final = REFUSAL_HEADERS | {
@@ -43,7 +43,9 @@ class EventFeed:
         keep_alive: Duration = 15,
     ) -> None:
         self._open = functools.partial(q.stream, workflow_id, after or None, descendants=descendants, events=events)
-        self._keep_alive = check(PERIOD, keep_alive, "keep_alive")
+        self._keep_alive = keep_alive.total_seconds() if isinstance(keep_alive, timedelta) else keep_alive
+        if not (isinstance(self._keep_alive, int | float) and self._keep_alive > 0):
+            raise ValueError(f"Invalid keep_alive {keep_alive!r}: give seconds or a timedelta, greater than 0.")
 
     async def refusal(self) -> tuple[HTTPStatus, str] | None:
         """The status and plain text to answer with if there is nothing to stream. Each stops an `EventSource`.

@@ -8,8 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Send
 
-from queuety_async import Queuety
-from queuety_async.definition.arguments import Duration
+from queuety_async import Duration, Queuety
 from queuety_async.integrations.sse import HEADERS, REFUSAL_HEADERS, EventFeed
 
 

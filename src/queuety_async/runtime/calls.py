@@ -15,13 +15,13 @@ from pydantic import ValidationError
 from queuety_async.core import memos
 from queuety_async.core.attempts import Report
 from queuety_async.core.steps import parallel
-from queuety_async.definition.arguments import CENTURY, explain
+from queuety_async.definition.arguments import CENTURY
 from queuety_async.definition.handlers import REGISTRY, Handler
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
 from queuety_async.runtime import exceptions, recall
 from queuety_async.runtime.attempt import Attempt
 from queuety_async.runtime.context import Context
-from queuety_async.values import decode, encode, encode_mapping, has_keys, storable
+from queuety_async.values import decode, encode, encode_mapping, explain, has_keys, storable
 
 log = logging.getLogger("queuety_async")
 

@@ -1,7 +1,7 @@
 """Users' values to bytes and back. Import from here, not from the modules inside."""
 
 from queuety_async.values.capacity import Capacity, raised_by
-from queuety_async.values.codec import Codec
+from queuety_async.values.codec import Codec, explain
 from queuety_async.values.encoding import encode, encode_again, encode_mapping, has_keys, split, storable, too_deep
 from queuety_async.values.fields import disagreement, keep_in_step, keys_read, unset
 from queuety_async.values.hints import bare, is_model, mentions_model
@@ -18,6 +18,7 @@ __all__ = [
     "encode",
     "encode_again",
     "encode_mapping",
+    "explain",
     "fingerprint",
     "has_keys",
     "is_model",

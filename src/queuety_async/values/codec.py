@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
+from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema
 
 from queuety_async.values import zones
@@ -48,6 +49,20 @@ class Codec:
             return self._zone_validator.validate_json(encoded, by_name=True)
         finally:
             _FOUND.reset(token)
+
+
+def explain(error: ValidationError) -> str:
+    """The first few problems on one line, each with its field and without the offending value."""
+    problems: dict[str, list[str]] = {}
+    for problem in error.errors()[:4]:
+        # Each member of a union reports under the name of its schema, which tells a caller nothing.
+        field = ".".join(str(part) for part in problem["loc"] if not str(part).endswith("]"))
+        message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+        problems.setdefault(field, []).append(message.replace("valid tuple", "list").replace("Tuple", "List"))
+    return "; ".join(
+        field + ": " * bool(field) + ", or ".join([first, *(other.removeprefix("Input should be ") for other in rest)])
+        for field, (first, *rest) in problems.items()
+    )
 
 
 def _rewrite(part: Any, change: Callable[[Any], Any], spared: str = "") -> Any:

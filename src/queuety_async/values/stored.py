@@ -47,6 +47,7 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def fingerprint(encoded: bytes) -> str:
+def fingerprint(encoded: bytes, prefix: bytes = b"") -> str:
     """A digest that equal values share, whatever the order of their keys. 10 and 10.0 are equal."""
-    return hashlib.sha256(json.dumps(json.loads(encoded, parse_float=_number), sort_keys=True).encode()).hexdigest()
+    canonical = json.dumps(json.loads(encoded, parse_float=_number), sort_keys=True)
+    return hashlib.sha256(prefix + canonical.encode()).hexdigest()

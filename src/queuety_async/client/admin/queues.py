@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 
 from pydantic import Field
 
-from queuety_async.client.binding import in_any_handler
+from queuety_async.client.binding import Area, in_any_handler
 from queuety_async.client.model import Model
 from queuety_async.core import lanes, queues, tasks
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
-from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import queues as queries
 
 
@@ -40,21 +38,18 @@ class QueueStats(Model):
     """The counts that may be higher than they say, because `cap` was reached."""
 
 
-class Queues:
+class Queues(Area):
     """Each change is on disk on return and binds every process from then on. A queue needs no declaring."""
-
-    def __init__(self, engine: Callable[[], Engine]) -> None:
-        self._engine = engine
 
     @in_any_handler
     async def pause(self, name: str) -> None:
         """Start no more handlers from this queue. Running ones finish, and dispatches are still accepted."""
-        await self._engine().writer.call(None, queues.set_paused, check(NAME, name, "queue"), True)
+        await self._engine.writer.call(None, queues.set_paused, check(NAME, name, "queue"), True)
 
     @in_any_handler
     async def resume(self, name: str) -> None:
         """Let a paused queue go on."""
-        await self._engine().writer.call(None, queues.set_paused, check(NAME, name, "queue"), False)
+        await self._engine.writer.call(None, queues.set_paused, check(NAME, name, "queue"), False)
 
     @in_any_handler
     async def set_budget(self, name: str, cost_units: int | None, per: Duration | None = None) -> None:
@@ -73,7 +68,7 @@ class Queues:
     async def _set_budget(self, scope: str, cost_units: int | None, per: Duration | None) -> None:
         units = None if cost_units is None else check(COUNT, cost_units, "cost_units")
         period = None if per is None else check(PERIOD, per, "per")
-        await self._engine().writer.call(None, queues.set_budget, scope, units, period)
+        await self._engine.writer.call(None, queues.set_budget, scope, units, period)
 
     @in_any_handler
     async def stats(self, name: str | None = None, *, cap: int | None = None) -> list[QueueStats]:
@@ -81,7 +76,7 @@ class Queues:
 
         `cap` bounds the work: only so many runs of each status, and ready calls of each handler, are counted.
         """
-        reader = self._engine().reader
+        reader = self._engine.reader
         most = 2**63 - 1 if cap is None else check(COUNT, cap, "cap")
         found = {} if name is None else {check(NAME, name, "queue"): QueueStats(name=name)}
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime, tzinfo
 from typing import get_args
 
-from queuety_async.client.binding import in_any_handler
+from queuety_async.client.binding import Area, in_any_handler
 from queuety_async.client.model import Model, moment
 from queuety_async.client.options import Target, prepare_run
 from queuety_async.core import crontab, schedules, zones
@@ -16,7 +16,6 @@ from queuety_async.core.ticks import Cron
 from queuety_async.definition.arguments import NAME, PERIOD, Duration, check
 from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.enums import Priority
-from queuety_async.runtime.engine import Engine
 
 _SHORTEST_INTERVAL = 0.01
 
@@ -78,11 +77,8 @@ def _checked_timing(cron: str | None, timezone: str | tzinfo | None, now: float)
     return expression, zone
 
 
-class Schedules:
+class Schedules(Area):
     """Each change is on disk on return. Any worker on the database fires the ticks, each of them once."""
-
-    def __init__(self, engine: Callable[[], Engine]) -> None:
-        self._engine = engine
 
     @in_any_handler
     async def add(
@@ -107,7 +103,7 @@ class Schedules:
         `overlap` is what a tick does while an earlier run is unfinished: start anyway, be dropped, or wait for
         it. `catch_up` is which ticks fire after downtime: the latest, all (the last 100), or none.
         """
-        engine = self._engine()
+        engine = self._engine
         name = check(NAME, name, "schedule name")
         if (cron is None) == (every is None):
             raise ValueError("Give a schedule either cron= or every=.")
@@ -141,9 +137,9 @@ class Schedules:
     @in_any_handler
     async def remove(self, name: str) -> bool:
         """Delete a schedule and return whether it existed. The runs it started go on."""
-        return await self._engine().writer.call(None, schedules.remove, check(NAME, name, "schedule name"))
+        return await self._engine.writer.call(None, schedules.remove, check(NAME, name, "schedule name"))
 
     @in_any_handler
     async def list(self) -> list[ScheduleInfo]:
         """Every schedule, by name."""
-        return [*map(_describe, await self._engine().reader.records_under(schedules.PREFIX))]
+        return [*map(_describe, await self._engine.reader.records_under(schedules.PREFIX))]

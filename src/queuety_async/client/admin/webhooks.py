@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import builtins
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Final, Literal, TypeAlias, get_args
 
 from pydantic import AfterValidator, AnyHttpUrl, Field
 
-from queuety_async.client.binding import in_any_handler
+from queuety_async.client.binding import Area, in_any_handler
 from queuety_async.client.model import Model
 from queuety_async.core import webhooks
 from queuety_async.definition.arguments import (
@@ -27,7 +27,6 @@ from queuety_async.definition.arguments import (
     check,
 )
 from queuety_async.runtime import delivery
-from queuety_async.runtime.engine import Engine
 
 WebhookEvent: TypeAlias = Literal["completed", "failed", "cancelled", "gate_opened"]
 
@@ -74,11 +73,8 @@ def _checked_secret(secret: str | None) -> str:
     )
 
 
-class Webhooks:
+class Webhooks(Area):
     """Subscriptions are stored in the database, and apply to the runs of every process."""
-
-    def __init__(self, engine: Callable[[], Engine]) -> None:
-        self._engine = engine
 
     @in_any_handler
     async def add(
@@ -113,7 +109,7 @@ class Webhooks:
             timeout=timeout,
         )
         stored = info.model_dump(mode="json") | {"secret": _checked_secret(secret)}
-        return await self._engine().writer.call(None, webhooks.subscribe, info.name, stored, secret is None)
+        return await self._engine.writer.call(None, webhooks.subscribe, info.name, stored, secret is None)
 
     @in_any_handler
     async def rotate_secret(self, name: str, *, secret: str | None = None, overlap: Duration = 86400) -> str:
@@ -122,22 +118,22 @@ class Webhooks:
         For `overlap`, messages carry the old secret's signature too, so the receiver can change over at any time.
         """
         new, seconds = _checked_secret(secret), check(SECONDS, overlap, "overlap")
-        if not await self._engine().writer.call(None, webhooks.rotate, check(NAME, name, "name"), new, seconds):
+        if not await self._engine.writer.call(None, webhooks.rotate, check(NAME, name, "name"), new, seconds):
             raise LookupError(f"There is no webhook {name!r}. Add it first.")
         return new
 
     @in_any_handler
     async def enable(self, name: str) -> bool:
         """Send messages again to a subscription that `410 Gone` disabled, and return whether it exists."""
-        return await self._engine().writer.call(None, webhooks.enable, check(NAME, name, "name"))
+        return await self._engine.writer.call(None, webhooks.enable, check(NAME, name, "name"))
 
     @in_any_handler
     async def remove(self, name: str) -> bool:
         """Remove a subscription, and return whether it existed. Its undelivered messages are not sent."""
-        return await self._engine().writer.call(None, webhooks.unsubscribe, check(NAME, name, "name"))
+        return await self._engine.writer.call(None, webhooks.unsubscribe, check(NAME, name, "name"))
 
     @in_any_handler
     async def list(self) -> builtins.list[WebhookInfo]:
         """The subscriptions by name."""
-        stored = await delivery.subscriptions(self._engine())
+        stored = await delivery.subscriptions(self._engine)
         return [WebhookInfo.model_validate(stored[name]) for name in sorted(stored)]

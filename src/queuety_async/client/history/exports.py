@@ -20,14 +20,14 @@ from queuety_async.core.dispatch import Order
 from queuety_async.core.restarts import Outset, acted, begin_at
 from queuety_async.core.run import Origin, Run
 from queuety_async.core.steps import repeat, wait_runs
-from queuety_async.definition.arguments import Count, Name, explain
+from queuety_async.definition.arguments import Count, Name
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Definition, Limits
 from queuety_async.definition.steps import Call, MachineState, Then
 from queuety_async.errors import InvalidPayload
 from queuety_async.runtime.engine import Engine
-from queuety_async.values import Capacity, decode_mapping, encode_mapping, public, split, storable
+from queuety_async.values import Capacity, decode_mapping, encode_mapping, explain, public, split, storable
 
 FORMAT: Final = "queuety-async/workflow"
 FORMAT_VERSION: Final = 1

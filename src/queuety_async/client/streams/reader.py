@@ -9,7 +9,7 @@ from typing import Any, Self
 from queuety_async.client.history import past
 from queuety_async.client.streams.chunks import Chunk, announcement
 from queuety_async.client.streams.cursor import START, Cursor, Position, Span
-from queuety_async.client.streams.watching import Head, Heads
+from queuety_async.client.streams.watching import Head, Watcher
 from queuety_async.core.events import fields
 from queuety_async.definition.arguments import run_id as checked_id
 from queuety_async.errors import DamagedData, WorkflowNotFound
@@ -31,7 +31,7 @@ class _Reader:
     def __init__(self, engine: Engine, root: int, after: str | None, descendants: bool, events: bool) -> None:
         self._engine = engine
         self._events = events
-        self._heads = Heads(engine)
+        self._watcher = Watcher(engine)
         self._cursor, self._unchecked = (
             (Cursor(root, descendants), []) if after is None else Cursor.parse(after, root, descendants)
         )
@@ -47,7 +47,7 @@ class _Reader:
     async def open(self) -> Head:
         if self._root is None:
             cursor = self._cursor
-            root = (await self._heads.read([cursor.root])).get(cursor.root)
+            root = (await self._watcher.read([cursor.root])).get(cursor.root)
             if root is None:
                 raise WorkflowNotFound(cursor.root)
             if root.damage:
@@ -66,13 +66,13 @@ class _Reader:
         """A cursor may come from a browser, so what it names is followed only if it descends from the root."""
         fetch, first = self._engine.reader.fetch, span.first
         while first <= span.last and (
-            rows := await self._heads.patiently(queries.parents_between, fetch, first, span.last)
+            rows := await self._watcher.patiently(queries.parents_between, fetch, first, span.last)
         ):
             ids = [*rows]
             family.update(ids)
             above = {*rows.values()} - family
             while above:
-                found = await self._heads.patiently(queries.parents, fetch, [*filter(None, above)])
+                found = await self._watcher.patiently(queries.parents, fetch, [*filter(None, above)])
                 if len(found) < len(above):
                     raise ValueError(f"This cursor names runs that do not descend from workflow {self._cursor.root}.")
                 family.update(above)
@@ -89,12 +89,12 @@ class _Reader:
         for kept in (self._next, self._finishes, self._lingering):
             kept.pop(run_id, None)
         self._cursor.move(run_id, None)
-        self._heads.forget(run_id)
+        self._watcher.forget(run_id)
 
     async def _entries(self, head: Head, first: int) -> AsyncIterator[tuple[int, list[past.Event]]]:
         if head.damage:
             raise DamagedData(head.damage)
-        reader, patiently = self._engine.reader, self._heads.patiently
+        reader, patiently = self._engine.reader, self._watcher.patiently
         for start in range(first, head.version + 1, _ENTRIES):
             last = min(head.version, start + _ENTRIES - 1)
             page = await patiently(reader.entry_page, head.id, start, last)
@@ -138,12 +138,12 @@ class _Reader:
             if self._finishes[head.id] > 1:
                 self._enter(head.id, self._next[head.id])
                 self._lingering[head.id] = head
-                self._heads.watch(head.id)
+                self._watcher.watch(head.id)
                 return
         if head.outcome == "failed":  # It may yet be retried.
             self._cursor.failures = True
             self._cursor.move(head.id, None)
-            self._heads.watch(head.id)
+            self._watcher.watch(head.id)
         else:
             self._leave(head.id)
 
@@ -152,7 +152,7 @@ class _Reader:
         cursor = self._cursor
         horizon = int(self._engine.settings.clock()) - _SETTLED
         ids = self._next.keys() - {cursor.root}
-        heads = await self._heads.read(ids)
+        heads = await self._watcher.read(ids)
         for head in heads.values():
             if self._next[head.id][0] <= head.version:
                 self._enter(head.id, self._next[head.id])
@@ -167,7 +167,7 @@ class _Reader:
     async def follow(self) -> AsyncGenerator[Chunk]:
         root = await self.open()
         moved: dict[int, Head | None] | None = None
-        with contextlib.closing(self._heads):
+        with contextlib.closing(self._watcher):
             if self._unsought:
                 await self._seek_failures(root)
             while True:
@@ -190,7 +190,7 @@ class _Reader:
                         stack.pop()
                 if root.outcome:
                     return
-                moved = await self._heads.moved()
+                moved = await self._watcher.moved()
                 latest = moved.pop(root.id, root)
                 if latest is None:
                     raise WorkflowNotFound(root.id)
@@ -218,7 +218,7 @@ class _Reader:
             if head.outcome and not is_root:
                 await self._rest(head)
             else:
-                self._heads.watch(head.id)
+                self._watcher.watch(head.id)
 
     async def _read_entry(self, head: Head, seq: int, events: list[past.Event]) -> AsyncIterator[Chunk | list[Head]]:
         resume_seq, passed = self._next[head.id]
@@ -252,7 +252,7 @@ class _Reader:
 
     async def _own_children(self, parent: Head, ids: Sequence[int]) -> list[Head]:
         """A forked or replayed run's history also names children that belong to another run."""
-        heads = await self._heads.read(ids)
+        heads = await self._watcher.read(ids)
         return [child for _, child in sorted(heads.items()) if child.parent == parent.id]
 
     def _chunk(self, head: Head, position: Position, **told: Any) -> Chunk:

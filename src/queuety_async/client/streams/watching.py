@@ -38,7 +38,7 @@ class Head(NamedTuple):
         return cls(run.id, run.version, outcome, run.definition, run.parent, run.created_at, run.ended_at, damage)
 
 
-class Heads:
+class Watcher:
     """Keeps only the latest head of each watched run, so nothing piles up behind a stalled reader."""
 
     def __init__(self, engine: Engine) -> None:
@@ -46,7 +46,7 @@ class Heads:
         self._watches: dict[int, asyncio.Future[None]] = {}
         self._moved: dict[int, Head | None] = {}
         self._heard: dict[int, int] = {}
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def _check_running(self) -> None:
         if self._engine.closed:
@@ -80,12 +80,12 @@ class Heads:
         if self._heard.get(run.id) != run.version:  # A commit that only read the run is no news.
             self._heard[run.id] = run.version
             self._moved[run.id] = Head.of(run)
-            self._news.set()
+            self._changed.set()
 
     def _lose(self, run_id: int, watch: asyncio.Future[None]) -> None:
         if not watch.cancelled() and watch.exception():
             self._moved[run_id] = None
-            self._news.set()
+            self._changed.set()
 
     def forget(self, run_id: int) -> None:
         if watch := self._watches.pop(run_id, None):
@@ -97,9 +97,9 @@ class Heads:
         """Wait for news of watched runs. `None` stands for a run that was purged."""
         self._check_running()
         if not self._moved:
-            self._news.clear()
+            self._changed.clear()
             async with self._engine.executor.slot_lent(), unless_stuck(self._engine, self._watches):
-                await self._news.wait()
+                await self._changed.wait()
             self._check_running()
         moved, self._moved = self._moved, {}
         return moved
