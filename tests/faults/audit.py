@@ -1,247 +1,260 @@
 """After the faults: compare what the database says with what handlers and callers saw."""
 
 import json
-import zlib
 from collections import Counter, defaultdict
 
-from faults.handlers import AT_ONCE, RATE
-from queuety_async.core import events, journal
-from queuety_async.core.run import Ledger
-from queuety_async.store.queries import Loader
-from queuety_async.values import decode, decode_mapping, public
+from faults import history, internals
+from faults.handlers import RATE
+from faults.history import place
+from faults.verdicts import digest, expect, require
 
-_WORTH_COUNTING = ("admitted", "charged", "dispatched", "entered", "paid", "refused", "signalled", "spent")
-
-
-class Broken(AssertionError):
-    """A guarantee did not hold."""
-
-
-def require(holds, message):
-    if not holds:
-        raise Broken(message)
-
-
-def digest(state):
-    return zlib.crc32(json.dumps(state).encode())
-
-
-async def audit(fetch, notes, unheard=None):
-    """Raise `Broken` at the first broken guarantee. Returns what the runs covered. Every run must have ended."""
-    ids = [row[0] for row in await fetch("SELECT id FROM queuety_runs")]
-    runs = await Loader(fetch).runs(ids, {})
-    history = defaultdict(list)
-    for run_id, seq, entry in await fetch("SELECT run, seq, events FROM queuety_journal ORDER BY run, seq"):
-        history[run_id] += [{"kind": e[0], "seq": seq, **events.fields(e)} for e in journal.events([entry])]
-    seen = defaultdict(list)
-    for _, kind, *fields in notes:
-        seen[kind].append(fields)
-
-    require(not seen["problem"], f"The engine reported: {seen['problem'][:1]}")
-    _each_failure_was_logged_once(history, seen, unheard)
-    for run in runs.values():
-        _ended_cleanly(run, history[run.id])
-        _kept_its_limits(run, history[run.id], runs)
-    _nothing_acknowledged_is_lost(runs, history, seen)
-    _no_committed_step_ran_again(runs, history, seen)
-    _no_committed_once_was_paid_again(history, seen)
-    _spending_is_accounted_for(runs, history, seen)
-    _no_child_is_doubled(runs, history)
-    _shared_limits_held(notes)
-    _the_rate_held(seen)
-    await _nothing_is_left_over(fetch)
-
-    covered = Counter(f"runs {run.outcome}" for run in runs.values())
-    covered.update(f"noted {kind}" for _, kind, *_ in notes if kind in _WORTH_COUNTING)
-    covered["tree caps"] = sum(bool(run.tree) for run in runs.values())
-    covered["ticks"] = sum(bool(run.origin.scheduled_at) for run in runs.values())
-    for run_id, happened in history.items():
-        covered.update(f"attempts {e['outcome']}" for e in happened if e["kind"] == "attempt")
-        covered.update(
-            f"steps {runs[run_id].definition.steps[e['step']].kind}" for e in happened if e["kind"] == "step"
-        )
-    return covered
-
-
-def _of(happened, kind):
-    return [event for event in happened if event["kind"] == kind]
-
-
-def _each_failure_was_logged_once(history, seen, unheard):
-    """A process that dies just after a commit logs nothing of it. Without `unheard`, that may be any commit."""
-    logged, failed, heard = Counter(map(tuple, seen["logged failure"])), Counter(), Counter()
-    for run_id, happened in history.items():
-        for event in _of(happened, "ended"):
-            if event["status"] == "failed":
-                failed[run_id, event["error"][0]] += 1
-                heard[run_id, event["error"][0]] += unheard is not None and (run_id, event["seq"]) not in unheard
-    require(logged <= failed, f"Failures were logged too often: {logged - failed}")
-    require(heard <= logged, f"Failures were not logged: {heard - logged}")
-
-
-def _ended_cleanly(run, happened):
-    require(run.finished, f"Run {run.id} never ended: {run.head()}")
-    require(not (run.waits or run.ready or run.idle or run.claimed or run.revoked), f"Run {run.id} kept {run.head()}")
-    for ledger in (run.cost, run.tree or Ledger()):
-        require(not (ledger.held or ledger.reserved or ledger.pinned), f"Run {run.id} still sets aside {ledger}")
-    require(not run.tree_live, f"Run {run.id} counts {run.tree_live} live descendants")
-    errors = [event["error"] for event in happened if event.get("error") and event.get("outcome") != "released"]
-    for kind, message, *_ in errors:
-        # Anything else is the engine's own exception, or a storage fault that reached a handler.
-        require(kind in _EXPECTED_ERRORS, f"Run {run.id} met {kind}: {message}")
-
+DELIVERY = "queuety.webhook"
 
 _EXPECTED_ERRORS = {
     *("OSError", "NonRetryable", "RetryAfter", "TimeoutError", "WorkflowFailed", "WorkflowCancelled", "WorkerCrashed"),
     *("BudgetExceeded", "DeadlineExceeded", "DependencyFailed", "ForEachFailed", "MaxIterationsExceeded"),
-    *("Rejected", "WaitTimeout"),
+    *("Rejected", "WaitTimeout", "WebhookRefused", "WebhookDeferred"),
 }
+"""Anything else is the engine's own exception or a storage fault that reached a handler, unless it was `provoked`."""
+_UNRESERVED = ("faults.charger", "faults.recorder")
+"""Their charges are for money already spent, which is recorded even past a cap."""
 
 
-def _cost(event):
-    """What the event added to the cost, apart from unreserved charges, which may pass a cap."""
-    return event.get("cost_units", 0) if event.get("handler") != "faults.charger" or event["kind"] != "charge" else 0
+async def audit(q, notes, unheard=None, purged=None):
+    """Raise `Broken` at the first broken guarantee. Returns what the runs covered. Every run must have ended."""
+    runs, seen, purged = await history.read(q), history.by_kind(notes), purged or {}
+    nothing_unexplained_was_reported(notes)
+    errors = _EXPECTED_ERRORS.union(*seen["provoked"])
+    for run in runs.values():
+        _ended_cleanly(run, errors)
+    # A run that is cancelled while it cannot be read loses its counts.
+    lost = {run.id for run in runs.values() if [run.id] in seen["damaged"] and run.info.status == "cancelled"}
+    whole = {run.id: run for run in runs.values() if run.id not in lost}
+    for run in whole.values():
+        _kept_its_limits(run, runs)
+        _started_each_child_once(run, runs)
+        expect(run.info.state, run.events[-1]["state"], f"Run {run.id} loads another state than its timeline gives")
+    _each_failure_was_logged_once(runs, seen, unheard)
+    _no_dispatch_is_lost_or_doubled(runs, seen, purged)
+    _nothing_else_acknowledged_is_lost(runs, seen)
+    _no_committed_step_ran_again(whole, seen)
+    _no_committed_once_was_paid_again(runs, seen)
+    _no_wait_repeated_an_effect(runs, seen)
+    _compensations_got_their_state(runs, seen)
+    _spending_is_accounted_for(whole, seen, lost)
+    _shared_limits_held(notes)
+    _the_rate_held(notes, seen)
+    _nothing_needed_was_purged(runs, purged)
+    _each_ending_was_announced_once(runs, seen)
+    expect(await internals.leftovers(q), [], "Left over")
+    return _covered(runs.values(), notes) + Counter({"purged runs": len(purged)})
 
 
-def _is_agent(run):
-    return run.definition.name.startswith("agent")
+def _covered(runs, notes):
+    covered = Counter(f"noted {kind}" for _, kind, *_ in notes)
+    for run in runs:
+        covered[f"runs {run.info.status}"] += 1
+        covered[f"form {run.hidden.form}"] += 1
+        covered["tree caps"] += "tree_cost_units" in run.info.budget
+        covered["ticks"] += bool(run.hidden.tick)
+        covered["snapshots"] += run.hidden.from_snapshot
+        covered["copies"] += run.is_copy
+        covered.update(f"attempts {event['outcome']}" for event in run.of("attempt"))
+        covered.update(f"steps {run.hidden.kinds[event['step']]}" for event in run.of("step"))
+    return covered
 
 
-def _kept_its_limits(run, happened, runs):
-    limits, used = run.definition.limits.given, Counter()
-    for event in happened:
-        if event["kind"] == "limits":
-            limits = event["limits"]
-        used["max_transitions"] += event["kind"] == "step"
-        used["max_cost_units"] += _cost(event)
-        used["max_started_workflows"] += sum(_is_agent(runs[child]) for child in event.get("workflow_ids", ()))
-        if event.get("role") == "branch" and run.definition.steps[event["step"]].kind == "for_each":
-            used["max_for_each_items"] = event["branch"] + 1
-        for name, amount in used.items():
-            require(amount <= limits.get(name, amount), f"Run {run.id} reached {amount} with {name}={limits.get(name)}")
-    require(run.transitions == used["max_transitions"], f"Run {run.id} miscounts its transitions")
-    size = len(json.dumps(decode_mapping(public(run.state)), separators=(",", ":")))
-    require(size == max(run.public_bytes + 1, 2), f"Run {run.id} miscounts its {size} bytes")
+def nothing_unexplained_was_reported(notes):
+    kinds = {kind for _, kind, *_ in notes}
+    for _, kind, *fields in notes:
+        require(kind != "warned" or fields[0] in kinds, f"Unexpected warning: {fields[1:]}")
+
+
+def _ended_cleanly(run, expected_errors):
+    require(run.info.ended_at, f"Run {run.id} never ended: {run.info.status}, {run.hidden.kept}")
+    require(not run.hidden.kept, f"Run {run.id} kept {run.hidden.kept}")
+    for error in filter(None, (event.get("error") for event in run.events)):
+        require(error["type"] in expected_errors, f"Run {run.id} met {error}")
+
+
+def _each_failure_was_logged_once(runs, seen, unheard):
+    """A process that dies just after a commit logs nothing of it. Without `unheard`, that may be any commit."""
+    logged, failed, heard = Counter(map(tuple, seen["logged failure"])), Counter(), Counter()
+    for run in runs.values():
+        for event in run.of("ended", status="failed"):
+            failed[run.id, event["error"]["type"]] += 1
+            heard[run.id, event["error"]["type"]] += unheard is not None and (run.id, event["seq"]) not in unheard
+    require(logged <= failed, f"Failures were logged too often: {logged - failed}")
+    require(heard <= logged, f"Failures were not logged: {heard - logged}")
+
+
+def _admitted_cost(event):
+    return 0 if event["kind"] == "charge" and event["handler"] in _UNRESERVED else event.get("cost_units", 0)
+
+
+def _agents(ids, runs):
+    return sum(runs[child].info.name.startswith("agent") for child in ids)
+
+
+def _kept_its_limits(run, runs):
+    budget = run.info.budget
+    # Only the last limits of a run are stored, and a copy need not have begun with those of its definition.
+    limits = budget if not run.of("limits") else {} if run.is_copy else run.hidden.declared_limits
+    used = Counter({f"max_{name}": run.inherited(name) for name in ("transitions", "cost_units", "started_workflows")})
+    for event in run.events:
+        limits = event["limits"] if event["kind"] == "limits" else limits
+        more = Counter(
+            max_transitions=event["kind"] == "step",
+            max_cost_units=_admitted_cost(event),
+            max_started_workflows=_agents(event.get("workflow_ids", ()), runs),
+        )
+        if event.get("role") == "branch" and run.hidden.kinds[event["step"]] == "for_each":
+            used["max_for_each_items"], more["max_for_each_items"] = 0, event["branch"] + 1
+        for name, amount in (+more).items():
+            used[name] += amount
+            limit = limits.get(name, used[name])
+            require(used[name] <= limit, f"Run {run.id} reached {used[name]} with {name}={limit}")
+    expect(budget["transitions"], used["max_transitions"], f"Run {run.id} miscounts its transitions")
+    size = len(json.dumps(run.info.state, separators=(",", ":")))
+    expect(budget["public_state_bytes"], size, f"Run {run.id} miscounts its bytes")
     require(size <= limits.get("max_state_bytes", size), f"Run {run.id} holds {size} bytes")
 
 
-def _nothing_acknowledged_is_lost(runs, history, seen):
+def _started_each_child_once(run, runs):
+    started = [child for event in run.of("started") for child in event["workflow_ids"]]
+    expect(sorted(started), [each.id for each in runs.values() if each.parent == run.id], f"Run {run.id} started")
+    wanted = sum(len(event["state"].get("kids", ())) for event in run.steps("start"))
+    made, counted = _agents(started, runs), run.info.budget["started_workflows"] - run.inherited("started_workflows")
+    require(counted == wanted == made, f"Run {run.id} has {made} children for {wanted} items")
+
+
+def _no_dispatch_is_lost_or_doubled(runs, seen, purged):
     orders = defaultdict(list)
     for run in runs.values():
-        if "order" in run.state and (run.parent is None or run.definition.form == "job"):
-            orders[decode(run.state["order"])].append(run.id)
+        if "order" in run.info.state and (run.parent is None or run.hidden.form == "job"):
+            orders[run.info.state["order"]].append(run.id)
     for token, ids in orders.items():
         require(len(ids) == 1, f"One dispatch, {token}, made the runs {ids}")
-    owners = {}
+    owners = defaultdict(set)
     for run_id, token, key, unique in seen["dispatched"]:
         require(run_id in runs, f"The acknowledged run {run_id} is lost")
         require(key or unique or orders[token] == [run_id], f"Run {run_id} is not the one dispatched")
-        require(not key or unique or owners.setdefault(key, run_id) == run_id, f"The key {key} gave two ids")
-    signals = Counter(
-        (run_id, decode(event["data"])["sent"])
-        for run_id, happened in history.items()
-        for event in happened
-        if event["kind"] == "signal" or (event["kind"] == "event" and event["outcome"] == "accepted")
-    )
-    for run_id, token in seen["signalled"]:
-        require(signals[run_id, token] == 1, f"Run {run_id} has {token} {signals[run_id, token]} times")
-    stored = {token for _, token in signals} | {token for token, ids in orders.items() if ids}
+        owners[key].add(run_id)
+        # Purging a run frees its key.
+        require(not key or len(owners[key] - purged.keys()) <= 1, f"The key {key} gave the ids {owners[key]}")
     for (token,) in seen["refused"]:
-        require(token not in stored, f"{token} was refused, yet stored")
-    for run_id, cascade in seen["cancelled"]:
-        endings = {event["status"] for event in _of(history[run_id], "ended")}
-        require("cancelled" in endings or (cascade and "completed" in endings), f"Run {run_id} lost its cancel")
+        require(not orders[token], f"{token} was refused, yet stored")
     for tokens, acknowledged in seen["grouped"]:
         made = {bool(orders[token]) for token in tokens}
         require(made == {True} or (made == {False} and not acknowledged), f"Only some of the jobs {tokens} exist")
+    ticks = [
+        (run.info.state["schedule"], run.hidden.tick) for run in runs.values() if run.hidden.tick and not run.is_copy
+    ]
+    require(len(ticks) == len(set(ticks)), f"A tick fired twice: {ticks}")
+
+
+def _nothing_else_acknowledged_is_lost(runs, seen):
+    signals = Counter(
+        (run.id, event["data"]["sent"])
+        for run in runs.values()
+        for event in (*run.of("signal"), *run.of("event", outcome="accepted"))
+        if isinstance(event["data"], dict) and "sent" in event["data"]
+    )
+    for run_id, token in seen["signalled"]:
+        require(signals[run_id, token] == 1, f"Run {run_id} has {token} {signals[run_id, token]} times")
+    for _, token in signals:
+        require([token] not in seen["refused"], f"{token} was refused, yet stored")
+    for run_id, cascade in seen["cancelled"]:
+        endings = {event["status"] for event in runs[run_id].of("ended")}
+        require("cancelled" in endings or (cascade and "completed" in endings), f"Run {run_id} lost its cancel")
     for run_id, state in seen["result"]:
-        final = digest(decode_mapping(public(runs[run_id].state)))
-        require(final == state or _of(history[run_id], "rewound"), f"Run {run_id} changed its result")
+        results = [digest(event["state"]) for event in runs[run_id].of("finished", status="completed")]
+        require(state in results, f"Run {run_id} gave a result that it never had")
 
 
-def _place(idempotency_key):
-    run_id, _, visit, role, index = idempotency_key.split("-")
-    return int(run_id), int(visit), role, int(index) if role == "branch" else None
+_REFUSED_OUTPUT = ("BudgetExceeded", "InvalidPayload", "InvalidState", "MaxIterationsExceeded", "EventRejected")
 
 
-def _was_taken(attempt, happened):
-    """Whether an attempt's output was taken: one that passes a budget is refused, and fails the run."""
-    following = happened[happened.index(attempt) + 1 :][:1]
-    return attempt["outcome"] == "ok" and not (following and following[0]["kind"] == "ended")
+def _was_taken(attempt, following):
+    """An output that passes a budget or is invalid is refused: it is not paid for, and fails the run at once."""
+    error = following["error"] if following["kind"] == "ended" and following["seq"] == attempt["seq"] else None
+    refused = error and error["type"] in _REFUSED_OUTPUT and not attempt["cost_units"] and "output" not in attempt
+    return attempt["outcome"] == "ok" and not refused
 
 
-def _no_committed_step_ran_again(runs, history, seen):
+def _no_committed_step_ran_again(runs, seen):
     claims = Counter()
-    for run_id, happened in history.items():
+    for run in runs.values():
         committed = set()
-        for attempt in _of(happened, "attempt"):
-            place = (run_id, attempt["visit"], attempt["role"], attempt["branch"])
-            claims[place] += 1
+        for attempt, following in zip(run.events, [*run.events[1:], run.events[0]], strict=True):
+            if attempt["kind"] != "attempt":
+                continue
+            where = (run.id, attempt["visit"], attempt["role"], attempt["branch"])
+            claims[where] += 1
             if attempt["outcome"] != "revoked" and attempt["role"] not in ("hook", "guard"):
-                require(place not in committed, f"{place} was claimed again after it had committed")
-                if _was_taken(attempt, happened):
-                    committed.add(place)
-        visits = [event["visit"] for event in _of(happened, "step")]
-        require(len(visits) == len(set(visits)), f"Run {run_id} completed a visit twice")
-        run = runs[run_id]
-        if not ({"parallel", "state"} & {step.kind for step in run.definition.steps} or _of(happened, "rewound")):
-            steps = [run.definition.steps[event["step"]] for event in _of(happened, "step")]
-            taken = sum(step.kind == "then" for step in steps)
-            counted = decode(run.state.get("_steps", b"0"))
-            require(counted == taken, f"Run {run_id} took {taken} results, and its state has {counted}")
-    for place, calls in Counter(_place(key) for (key,) in seen["began"]).items():
-        require(calls <= claims[place], f"{place} ran {calls} times on {claims[place]} committed claims")
+                require(where not in committed, f"{where} was claimed again after it had committed")
+                if _was_taken(attempt, following):
+                    committed.add(where)
+        visits = [event["visit"] for event in run.of("step")]
+        require(len(visits) == len(set(visits)), f"Run {run.id} completed a visit twice")
+        linear = not ({"parallel", "state"} & {*run.hidden.kinds.values()} or run.of("rewound") or run.is_copy)
+        if linear and "tenant" in run.info.state:
+            expect(run.hidden.state.get("_steps", 0), len(run.steps("then")), f"The results that run {run.id} took")
+    for where, calls in Counter(place(key) for (key,) in seen["began"]).items():
+        require(where[0] not in runs or calls <= claims[where], f"{where} ran {calls} times on {claims[where]} claims")
 
 
-def _no_committed_once_was_paid_again(history, seen):
-    committed = {}
-    for run_id, happened in history.items():
-        for event in _of(happened, "once"):
-            committed.setdefault((run_id, event["visit"], event["branch"], event["key"]), event["seq"])
+def _no_committed_once_was_paid_again(runs, seen):
     for key, name, version in seen["paid"]:
-        run_id, visit, _, branch = _place(key)
-        seq = committed.get((run_id, visit, branch, name))
-        require(seq is None or version <= seq, f"once({name!r}) of {key} was paid for again")
+        run_id, visit, _, branch = place(key)
+        committed = runs[run_id].of("once", visit=visit, branch=branch, key=name)
+        require(not committed or version <= committed[0]["seq"], f"once({name!r}) of {key} was paid for again")
     values = {}
     for key, name, value in seen["recalled"]:
-        require(values.setdefault((key, name), value) == value, f"once({name!r}) of {key} gave two values")
+        require(values.setdefault((key, name), value) == value, f"{name!r} of {key} gave two values")
 
 
-def _spending_is_accounted_for(runs, history, seen):
+def _no_wait_repeated_an_effect(runs, seen):
+    """A handler emits and charges again after an attempt that was cut short, but not after a wait."""
+    for (key,) in seen["recorded"]:
+        run_id, visit, _, branch = place(key)
+        run, where = runs[run_id], {"visit": visit, "branch": branch}
+        starts = 1 + sum(event["outcome"] not in ("ok", "parked") for event in run.of("attempt", **where))
+        chunks = sum(event["chunks"].count(key) for event in run.of("chunks", **where))
+        require(1 <= chunks <= starts, f"{key} emitted its chunk {chunks} times in {starts} starts")
+        charges = len(run.of("charge", handler="faults.recorder", **where))
+        require(charges <= starts, f"{key} charged {charges} times in {starts} starts")
+    takers = {}
+    for key, token in seen["took"]:
+        require(takers.setdefault(token, key) == key, f"{token} was consumed twice")
+
+
+def _compensations_got_their_state(runs, seen):
+    for key, state in seen["undid"]:
+        run_id, visit, *_ = place(key)
+        for event in runs[run_id].of("step", visit=visit) if runs[run_id].hidden.form != "machine" else ():
+            require(state == digest(event["state"]), f"{key} did not get the state that its step left")
+
+
+def _spending_is_accounted_for(runs, seen, lost):
     real = Counter()
     for run_id, units in (*seen["spent"], *seen["charged"]):
         real[run_id] += units
-    trees, reserved_work = Counter(), Counter()
+    trees, admitted = Counter(), Counter()
     for run in runs.values():
-        happened = history[run.id]
-        booked = sum(event.get("cost_units", 0) for event in happened)
-        require(booked == run.cost.spent, f"Run {run.id} shows a cost of {run.cost.spent}, and its journal {booked}")
-        charged = sum(event["cost_units"] for event in _of(happened, "charge"))
+        booked = sum(event.get("cost_units", 0) for event in run.events)
+        expect(run.info.budget["cost_units"] - run.inherited("cost_units"), booked, f"The cost of run {run.id}")
+        charged = sum(event["cost_units"] for event in run.of("charge"))
         require(real[run.id] <= charged, f"Run {run.id} really spent {real[run.id]} and was charged {charged}")
-        for owner in (run.id, *(run.origin.caps or ())):
+        for owner in (run.id, *run.hidden.caps):
             trees[owner] += booked
-            reserved_work[owner] += sum(map(_cost, happened))
+            admitted[owner] += sum(map(_admitted_cost, run.events))
     for run in runs.values():
-        if run.tree:
-            require(run.tree.spent == trees[run.id], f"Tree {run.id} shows {run.tree.spent}, not {trees[run.id]}")
-            cap = run.limits.get("max_tree_cost_units", reserved_work[run.id])
-            require(reserved_work[run.id] <= cap, f"Tree {run.id} spent {reserved_work[run.id]} under a cap of {cap}")
-
-
-def _no_child_is_doubled(runs, history):
-    ticks = [(run.state["schedule"], run.origin.scheduled_at) for run in runs.values() if run.origin.scheduled_at]
-    require(len(ticks) == len(set(ticks)), f"A tick fired twice: {ticks}")
-    children = defaultdict(list)
-    for run in runs.values():
-        children[run.parent].append(run.id)
-    for run in runs.values():
-        happened = history[run.id]
-        started = [child for event in _of(happened, "started") for child in event["workflow_ids"]]
-        require(sorted(started) == sorted(children[run.id]), f"Run {run.id} started {started}, not {children[run.id]}")
-        visits = sum(run.definition.steps[event["step"]].kind == "start" for event in _of(happened, "step"))
-        wanted = visits and visits * len(decode(run.state["kids"]))
-        made = sum(_is_agent(runs[child]) for child in started)
-        require(run.started == wanted == made, f"Run {run.id} has {made} children for {wanted} items")
+        if (spent := run.info.budget.get("tree_cost_units")) is not None:
+            booked = trees[run.id] + (run.inherited("tree_cost_units") or run.inherited("cost_units"))
+            require(spent == booked or (lost and spent > booked), f"Tree {run.id} shows {spent}, not {booked}")
+            cap = run.info.budget.get("max_tree_cost_units", admitted[run.id])
+            require(admitted[run.id] <= cap, f"Tree {run.id} spent {admitted[run.id]} under a cap of {cap}")
 
 
 def _shared_limits_held(notes):
@@ -252,21 +265,48 @@ def _shared_limits_held(notes):
         elif kind == "left":
             del inside[fields[0]][fields[1]]
         elif kind == "entered":
-            inside[fields[0]][fields[1]] = process
-            count = sum(holder not in gone for holder in inside[fields[0]].values())
-            require(count <= AT_ONCE, f"{count} handlers ran at once under {fields[0]}")
+            limit, ticket, most = fields
+            inside[limit][ticket] = process
+            count = sum(holder not in gone for holder in inside[limit].values())
+            require(count <= most, f"{count} handlers ran at once under {limit}")
 
 
-def _the_rate_held(seen):
-    most, period = RATE
-    for opens, _ in seen["admitted"]:
-        count = sum(opens <= earliest and latest < opens + period - 1e-6 for earliest, latest in seen["admitted"])
-        require(count <= most, f"{count} handlers started within {period} s")
+def _the_rate_held(notes, seen):
+    """By the clock of the time: a window cannot be measured across a jump, nor closer than the clocks agree."""
+    (most, period), stretches = RATE, [[]]
+    period -= 2 * max((skew for (skew,) in seen["skewed"]), default=0) + 1e-6
+    for _, kind, *fields in notes:
+        if kind == "clock set":
+            stretches.append([])
+        elif kind == "admitted" and fields[0] <= fields[1]:
+            stretches[-1].append(fields)
+    for admitted in stretches:
+        for opens, _ in admitted:
+            count = sum(opens <= earliest and latest < opens + period for earliest, latest in admitted)
+            require(count <= most, f"{count} handlers started within {period} s")
 
 
-async def _nothing_is_left_over(fetch):
-    lanes = await fetch("SELECT lane, run FROM queuety_lanes")
-    require(not lanes, f"Lane rows are left: {lanes}")
-    for name, value in await fetch("SELECT name, value FROM queuety_records"):
-        require(not name.startswith("limit:") or not decode(value)["used"], f"{name} is still in use: {value}")
-        require(not name.startswith("unique:"), f"{name} is still taken")
+def _nothing_needed_was_purged(runs, purged):
+    def was_live(run, versions):
+        turns = [e["kind"] for e in run.events if e["seq"] <= versions.get(run.id, 0) and e["kind"] in _TURNS]
+        return turns and turns[-1] != "finished"
+
+    for run_id, versions in purged.items():
+        for needy in filter(None, (run_id, runs[run_id].parent)):
+            require(not was_live(runs[needy], versions), f"Run {run_id} was purged while run {needy} was live")
+
+
+_TURNS = ("dispatched", "retried", "rewound", "ended", "finished")
+
+
+def _each_ending_was_announced_once(runs, seen):
+    if not seen["subscribed"]:
+        return
+    deliveries = [run for run in runs.values() if run.info.name == DELIVERY and not run.is_copy]
+    deliveries = [run for run in deliveries if run.events[0]["state"]["webhook"] == "endings"]
+    announced = Counter(run.events[0]["state"]["message"]["data"]["workflow_id"] for run in deliveries)
+    endings = Counter({run.id: len(run.of("finished")) for run in runs.values() if run.info.name != DELIVERY})
+    expect(announced, endings, "The webhook messages for each run")
+    for run in deliveries:
+        received = [run.info.state.get("id")] in seen["received"]
+        require(received or run.info.status != "completed", f"Delivery {run.id} completed, and nobody received it")

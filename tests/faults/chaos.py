@@ -5,6 +5,7 @@ From the `tests` folder, on Linux: `python -m faults.chaos --store postgres --ki
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import mmap
@@ -22,11 +23,12 @@ from random import Random
 
 import click
 
-from faults import planted
+from faults import internals, planted
 from faults.audit import audit
 from faults.handlers import METERED, Witness
-from faults.logs import Reporter
-from faults.traffic import ANYTHING_OPEN, UNFINISHED, Traffic
+from faults.internals import ANYTHING_OPEN, UNFINISHED
+from faults.logs import Reporter, report_warnings
+from faults.traffic import Traffic
 from queuety_async import Queuety, StoreUnavailable
 from support.postgres import Cluster
 
@@ -47,7 +49,7 @@ async def _work(database, witness, number, calm, budgeted):
             await q.start()
             break
         await asyncio.sleep(0.1)
-    witness.note("enlisted", q._engine.worker)
+    witness.note("enlisted", internals.worker_id(q))
     while budgeted:
         with contextlib.suppress(StoreUnavailable):
             await q.queues.set_group_budget(*METERED)
@@ -56,7 +58,7 @@ async def _work(database, witness, number, calm, budgeted):
     async with asyncio.TaskGroup() as calls:
         while not calm[0]:
             with contextlib.suppress(StoreUnavailable):
-                unfinished = await q._engine.store.read(UNFINISHED)
+                unfinished = await internals.read(q, UNFINISHED)
                 traffic.runs = traffic.runs or [row[0] for row in unfinished]
                 busy = len(unfinished) > _MOST_OPEN_RUNS or random.random() < 0.1
                 await traffic.act(q, witness, traffic.attend if busy else None)
@@ -77,7 +79,7 @@ class Fleet:
 
     def __init__(self, database, random, cluster):
         self.database, self.random, self.cluster = database, random, cluster
-        self.notes = []
+        self.notes = [["machine", "storage fault"], ["machine", "starved"]]
         self.faults = Counter()
         self._names = {}
         self._forked = 0
@@ -96,10 +98,11 @@ class Fleet:
         witness = Witness(name, Random(seed), lambda note: os.write(self._writing, json.dumps(note).encode() + b"\n"))
         witness.pace = 0.3
         logging.basicConfig(level=logging.INFO, handlers=[Reporter(witness.note)], force=True)
+        report_warnings(witness.note)
         try:
             asyncio.run(_work(self.database, witness, self._forked, self._calm, self._budgeted))
         except BaseException:
-            witness.note("problem", traceback.format_exc()[-1500:])
+            witness.note("warned", None, traceback.format_exc()[-1500:])
         finally:
             os._exit(1)
 
@@ -157,7 +160,7 @@ class Fleet:
         asyncio.get_running_loop().add_reader(self._reading, self._listen)
         witness, traffic = Witness("user", self.random, self.notes.append), Traffic(self.random)
         async with Queuety(self.database, worker=False) as q:
-            read = q._engine.store.read
+            read = functools.partial(internals.read, q)
             moved_at, last = time.monotonic(), None
             while (quiet := time.monotonic() - moved_at) < PATIENCE:
                 if quiet > 0.5 and not await read(ANYTHING_OPEN):
@@ -169,7 +172,7 @@ class Fleet:
             for pid in [*self._names]:
                 self._kill(pid)
             self._listen()
-            return await audit(read, _with_lapses(self.notes) if self.cluster else self.notes)
+            return await audit(q, _with_lapses(self.notes) if self.cluster else self.notes)
 
     def run(self, kills):
         others = [self.freeze, self.restart_database, self.fill_disk] * (1 + kills // 40)

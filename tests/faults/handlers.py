@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from queuety_async import END, NonRetryable, Queuety, RetryAfter, WaitTimeout, handler
+from faults import internals
+from faults.verdicts import digest
+from queuety_async import END, NonRetryable, Queuety, RetryAfter, WaitTimeout, WorkflowFinished, handler
 
 AT_ONCE = 2
 """What each shared limit below allows: a tenant's group, a handler's own limit, and a cost budget."""
@@ -30,6 +33,10 @@ class Witness:
 
     def nonce(self):
         return self.random.getrandbits(48)
+
+    def block(self, seconds, then):
+        time.sleep(seconds * self.pace)
+        then()
 
     async def work(self):
         if seconds := self.random.choice((0, 0, 0.002, 0.03, 0.3)):
@@ -77,7 +84,7 @@ async def slow(state, ctx):
 
 async def _within(limit, state, ctx):
     place = ctx.deps.nonce()
-    ctx.deps.note("entered", limit, place)
+    ctx.deps.note("entered", limit, place, AT_ONCE)
     try:
         await _begin(ctx)
     finally:
@@ -97,16 +104,32 @@ async def metered(state, ctx):
 
 @handler(name="faults.rated", rate_limit=RATE, concurrency_limit=AT_ONCE)
 async def rated(state, ctx):
-    # It was admitted at some moment between these two.
-    ctx.deps.note("admitted", ctx._attempt.run.updated_at, ctx._attempt.engine.settings.clock())
+    ctx.deps.note("admitted", *internals.admission(ctx))
     return await _within("a handler's limit", state, ctx)
 
 
-async def _spend(ctx):
+@handler(name="faults.hanger", timeout=0.1, backoff=0, concurrency_limit=AT_ONCE)
+def hanger(state, ctx):
+    """Its thread may outlive its timeout. That keeps its place, and the retry waits for it."""
+    witness, ticket = ctx.deps, ctx.deps.nonce()
+    limits = {"a limit on threads": AT_ONCE, f"the visit {ctx.idempotency_key}": 1}
+    witness.note("began", ctx.idempotency_key)
+    witness.note("blocked")
+    for limit, most in limits.items():
+        witness.note("entered", limit, ticket, most)
+    witness.block(witness.random.choice((0.01, 0.01, 0.5)), lambda: [witness.note("left", at, ticket) for at in limits])
+    return _output(state, ctx)
+
+
+async def _spend(ctx, nested=False):
     async with ctx.reserve(4):
-        units = ctx.deps.random.randint(0, 4)
+        luck, units = ctx.deps.random.random(), ctx.deps.random.randint(0, 4)
+        if luck < 0.15 and not nested:
+            await _spend(ctx, nested=True)
         ctx.deps.note("spent", ctx.workflow_id, units)
         await ctx.deps.work()
+        if luck > 0.85 and not nested:
+            raise OSError("paid for, and no answer")
         await ctx.charge(units)
 
 
@@ -125,17 +148,24 @@ async def charger(state, ctx):
     return _output(state, ctx)
 
 
+def _payer(ctx):
+    version = internals.claim_version(ctx)
+
+    async def pay(key, odds_of_failure=0):
+        ctx.deps.note("paid", ctx.idempotency_key, key, version)
+        await ctx.deps.work()
+        if ctx.deps.random.random() < odds_of_failure:
+            raise OSError("the provider is down")
+        return ctx.deps.nonce()
+
+    return pay
+
+
 @handler(name="faults.agent", backoff=0)
 async def agent(state, ctx):
     """A tool loop: paid calls, chunks, and a wait between them."""
-    witness, version = ctx.deps, ctx._attempt.run.version
+    witness, pay = ctx.deps, _payer(ctx)
     await _begin(ctx)
-
-    async def pay(key):
-        witness.note("paid", ctx.idempotency_key, key, version)
-        await witness.work()
-        return witness.nonce()
-
     for key in ("first", "second"):
         witness.note("recalled", ctx.idempotency_key, key, await ctx.once(key, pay, key))
         await ctx.emit(key)
@@ -149,12 +179,72 @@ async def agent(state, ctx):
     return _output(state, ctx)
 
 
+async def _nap(ctx, key, seconds=0.2):
+    """The data of a signal, if one comes in time."""
+    with contextlib.suppress(WaitTimeout):
+        return await ctx.wait_for_signal(key, "tool", timeout=seconds)
+
+
+@handler(name="faults.forgiver", backoff=0)
+async def forgiver(state, ctx):
+    """Once it has got past a failure, every later start must take the same way round it."""
+    pay = _payer(ctx)
+    await _begin(ctx)
+    try:
+        way = await ctx.once("primary", pay, "primary", 0.6)
+    except OSError:
+        way = await ctx.once("fallback", pay, "fallback")
+    ctx.deps.note("recalled", ctx.idempotency_key, "the way taken", way)
+    await _nap(ctx, "nap")
+    return _output(state, ctx)
+
+
+@handler(name="faults.recorder", backoff=0)
+async def recorder(state, ctx):
+    """None of what it does before its waits may be done again after them."""
+    key = ctx.idempotency_key
+    await _begin(ctx)
+    child = await Queuety.dispatch(plain, {"order": key})
+    ctx.deps.note("dispatched", child, key, None, False)
+    with contextlib.suppress(WorkflowFinished):
+        await Queuety.signal(ctx.workflow_id, "noise", {"sent": key})
+        ctx.deps.note("signalled", ctx.workflow_id, key)
+    await ctx.emit(key)
+    await ctx.charge(1)
+    await ctx.put_artifact("draft", key)
+    await ctx.progress(1, 2)
+    await _nap(ctx, "first")
+    await _nap(ctx, "second", 0.05)
+    ctx.deps.note("recorded", key)
+    return _output(state, ctx)
+
+
+@handler(name="faults.racer", backoff=0)
+async def racer(state, ctx):
+    """Several waits at once, beside a paid call. Tenant a gives the slower ones up."""
+    await _begin(ctx)
+    waits = [asyncio.create_task(_nap(ctx, name, seconds)) for name, seconds in (("short", 0.2), ("long", 0.6))]
+    try:
+        await ctx.once("call", _payer(ctx), "call")
+        await asyncio.wait(
+            waits, return_when=asyncio.FIRST_COMPLETED if state["tenant"] == "a" else asyncio.ALL_COMPLETED
+        )
+        answers = [wait.result() for wait in waits if wait.done()]
+    finally:
+        for wait in waits:
+            wait.cancel()
+        await asyncio.gather(*waits, return_exceptions=True)
+    for answer in filter(None, answers):
+        ctx.deps.note("took", ctx.idempotency_key, answer["sent"])
+    return _output(state, ctx)
+
+
 @handler(name="faults.delegator", backoff=0)
 async def delegator(state, ctx):
     await _begin(ctx)
     key = ctx.key_for("child")
-    child = await Queuety.dispatch(plain, {"order": key}, idempotency_key=key)
-    await Queuety.result(child)
+    options = {"idempotency_key": key} if state["tenant"] == "b" else {}
+    await Queuety.result(await Queuety.dispatch(flaky, {"order": key}, **options))
     return _output(state, ctx)
 
 
@@ -178,6 +268,7 @@ async def coin(state, ctx):
 
 @handler(name="faults.undo", backoff=0.01)
 async def undo(state, ctx):
+    ctx.deps.note("undid", ctx.idempotency_key, digest(state))
     await _begin(ctx)
     if ctx.deps.random.random() < 0.2:
         raise OSError("could not undo")
@@ -188,4 +279,7 @@ async def hook(state, ctx):
     await _begin(ctx)
 
 
-WORKERS = (plain, plain, flaky, slow, grouped, metered, rated, reserver, reserver, charger, agent, agent, delegator)
+WORKERS = (
+    *(plain, plain, flaky, slow, hanger, grouped, metered, rated, reserver, reserver, charger),
+    *(agent, agent, forgiver, recorder, racer, delegator),
+)

@@ -1,6 +1,23 @@
-"""Turns the engine's log into notes. What the faults do not explain is a problem."""
+"""Turns the engine's log and Python's warnings into notes. What no injected fault explains is a problem."""
 
 import logging
+import sys
+import warnings
+
+EXPLAINED_BY = {
+    "The database is unavailable": "storage fault",
+    "The database is available again": "storage fault",
+    "Stopping cancels": "lost",
+    "its thread cannot be stopped": "blocked",
+    "is blocking the event loop": "starved",
+    "answered 410 Gone": "gone",
+    "is damaged": "damaged",
+    "can be read again": "damaged",
+    "Could not advance workflow": "poisoned",
+    "at step 'deliver' raised": "posted",
+    "%d: attempt %d at step %r raised": "began",
+}
+"""Words from a message, and the kind of note that must be there for it to be in order."""
 
 
 class Reporter(logging.Handler):
@@ -9,11 +26,20 @@ class Reporter(logging.Handler):
         self._note = note
 
     def emit(self, record):
+        text = f"{record.msg} {record.getMessage()}"
         if record.levelno == logging.ERROR and hasattr(record, "error_type") and record.exc_info:
-            kind = "logged cleanup" if "could not clean up" in record.getMessage() else "logged failure"
+            kind = "logged cleanup" if "could not clean up" in text else "logged failure"
             self._note(kind, record.workflow_id, record.error_type)
-        elif record.msg.startswith("Taking over from dead workers"):
+        elif text.startswith("Taking over from dead workers"):
             for worker in record.args[0].split(", "):
                 self._note("buried", worker)
-        elif record.levelno >= logging.ERROR:
-            self._note("problem", self.format(record)[-1500:])
+        elif record.levelno >= logging.WARNING:
+            cause = next((cause for words, cause in EXPLAINED_BY.items() if words in text), None)
+            self._note("warned", cause, self.format(record)[-1500:])
+
+
+def report_warnings(note):
+    """Replaces the process's hooks, so the caller restores them if it has to."""
+    warnings.simplefilter("always")
+    warnings.showwarning = lambda *details: note("warned", None, warnings.formatwarning(*details[:4]))
+    sys.unraisablehook = lambda failure: note("warned", None, f"{failure.exc_value!r} in {failure.object!r}")

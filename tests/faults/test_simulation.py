@@ -5,22 +5,32 @@ from collections import Counter
 import pytest
 
 from faults import planted
-from faults.audit import Broken
-from faults.simulation import FAULTS, simulate
+from faults.simulation import simulate
+from faults.stories import STORIES
+from faults.verdicts import Broken
+from faults.world import FAULTS
 from queuety_async.core.kinds import KINDS
 
 
 def test_no_seed_breaks_a_guarantee_and_every_step_kind_and_fault_is_met():
-    covered = sum(map(simulate, range(150)), Counter())
+    covered = sum(map(simulate, range(0, 300, 2)), Counter())
 
     wanted = {
         *FAULTS,
-        *("outage", "restart", "tree caps", "ticks"),
+        *("outage", "restart", "fast clock", "damaged record", "small cache"),
+        *("tree caps", "ticks", "snapshots", "copies", "purged runs"),
         *(f"steps {kind}" for kind in KINDS),
         *(f"attempts {outcome}" for outcome in ("ok", "failed", "parked", "released", "crashed", "revoked")),
         *(f"noted {note}" for note in ("admitted", "charged", "entered", "paid", "refused", "signalled", "spent")),
+        *(f"noted {note}" for note in ("blocked", "logged failure", "received", "recorded", "skewed", "undid")),
     }
     assert wanted - covered.keys() == set()
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_story_keeps_its_promise(story):
+    for seed in range(4):
+        simulate(seed, story=story)
 
 
 def test_seed_replays_exactly():
@@ -39,7 +49,7 @@ def test_seed_replays_exactly():
 @pytest.mark.parametrize("name", planted.FAULTS)
 def test_planted_fault_is_caught(name):
     with planted.planted(name):
-        for seed in range(1000):
+        for seed in range(0, 1000, 2):
             try:
                 simulate(seed)
             except Broken as broken:

@@ -1,13 +1,15 @@
 """What users do to a runtime, through the public API. Each call's verdict is noted for the audit."""
 
 import contextlib
-import json
 
-from faults import handlers, workflows
-from faults.audit import digest
+from faults import handlers, internals, workflows
+from faults.verdicts import digest
 from queuety_async import (
     BudgetExceeded,
+    DamagedData,
+    InvalidPayload,
     InvalidTransition,
+    KeyConflict,
     NotRunning,
     OutcomeUnknown,
     StoreUnavailable,
@@ -15,14 +17,11 @@ from queuety_async import (
     WorkflowFailed,
     WorkflowNotFound,
 )
-from queuety_async.definition.handlers import registered
 
-REFUSALS = (BudgetExceeded, InvalidTransition, NotRunning, StoreUnavailable, WorkflowNotFound, TimeoutError)
-UNFINISHED = "SELECT id, status FROM queuety_runs WHERE ended_at IS NULL ORDER BY id"
-ANYTHING_OPEN = """
-    SELECT 1 FROM queuety_runs WHERE ended_at IS NULL UNION SELECT 1 FROM queuety_lanes
-    UNION SELECT 1 FROM queuety_records WHERE name LIKE 'schedule:%'"""
-_SWITCHES = "SELECT name, value FROM queuety_records WHERE name = 'policy' OR name LIKE 'schedule:%' ORDER BY name"
+REFUSALS = (
+    *(BudgetExceeded, DamagedData, InvalidTransition, KeyConflict, NotRunning, StoreUnavailable, WorkflowNotFound),
+    TimeoutError,
+)
 
 
 @contextlib.contextmanager
@@ -36,7 +35,7 @@ def _noting_refusal(witness, token, unsure=OutcomeUnknown):
 
 
 class Traffic:
-    def __init__(self, random, orders=0):
+    def __init__(self, random, orders=0, *, steers=True, purges=False):
         self.random = random
         self.generator = workflows.Generator(random)
         self.runs = []
@@ -44,12 +43,14 @@ class Traffic:
         self._orders = orders
         starting = [*[self.dispatch] * 4, self.job, self.job, self.jobs, self.burst, self.schedule, self.machine]
         steering = [self.signal, self.cancel, self.pause, self.retry, self.retry, self.rewind, self.lift, self.queue]
+        steering += [self.signal, self.fork, self.replay, *[self.purge] * purges]
+        self._steers = steers
         self._starting, self._steering = workflows.favour(random, starting), workflows.favour(random, steering)
 
     async def act(self, q, witness, action=None):
         """Make a call, by default a random one, and put up with a refusal."""
         if action is None:
-            steers = self.runs and self.random.random() < 0.65
+            steers = self._steers and self.runs and self.random.random() < 0.65
             action = self.random.choice(self._steering if steers else self._starting)
             action = self.event if self._machines and self.random.random() < 0.3 else action
         with contextlib.suppress(*REFUSALS):
@@ -65,10 +66,6 @@ class Traffic:
         token, key = f"order-{witness.nonce()}", random.choice((None, f"key-{self._orders // 2}"))
         peers = random.sample(self.runs[-8:], min(len(self.runs), 2))
         payload = self.generator.payload() | {"order": token, "peers": peers}
-        if not hasattr(target, "definition"):  # A job may share a key or a name only with its own kind.
-            name = target if isinstance(target, str) else registered(target).call.handler
-            key = key and f"{key}-{name}"
-            options |= {"unique": name} if "unique" in options else {}
         with _noting_refusal(witness, token):
             run_id = await q.dispatch(target, payload, idempotency_key=key, **options)
         witness.note("dispatched", run_id, token, key, "unique" in options)
@@ -105,7 +102,7 @@ class Traffic:
 
     async def schedule(self, q, witness):
         choose, name = self.random.choice, f"schedule-{witness.nonce()}"
-        policies = {"overlap": choose(("allow", "skip", "buffer")), "catch_up": choose(("latest", "all"))}
+        policies = {"overlap": choose(("allow", "skip", "buffer")), "catch_up": choose(("latest", "all", "none"))}
         await q.schedules.add(name, handlers.flaky, {"schedule": name}, every=0.25, **policies)
 
     async def machine(self, q, witness):
@@ -139,6 +136,24 @@ class Traffic:
         with contextlib.suppress(ValueError):  # The run has not been to that step.
             await q.rewind_workflow(self._pick(), self.random.choice((0, 0, 1)))
 
+    async def fork(self, q, witness):
+        token = f"fork-{witness.nonce()}"
+        with contextlib.suppress(ValueError), _noting_refusal(witness, token):  # The run has not been to that step.
+            at_step = self.random.choice((None, 0, 1))
+            self.runs.append(await q.fork_workflow(self._pick(), at_step=at_step, state={"order": token, "copy": {}}))
+            witness.note("dispatched", self.runs[-1], token, None, False)
+
+    async def replay(self, q, witness):
+        token, export = f"replay-{witness.nonce()}", await q.export_workflow(self._pick())
+        export["state"] |= {"order": token, "copy": dict(export["budget"])}
+        with contextlib.suppress(InvalidPayload), _noting_refusal(witness, token):  # It may be a batch.
+            self.runs.append(await q.replay_workflow(export))
+            witness.note("dispatched", self.runs[-1], token, None, False)
+
+    async def purge(self, q, witness):
+        witness.note("provoked", "WorkflowNotFound")
+        await q.purge(self.random.choice((0, 0, 0.2)))
+
     async def lift(self, q, witness):
         await q.set_limits(self._pick(), **self._lifted())
 
@@ -150,22 +165,21 @@ class Traffic:
         if self.random.random() < 0.4:
             await q.queues.pause(choose(("default", "other")))
         else:
-            # Not on the default queue, where a handler holding the budget may wait for a job that needs it.
-            await q.queues.set_budget("other", choose((None, 4)), per=choose((None, 0.1)))
+            await q.queues.set_budget(choose(("default", "other")), choose((None, 4, 9)), per=choose((None, 0.1)))
 
     async def follow(self, q, witness, run_id):
         """Wait for a run's end, as a request handler would."""
-        with contextlib.suppress(WorkflowFailed, WorkflowCancelled, NotRunning):
+        with contextlib.suppress(WorkflowFailed, WorkflowCancelled, NotRunning, WorkflowNotFound, DamagedData):
             witness.note("result", run_id, digest(await q.result(run_id)))
 
     async def attend(self, q, witness):
         """Give each run what only a person can. Others are not touched, so a lost wake-up stays lost."""
-        for name, value in await q._engine.store.read(_SWITCHES):
-            if name != "policy":
-                await q.schedules.remove(name.removeprefix("schedule:"))
-            for queue in json.loads(value).get("paused", ()):
-                await q.queues.resume(queue)
-        for run_id, status in await q._engine.store.read(UNFINISHED):
+        for schedule in await q.schedules.list():
+            await q.schedules.remove(schedule.name)
+        for queue in await q.queues.stats():
+            if queue.paused:
+                await q.queues.resume(queue.name)
+        for run_id, status in await internals.read(q, internals.UNFINISHED):
             with contextlib.suppress(InvalidTransition):
                 try:
                     if status == "paused":
@@ -176,7 +190,8 @@ class Traffic:
                     await q.set_limits(run_id, max_transitions=None, max_state_bytes=None, max_for_each_items=None)
 
     async def _answer(self, q, witness, info):
-        details = info.wait_details or {}
+        if not (details := info and info.wait_details):
+            return
         if details.get("gate") == "input":
             await q.submit_workflow_input(info.workflow_id, {"text": "hello"}, token=info.wait_token)
         elif details.get("gate") == "event":
