@@ -266,6 +266,29 @@ async def test_reservation_cut_short_counts_as_spent(q, by):
     assert (await q.wait_for_status(run, timeout=30)).budget["cost_units"] == 50
 
 
+@pytest.mark.parametrize("final", [False, True])
+async def test_cancelled_run_counts_its_reservation_until_the_handler_settles_it(q, final):
+    inside, stopped = asyncio.Event(), asyncio.Event()
+
+    @handler
+    async def step(state, ctx):
+        async with ctx.reserve(50):
+            try:
+                inside.set()
+                await asyncio.Event().wait()
+            finally:
+                await stopped.wait()
+                await ctx.charge(20, final=final)
+
+    run = await q.dispatch(q.workflow("w").max_tree_cost_units(100).then(step, cost_units=0))
+    await inside.wait()
+    await q.cancel_workflow(run)
+    assert (await q.wait_for_status(run, timeout=0.1)).budget["cost_units"] == 50
+    stopped.set()
+    budget = (await q.wait_for_status(run)).budget
+    assert budget["cost_units"] == budget["tree_cost_units"] == (20 if final else 50)
+
+
 async def test_reservation_given_up_before_its_block_began_costs_nothing(q):
     @handler
     async def step(state, ctx):

@@ -228,9 +228,9 @@ class Core(RuleBasedStateMachine):
             used = budgets.report(run)
             assert used["public_state_bytes"] == len(join(public(run.state)))
             used |= {"state_bytes": used["public_state_bytes"], "for_each_items": run.fan[1] if run.fan else 0}
-            used["cost_units"] += run.cost.held + run.cost.reserved
+            used["cost_units"] += run.cost.held + run.cost.reserved - budgets.unsettled(run)
             if run.tree:
-                used["tree_cost_units"] += run.tree.held + run.tree.reserved
+                used["tree_cost_units"] += run.tree.held + run.tree.reserved - budgets.unsettled(run)
             for name, limit in run.limits.items():
                 assert used[name.removeprefix("max_")] <= limit, name
 
@@ -239,7 +239,7 @@ class Core(RuleBasedStateMachine):
         runs = self.followers.values()
         for run in runs:
             assert run.cost.held == sum(task.held for task in run.claimed.values())
-            assert run.cost.reserved == sum(task.reserved for task in run.claimed.values())
+            assert run.cost.reserved == sum(task.reserved for task in (run.claimed | run.revoked).values())
             if run.tree:
                 below = [other for other in runs if run.id in (other.origin.caps or ())]
                 assert run.tree.spent == sum(each.cost.spent for each in (run, *below))

@@ -161,6 +161,7 @@ def _settle(tx: Tx, run: Run, task: Task, result: Report) -> None:
     place = (task.step, task.visit, task.role, task.index if task.role == "branch" else None)
     event = tx.log(run, "attempt", *place, call.handler, task.attempt, result.started_at, outcome, error, 0)
     if revoked:
+        tasks.release_funds(tx, run, task)
         task.hung = result.hung
         task.superseded |= result.hung
         if not result.hung:

@@ -19,15 +19,20 @@ TREE_LIMIT = "max_tree_cost_units"
 _first = itemgetter(0)
 
 
+def unsettled(run: Run) -> int:
+    """What cancelled handlers still have reserved. It is reported as spent until they say what they used."""
+    return sum(task.reserved for task in run.revoked.values()) if run.revoked else 0
+
+
 def report(run: Run) -> dict[str, int]:
     """The limits that are set, and what has been used."""
     used = {
         "transitions": run.transitions,
-        "cost_units": run.cost.spent,
+        "cost_units": run.cost.spent + unsettled(run),
         "started_workflows": run.started,
         "public_state_bytes": reported_bytes(run.public_bytes),
     }
-    return run.limits | used | ({"tree_cost_units": run.tree.spent} if run.tree else {})
+    return run.limits | used | ({"tree_cost_units": run.tree.spent + unsettled(run)} if run.tree else {})
 
 
 def check(run: Run, name: str, needed: int, what: str) -> None:
@@ -172,11 +177,9 @@ def unreserve(tx: Tx, run: Run, task: Task, units: int) -> None:
     _pin(tx, run, task, min(task.pinned, task.held + task.reserved))
 
 
-def release(tx: Tx, run: Run, task: Task) -> int:
-    """Give back the task's hold. Returns what it left reserved, which may have been used and so is spent."""
+def release(tx: Tx, run: Run, task: Task) -> None:
+    """Give back the task's hold, but not its reservations."""
     if task.pinning:
         stop_waiting(tx, run, task)
-    forfeited = task.reserved
-    post(tx, run, forfeited, -task.held, -forfeited, -task.pinned)
-    task.held = task.reserved = task.pinned = 0
-    return forfeited
+    post(tx, run, held=-task.held, pinned=-task.pinned)
+    task.held = task.pinned = 0

@@ -22,13 +22,12 @@ def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | 
     found = attempts.find(tx, claim)
     run, task = found or (tx.run(claim.run), None)
     shared = allowances.over(tx, run, tasks.call_of(run, task) if task else _call_named(run, handler))
+    still_reserved = min(drawn, task.reserved) if task else 0
+    units -= drawn - still_reserved
     if task:
-        allowances.unreserve(tx, run, task, drawn)
-    allowances.charge(tx, shared, units if task else units - drawn)
-    if task is None or task.id in run.revoked:
-        units, drawn = units - drawn, 0
-    if task:
-        budgets.unreserve(tx, run, task, drawn)
+        allowances.unreserve(tx, run, task, still_reserved)
+        budgets.unreserve(tx, run, task, still_reserved)
+    allowances.charge(tx, shared, units)
     budgets.post(tx, run, units)
     place = (task.step, task.visit, tasks.branch_of(task)) if task else (run.step, run.visit, None)
     tx.log(run, "charge", *place, handler, units, False)
@@ -73,13 +72,13 @@ def close_reservation(tx: Tx, claim: Claim, left: int, cut_short: bool) -> None:
     if not found:
         return
     run, task = found
+    left = min(left, task.reserved)
     allowances.charge(tx, allowances.over(tx, run, tasks.call_of(run, task)), left * cut_short)
     allowances.unreserve(tx, run, task, left)
-    if task.id in run.claimed:
+    if left and cut_short:
+        tasks.forfeit(tx, run, task, left)
+    else:
         budgets.unreserve(tx, run, task, left)
-        if cut_short:
-            budgets.post(tx, run, left)
-            tasks.log_forfeit(tx, run, task, left)
 
 
 def remaining(tx: Tx, claim: Claim) -> int | None:

@@ -157,18 +157,22 @@ def claim(tx: Tx, run_id: int, most: int) -> None:
 
 
 def release_funds(tx: Tx, run: Run, task: Task) -> None:
-    if forfeited := budgets.release(tx, run, task):
-        log_forfeit(tx, run, task, forfeited)
+    budgets.release(tx, run, task)
+    if task.reserved:
+        forfeit(tx, run, task, task.reserved)
 
 
-def log_forfeit(tx: Tx, run: Run, task: Task, units: int) -> None:
+def forfeit(tx: Tx, run: Run, task: Task, units: int) -> None:
+    """Reserved units that may have been used are spent."""
+    budgets.unreserve(tx, run, task, units)
+    budgets.post(tx, run, units)
     tx.log(run, "charge", task.step, task.visit, branch_of(task), call_of(run, task).handler, units, True)
 
 
 def revoke_all(tx: Tx, run: Run) -> None:
-    """Drop the run's tasks. Those that are running stay on record until their workers let go of them."""
+    """Drop the run's tasks. Running ones stay on record, with their reservations, until their workers let go."""
     for task in (*run.claimed.values(), *run.ready):
-        release_funds(tx, run, task)
+        budgets.release(tx, run, task)
     run.revoked.update(run.claimed)
     for held in (run.claimed, run.ready, run.idle):
         held.clear()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from queuety_async.client.runs.info import WorkflowInfo, describe, error_of
 from queuety_async.client.runs.workers import stalled_reasons
+from queuety_async.core import budgets
 from queuety_async.core.damage import SET_ASIDE, DamagedRun
 from queuety_async.core.run import Run
 from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, optional_seconds, run_id
@@ -20,6 +22,8 @@ from queuety_async.store.queries import runs as queries
 from queuety_async.values import Encoded, decode_mapping, public
 
 T = TypeVar("T")
+
+_TO_SETTLE = 2.0
 
 
 def _final_state(run: Run) -> Encoded | None:
@@ -53,11 +57,23 @@ async def wait_for_status(
 ) -> WorkflowInfo:
     """Return the run's status once it is one of these, or once the run has ended and cleaned up."""
     wanted = {WorkflowStatus(status) for status in statuses}
+    seconds, unsettled = optional_seconds(timeout, "timeout"), 0
 
     def look(run: Run) -> WorkflowInfo | None:
-        return describe(run) if run.finished or (not run.outcome and run.status in wanted) else None
+        nonlocal unsettled
+        if not (run.finished or (not run.outcome and run.status in wanted)):
+            return None
+        unsettled = run.finished and budgets.unsettled(run)
+        return describe(run)
 
-    return await _until(engine, run_id(workflow_id), look, optional_seconds(timeout, "timeout"))
+    def look_again(run: Run) -> WorkflowInfo | None:
+        return None if budgets.unsettled(run) else look(run)
+
+    info = await _until(engine, run_id(workflow_id), look, seconds)
+    if unsettled and seconds != 0:  # Cancelled handlers are about to say what they cost, if they are alive.
+        with contextlib.suppress(TimeoutError):
+            return await _until(engine, workflow_id, look_again, min(seconds or _TO_SETTLE, _TO_SETTLE))
+    return info
 
 
 async def workflow_status(engine: Engine, workflow_id: int) -> WorkflowInfo | None:
