@@ -15,6 +15,7 @@ from pydantic_ai import (
     RunContext,
     ToolReturn,
 )
+from pydantic_ai.capabilities import ProcessEventStream
 from pydantic_ai.models.fallback import FallbackModel
 
 from queuety_async import Queuety, WorkflowFailed, handler
@@ -148,7 +149,15 @@ async def test_stream_cut_midway_is_paid_in_full_and_asked_again(q, provider, ho
     assert (await output(q, run), await spent(q, run)) == ("The answer is 42", 350 + 110)
 
 
-async def test_each_tool_that_asks_gets_its_own_gate(q, provider):
+async def listen(ctx, events):
+    async for _ in events:
+        pass
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"event_stream_handler": listen}, {"capabilities": [ProcessEventStream(listen)]}]
+)
+async def test_each_tool_that_asks_gets_its_own_gate(q, provider, options):
     agent = Agent(provider.model())
     calls = []
 
@@ -174,7 +183,7 @@ async def test_each_tool_that_asks_gets_its_own_gate(q, provider):
         [("pay", {"amount": 9})],
         "Done",
     ]
-    run = await start(q, DurableAgent(agent, tool_cost={"pay": 7}))
+    run = await start(q, DurableAgent(agent, tool_cost={"pay": 7}), **options)
     assert await next_gate(q, run) == {"tool": "delete", "args": {"path": "a"}, "metadata": None}
     await q.approve_workflow(run)
     assert (await next_gate(q, run))["args"] == {"path": "b"}
@@ -248,11 +257,6 @@ async def test_two_runs_in_one_step_need_their_own_keys(q, provider):
 
     with pytest.raises(WorkflowFailed, match="Give each run its own"):
         await q.result(await q.dispatch(ask), timeout=60)
-
-
-async def listen(ctx, events):
-    async for _ in events:
-        pass
 
 
 @pytest.mark.parametrize("events", [None, listen])

@@ -291,6 +291,35 @@ async def test_agents_that_share_a_tools_usage_are_charged_and_counted_once(q, p
     assert (await output(q, run), await spent(q, run)) == ([4, 440], cost)
 
 
+@pytest.mark.parametrize(("price", "cost"), [(0, 220), (500, 610)])
+async def test_plain_agent_in_a_tool_that_is_cancelled_is_charged(q, provider, price, cost):
+    outer, inner, token = Agent(provider.model()), Agent(provider.model()), CancellationToken()
+
+    @outer.tool
+    async def delegate(ctx: RunContext) -> None:
+        await inner.run("1", usage=ctx.usage)
+        token.cancel()
+        await asyncio.Event().wait()
+
+    provider.script = [[("delegate", {})], "Inner"]
+    run = await start(q, DurableAgent(outer, tool_cost={"delegate": price}), cancellation_token=token)
+    assert (await q.wait_for_status(run)).budget["cost_units"] == cost
+
+
+async def test_tool_that_runs_out_of_budget_is_charged_once_after_a_top_up(q, provider):
+    outer = Agent(provider.model())
+
+    @outer.tool
+    async def delegate(ctx: RunContext) -> str:
+        return (await sized(Agent(provider.model())).run(ctx, "1")).output
+
+    provider.script = [[("delegate", {})], "Inner", "Done"]
+    run = await start(q, sized(outer, tool_cost={"delegate": 500}), cap=700)
+    assert (await q.wait_for_status(run)).error.type == "BudgetExceeded"
+    await q.retry_workflow(run, max_cost_units=2000)
+    assert (await output(q, run), await spent(q, run)) == ("Done", 830)
+
+
 @pytest.mark.parametrize("model", ["openai", "claude", "fallback", "reasoning"])
 @pytest.mark.parametrize("how", ["run cancelled", "agent cancelled", "timeout"])
 async def test_stream_that_we_close_is_charged_about_what_was_streamed(q, provider, endpoint, how, model):

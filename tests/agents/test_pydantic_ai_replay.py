@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from pydantic import BaseModel
 from pydantic_ai import Agent, BinaryContent, CustomEvent, ModelRequest, RunContext, SystemPromptPart, ToolReturn
-from pydantic_ai.capabilities import Capability, Instrumentation
+from pydantic_ai.capabilities import Capability, Instrumentation, ModelFallback, RetryOnModelErrors
 from pydantic_ai.models.instrumented import InstrumentationSettings
 
 from queuety_async import WorkflowFailed, handler
@@ -96,6 +96,14 @@ async def test_replay_ends_with_the_output_that_a_tool_submitted(q, provider):
     provider.script = [[("finish", {"score": "high"})], [("finish", {"score": "7"})]]
     assert await twice(q, DurableAgent(agent)) == [Reading(score=7)] * 2
     assert (calls, len(provider.requests)) == (["high", "7"], 2)
+
+
+@pytest.mark.parametrize("how", ["fallback", "retry"])
+async def test_replay_gets_past_a_failed_request_without_asking_again(q, provider, how):
+    capability = ModelFallback(provider.model()) if how == "fallback" else RetryOnModelErrors(max_attempts=2)
+    provider.script = [refusal(503, **{"retry-after-ms": "1"}), "Second"]
+    assert await twice(q, DurableAgent(Agent(provider.model(), capabilities=[capability]))) == ["Second"] * 2
+    assert len(provider.requests) == 2
 
 
 async def test_replay_gives_event_handlers_what_a_tool_emitted(q, provider):

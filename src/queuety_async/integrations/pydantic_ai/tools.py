@@ -26,7 +26,7 @@ from pydantic_ai.exceptions import ToolRetryError
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_json
 
-from queuety_async import InvalidPayload, NonRetryable, RetryAfter, WaitTimeout
+from queuety_async import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, WaitTimeout
 from queuety_async.integrations.pydantic_ai.delegation import Delegation, add_usage
 from queuety_async.integrations.pydantic_ai.effects import Recorder, replay
 from queuety_async.integrations.pydantic_ai.names import PricedNames
@@ -124,12 +124,14 @@ class PaidToolset(WrapperToolset[Any]):
         async def pay() -> dict[str, Any]:
             nonlocal returned
             price = await self._price(name, ctx, tool)
-            # A call that parks or is cancelled is left to the reservation, which knows one from the other.
             async with session.ctx.reserve(price) if price else contextlib.nullcontext():
                 try:
                     stored = await outcome()
-                except Exception as error:
-                    await charge(0 if isinstance(error, RetryAfter) else price)
+                except BaseException as error:
+                    if isinstance(error, Exception) and not isinstance(error, RetryAfter | BudgetExceeded):
+                        await charge(price)
+                    elif delegation.unpaid():  # The reservation knows a wait, which is free, from a cancellation.
+                        await charge(0)
                     raise
                 deferred = stored.get("raised") in ("ApprovalRequired", "CallDeferred")  # Its work is yet to do.
                 if price or delegation.unpaid():
