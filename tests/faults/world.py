@@ -10,7 +10,6 @@ from faults.receiver import URL, Receiver
 from faults.store import Database, SimulatedStore
 from faults.traffic import Traffic
 from faults.verdicts import Broken, expect, require
-from queuety_async import Capacity
 
 FAULTS = {
     "crash before commit": 0.03,
@@ -89,9 +88,9 @@ class World:
     def spawn(self, coroutine):
         self._tasks.append(asyncio.create_task(coroutine))
 
-    async def client(self):
+    async def client(self, capacity=None):
         """A runtime that meets no fault, and has nothing in memory yet."""
-        capacity = self.options.get("capacity", Capacity())
+        capacity = capacity or self.options.get("capacity")
         self._clients.append(
             client := internals.Runtime(SimulatedStore(self.database), worker=False, capacity=capacity)
         )
@@ -116,9 +115,9 @@ class World:
         process.witness.note("lost")  # A handler that outlasts the grace is handed back while it runs.
         await self.replace(process)
 
-    async def cut_off(self, process):
+    async def cut_off(self, process, seconds=None):
         """The database is out of one process's reach. Past a lease, others take it for dead."""
-        store, seconds = process.store, self.random.choice((0.3, 0.3, LEASE + 1.5, 12))
+        store, seconds = process.store, seconds or self.random.choice((0.3, 0.3, LEASE + 1.5, 12))
         self.database.faults["outage"] += 1
         self.note("storage fault")
         store.away_until = max(store.away_until, asyncio.get_running_loop().time() + seconds)

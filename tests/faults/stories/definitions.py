@@ -1,5 +1,7 @@
 """Steps that meet a state which they cannot use, or a limit of the process."""
 
+from pydantic import BaseModel
+
 from faults import handlers
 from faults.stories.telling import broken, ends, flow, give, story
 from faults.verdicts import expect, refused, require
@@ -37,6 +39,7 @@ _MISFITS = (
     (flow().start_agents("kids", _AGENT.max_state_bytes(20)), {"kids": ["x" * 30]}, "BudgetExceeded"),
     (flow().run_workflow(_AGENT.max_state_bytes(20)), {"large": "x" * 30}, "BudgetExceeded"),
     (flow().delay(0, name="a").repeat_until("a", "never", max_iterations=110), {}, "MaxIterationsExceeded"),
+    (flow().then(broken, max_attempts=2, backoff="exponential"), {}, "OSError"),
     (flow().then(hoarder), {}, "InvalidPayload"),
 )
 
@@ -81,3 +84,54 @@ async def loops(q, world):
 
 
 _LAPS = {"kids": [0], "give": {"n": 1}}
+
+
+@handler(name="stories.router")
+async def router(state, ctx):
+    """Gives the next of its `outputs` at each visit."""
+    ctx.deps.note("began", ctx.idempotency_key)
+    turn = state.get("_turn", 0)
+    return {"_turn": turn + 1, **state["outputs"][turn]}
+
+
+@story
+async def jumps(q, world):
+    """Leaving a loop by a jump gives it its laps back, and a flag that was pruned meanwhile is not taken for false."""
+    world.note("provoked", "InvalidState")
+    steps = (
+        flow().then(router, "before").then(router, "body").repeat_until("body", "done", max_iterations=1, name="test")
+    )
+    outputs = [{}, {}, {"_next_step": "before"}, {}, {}, {"done": True}]
+    await ends(q, await q.dispatch(steps, {"outputs": outputs}), "completed", "A loop that was entered twice")
+    steps = flow().prune_state_after(1).then(router, "body").repeat_until("body", "done", name="test")
+    steps = steps.then(router, "after").then(router, "aside").then(router, "last")
+    outputs = [{"done": False, "_next_step": "aside"}, {}, {"_next_step": "test"}]
+    await ends(q, await q.dispatch(steps, {"outputs": outputs}), "InvalidState", "A loop whose flag was pruned")
+
+
+class _Tally(BaseModel):
+    count: int = 0
+
+
+@handler(name="stories.modelled")
+async def modelled(state) -> _Tally:
+    return _Tally()
+
+
+@handler(name="stories.choosy", max_attempts=1)
+async def choosy(state, item, index, ctx):
+    return await give({"obstacle": item, "seconds": 0.3 * bool(item)}, ctx)
+
+
+@story
+async def branches(q, world):
+    """A default replaces no other branch's value, and a retry runs only the branches that have no output."""
+    run_id = await q.dispatch(flow().parallel([give, modelled]), {"give": {"count": 5}})
+    expect((await q.result(run_id))["count"], 5, "A value beside a default")
+    world.obstacles.add("down")
+    run_id = await q.dispatch(flow().for_each("items", choosy), {"items": [None, "down", None]})
+    await ends(q, run_id, "NonRetryable", "A fan-out with a failed branch")
+    world.obstacles.remove("down")
+    await q.retry_workflow(run_id)
+    await q.result(run_id)
+    expect((await q.workflow_status(run_id)).budget["cost_units"], 3, "The branches that were paid for")

@@ -1,5 +1,7 @@
 """State machines: guards that refuse, fail or dawdle, and actions that send events."""
 
+import asyncio
+
 from faults import handlers
 from faults.stories.telling import broken, ends, give, story
 from faults.verdicts import expect, refused
@@ -30,7 +32,7 @@ async def guarded_events(q, world):
     ):
         await refused(error, q.machine_event(run_id, "open", payload, timeout=60), f"An event with {payload}")
     await refused(TimeoutError, q.machine_event(run_id, "open", {"waits": True}, timeout=1), "An undecided event")
-    world.set_clock(100)
+    world.set_clock(10_000)
     for _ in range(2):
         await q.machine_event(run_id, "open", {"holds": True}, idempotency_key="once", timeout=60)
     world.note("provoked", "TerminalState", "EventRejected")
@@ -47,3 +49,15 @@ async def own_events(q, world):
     for event, test, wanted in (("go", None, "completed"), ("stop", None, "EventRejected"), ("go", broken, "OSError")):
         machine = acting.on("go", "b", test).state("b", "completed")
         await ends(q, await q.dispatch(machine, {"give": {"_event": event}}), wanted, f"A machine that sent {event}")
+
+
+@story
+async def guard_never_decides(q, world):
+    """The sender hears of it if the guard cannot start, or if the machine is cancelled meanwhile."""
+    machine = Queuety.machine("story").state("a").on("go", "b", guard).on("try", "b", handlers.grouped)
+    run_id = await q.dispatch(machine.state("b", "completed"))
+    await refused(EventRejected, q.machine_event(run_id, "try"), "An event whose guard has no group")
+    sending = asyncio.create_task(q.machine_event(run_id, "go", {"waits": True}))
+    await asyncio.sleep(0.5)
+    await q.cancel_workflow(run_id)
+    await refused(EventRejected, sending, "An event for a machine that was then cancelled")

@@ -7,7 +7,9 @@ from faults import handlers
 from faults.stories.telling import HELD, children, ending, ends, events, flow, give, parked, story, until
 from faults.verdicts import expect, refused, require
 from queuety_async import (
+    ClaimLost,
     KeyConflict,
+    NotRunning,
     Queuety,
     handler,
 )
@@ -94,6 +96,7 @@ async def keys_and_names(q, world):
     for make, key in ((q.create_batch, "batch"), (q.chain, "chain")):
         made = [await make([(give, {}), (give, {})], idempotency_key=key) for _ in range(2)]
         expect(made[1], made[0], f"A {key} under a used key")
+    expect(len({*await q.dispatch_many(give, [{}, {}], unique="pair")}), 1, "Jobs under one name in one call")
     rounds = [await q.dispatch(relay, {"round": 1}, unique="baton")]
     while following := (await q.result(rounds[-1])).get("next"):
         require(following not in rounds, "A job that dispatched its own name got itself")
@@ -181,3 +184,54 @@ async def awaited_child_fails(q, world):
             break
     await ends(q, run_id, "completed", "A retried handler")
     expect(len(await children(q, run_id)), 1 + undoes, "Its children")
+
+
+@handler(name="stories.objector", backoff=0)
+async def objector(state, ctx):
+    """Rejects another run's approval, and fails once with a wait left open."""
+    ctx.deps.note("began", ctx.idempotency_key)
+    await Queuety.reject_workflow(state["other"])
+    if ctx.attempt == 1:
+        wait = asyncio.create_task(ctx.wait_for_signal("word", "word"))
+        wait.add_done_callback(lambda _: wait.cancelled() or wait.exception())
+        await asyncio.sleep(0.3)
+        raise OSError("once")
+
+
+@story
+async def recorded_rejection(q, world):
+    other = await q.dispatch(flow().wait_for_approval())
+    await ends(q, await q.dispatch(objector, {"other": other}), "completed", "A handler that rejected, and was retried")
+    await ends(q, other, "Rejected", "The rejected run")
+
+
+async def _reserve(ctx):
+    async with ctx.reserve(1):
+        await ctx.charge(0)
+
+
+@handler(name="stories.stubborn")
+async def stubborn(state, ctx):
+    """Goes on after it is cancelled."""
+    ctx.deps.note("began", ctx.idempotency_key)
+    ctx.deps.obstacles.add("at work")
+    try:
+        await asyncio.sleep(60)
+    finally:
+        for call in (ctx.progress(1), ctx.emit("late"), Queuety.dispatch(HELD), _reserve(ctx)):
+            with contextlib.suppress(ClaimLost, NotRunning):
+                await call
+
+
+@story
+async def cascade_misses_nobody(q, world):
+    run_id = await q.dispatch(stubborn)
+
+    async def at_work():
+        return "at work" in world.obstacles
+
+    await until(at_work)
+    await q.cancel_workflow(run_id, cascade=True)
+    await asyncio.sleep(2)
+    for child in await children(q, run_id):
+        expect((await q.workflow_status(child)).status, "cancelled", "A child that was dispatched after a cascade")

@@ -8,6 +8,7 @@ from datetime import UTC, timedelta, timezone
 from faults import handlers, internals
 from faults.stories.telling import ending, events, give, story, until
 from faults.verdicts import expect, refused, require
+from queuety_async import Capacity
 
 
 async def _ticks(q, name):
@@ -117,3 +118,17 @@ async def spellings(q, world):
     for cron, zone in _UNCLEAR:
         await refused(ValueError, q.schedules.add("spelt", give, cron=cron, timezone=zone), f"{cron} in {zone}")
     await q.schedules.remove("spelt")
+
+
+@story(capacity=Capacity(state_bytes=3000))
+async def tick_too_large(q, world):
+    """The workers cannot take the tick, so the schedule says why."""
+    roomy = await world.client(Capacity())
+    await roomy.schedules.add("large", give, {"schedule": "large", "large": "x" * 3000}, every=0.2)
+
+    async def error():
+        return (await _info(q, "large")).error
+
+    require("state_bytes" in await until(error), "The schedule's error does not name the limit")
+    expect(await _ticks(q, "large"), [], "Its runs")
+    await q.schedules.remove("large")

@@ -99,3 +99,15 @@ async def tree_cap(q, world):
     await ends(q, late_cap, "BudgetExceeded", "Blocks that need more than the cap together")
     parent = await q.dispatch(flow().run_workflow(HELD))
     await refused(InvalidTransition, q.set_limits(parent, max_tree_cost_units=5), "A cap over earlier children")
+
+
+@story
+async def cut_off_while_spending(q, world):
+    """What a worker spends after it was taken for dead is paid for by the reservation that it forfeited."""
+    await q.queues.set_budget("paid", 20, per=1)
+    ids = await q.dispatch_many(BUYING, [{"blocks": [[4]], "seconds": 1}, {"blocks": [[2, 2]], "seconds": 1}])
+    await asyncio.sleep(0.7)
+    for process in world.processes:
+        world.spawn(world.cut_off(process, 4))
+    await world.start_process()
+    await ends(q, ids, "completed", "A buyer that was taken over")

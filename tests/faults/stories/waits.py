@@ -3,7 +3,7 @@
 import asyncio
 
 from faults import handlers
-from faults.stories.telling import HELD, children, ending, ends, events, flow, give, story
+from faults.stories.telling import HELD, broken, children, ending, ends, events, flow, give, story
 from faults.verdicts import expect, refused, require
 from queuety_async import (
     EventRejected,
@@ -69,7 +69,9 @@ async def deadlock(q, world):
 async def matching(q, world):
     """Signals that arrive early, twice, for another order, or while the run is paused."""
     wait = {"match_payload": {"paid": {"flags": [True]}}, "correlation_key": "id"}
-    steps = flow().wait_for_signal("go", "got", **wait).wait_for_signals(["a", "b", "c"], "quorum", quorum="most")
+    steps = (
+        flow().wait_for_signal("go", "got", **wait).wait_for_signals(["a", "b", "c"], "quorum", "both", quorum="most")
+    )
     run_id, right = await q.dispatch(steps, {"id": {"n": 7}, "most": 2}), {"id": {"n": 7}, "paid": {"flags": [True]}}
     await q.signal(run_id, "b", 2, idempotency_key="b")
     await q.signal(run_id, "b", 3, idempotency_key="b")
@@ -84,7 +86,11 @@ async def matching(q, world):
     for _ in range(2):
         await q.resume_workflow(run_id)
     await q.signal(run_id, "c")
-    expect(await q.result(run_id), {"id": {"n": 7}, "most": 2, "got": right, "b": 2}, "The signals taken")
+    expect(
+        await q.result(run_id),
+        {"id": {"n": 7}, "most": 2, "got": right, "both": {"b": 2, "c": None}},
+        "The signals taken",
+    )
 
 
 @story
@@ -140,3 +146,63 @@ async def nested_undo(q, world):
     await ends(q, [run_id, *await children(q, run_id)], "cancelled", "A cancelled run and its nested runs")
     first, second, *_ = [(await q.workflow_status(each)).ended_at for each in await children(q, run_id)]
     require(second.timestamp() <= first.timestamp() + world.skew, "Nested runs were undone oldest first")
+
+
+@handler(name="stories.host", max_attempts=1)
+async def host(state, ctx):
+    """Holds its place and a reservation while it awaits a run that is slow in every way, but does not need them."""
+    ctx.deps.note("began", ctx.idempotency_key)
+    slow = flow().delay(1.2).wait_for_signal("never", timeout=1.2, on_timeout="paused")
+    slow = slow.then(give, "paused", queue="shut").then(give, concurrency_group="busy")
+    child = flow().then(host, concurrency_group="inner") if state["depth"] else flow().run_workflow(slow)
+    async with ctx.reserve(2):
+        await ctx.charge(0)
+        await Queuety.result(await Queuety.dispatch(child, {"depth": 0, "seconds": 1.2}))
+
+
+@story
+async def slow_is_not_stuck(q, world):
+    await q.queues.pause("shut")
+    await q.dispatch(flow().delay(4).then(give, concurrency_group="busy"), {"seconds": 3})
+    run_id = await q.dispatch(flow().max_tree_cost_units(90).then(host, concurrency_limit=1), {"depth": 1})
+    await asyncio.sleep(4)
+    await q.queues.resume("shut")
+    await ends(q, run_id, "completed", "A handler that awaits a slow run")
+
+
+@story
+async def outcome_taken_back(q, world):
+    """A failed run that is retried counts as unfinished again for those who still wait."""
+    world.obstacles.add("down")
+    failing, held = (
+        await q.dispatch(flow().then(give).wait_for_signal("go"), {"obstacle": "down"}),
+        await q.dispatch(HELD),
+    )
+    waiter = await q.dispatch(flow().wait_for_workflows([failing, held], "settled", "results"))
+    await ending(q, failing)
+    world.obstacles.remove("down")
+    await q.retry_workflow(failing)
+    await q.signal(held, "go")
+    expect((await q.workflow_status(waiter)).status, "waiting_for_workflows", "A run that awaits a retried one")
+    await q.signal(failing, "go")
+    expect(len((await q.result(waiter))["results"]), 2, "Its results")
+
+
+@story
+async def batch_callbacks(q, world):
+    """`catch` is for failed jobs alone, and `finally_` runs once, whichever callback fails."""
+    for failing in ("then", "finally_"):
+        callbacks = {"then": give, "catch": handlers.hook, "finally_": handlers.plain, failing: broken}
+        batch = await q.create_batch([(give, {})], **callbacks)
+        await ends(q, batch, "OSError", "A batch whose callback failed")
+        done = [
+            e.details["handler"] for e in await events(q, batch, "attempt") if e.details["outcome"] in ("ok", "failed")
+        ]
+        expect(
+            done,
+            ["stories.broken", "faults.plain"] if failing == "then" else ["stories.give", "stories.broken"],
+            "Callbacks",
+        )
+    batch = await q.create_batch([(give, {"seconds": 30})])
+    await q.cancel_workflow(batch)
+    await ends(q, await children(q, batch), "cancelled", "The job of a cancelled batch")

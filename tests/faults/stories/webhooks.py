@@ -22,6 +22,8 @@ async def subscriber_gone(q, world):
     expect([await q.webhooks.enable(name) for name in ("gone", "other")], [True, False], "Enabling")
     await q.result(await q.dispatch(flow().then(give)))
     expect(len(await _deliveries(q, "gone")), 2, "The messages after enabling")
+    await q.webhooks.add("gone", URL + "elsewhere", secret="whsec_" + "A" * 32, workflows=["other"])
+    expect([(each.url, each.disabled_at) for each in await q.webhooks.list()], [(URL + "elsewhere", None)], "Moved")
     expect([await q.webhooks.remove("gone") for _ in range(2)], [True, False], "Removing")
 
 
