@@ -19,7 +19,7 @@ import click
 import httpx
 
 from queuety_async import NonRetryable, Queuety, handler
-from queuety_async.core import rollups
+from queuety_async.core.commands import metrics
 
 from .growth import count, double, workflow
 from .scale import PARKED, chat
@@ -79,17 +79,17 @@ def made_up_counts():
     """Those of a busy handler whose attempts take anything from 1 ms to 100 s."""
     durations = {str(n): random.randint(1, 1000) for n in range(-30, 21)}
     attempts = sum(durations.values())
-    return {rollups.OK: attempts - 50, rollups.FAILED: 50, rollups.COST: 3 * attempts, **durations}
+    return {metrics.OK: attempts - 50, metrics.FAILED: 50, metrics.COST: 3 * attempts, **durations}
 
 
 async def fill_week(q):
     """Give every handler counts in every bar of every window, through the command that workers use."""
     now = time.time()
-    starts = {interval * ring.width for ring in rollups.RINGS for interval in ring.intervals(now, ring.window)}
+    starts = {interval * ring.width for ring in metrics.RINGS for interval in ring.intervals(now, ring.window)}
     tallies = {
-        start // rollups.RINGS[0].width: {f"task-{n}": made_up_counts() for n in range(HANDLERS)} for start in starts
+        start // metrics.RINGS[0].width: {f"task-{n}": made_up_counts() for n in range(HANDLERS)} for start in starts
     }
-    await q._engine.writer.call(None, rollups.fold, tallies)
+    await q._engine.writer.call(None, metrics.fold, tallies)
     week = (await q.handler_activity(7 * 86400)).handlers[f"task-{HANDLERS - 1}"]
     check(all(bucket.succeeded for bucket in week.buckets[:-1]), True)
 

@@ -50,7 +50,7 @@ from queuety_async.errors import (
     WorkflowFinished,
     WorkflowNotFound,
 )
-from queuety_async.runtime.context import Context
+from queuety_async.runtime.handlers.context import Context
 from queuety_async.values import Capacity
 
 __all__ = [

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from queuety_async import NonRetryable, Queuety, handler
-from queuety_async.runtime import tallies
+from queuety_async.runtime.services import activity as counting
 from queuety_async.testing import MemoryQueuety
 
 MIDNIGHT = datetime(2030, 1, 1, tzinfo=UTC)
@@ -114,7 +114,7 @@ async def test_workers_add_to_the_same_totals_and_stop_stores_the_rest(database)
 
 
 async def test_a_running_worker_reports_unasked_and_an_idle_one_commits_nothing(database, monkeypatch):
-    monkeypatch.setattr(tallies, "_EVERY", 0.001)
+    monkeypatch.setattr(counting, "_EVERY", 0.001)
     async with Queuety(database) as q, Queuety(database, worker=False) as client:
         await work(q, 3)
         async with asyncio.timeout(30):

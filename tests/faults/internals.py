@@ -10,7 +10,8 @@ from typing import NamedTuple
 from unittest import mock
 
 from queuety_async import Queuety
-from queuety_async.core import control, journal
+from queuety_async.core import journal
+from queuety_async.core.commands import control
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.runtime import engine
 from queuety_async.store import cache, writer
@@ -56,7 +57,7 @@ def determined(loop, random, squeezes):
     }
     stand_ins = {
         "random": SimpleNamespace(Random=lambda: Random(random.random())),
-        "Watchdog": lambda _: SimpleNamespace(stop=lambda: None),
+        "Watchdog": lambda *_: SimpleNamespace(stop=lambda: None),
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(REGISTRY))  # What one seed registers, the next must not see.
@@ -83,7 +84,7 @@ def claim_version(ctx):
 
 def admission(ctx):
     """The handler was admitted at some moment between these two."""
-    return ctx._attempt.run.updated_at, ctx._attempt.engine.settings.clock()
+    return ctx._attempt.run.updated_at, ctx._attempt.process.settings.clock()
 
 
 def bad_command(q, run_id):
@@ -114,7 +115,7 @@ async def hidden(q, ids):
     found = {}
     for run in (await q._engine.reader.runs(ids, {})).values():
         funds = [
-            ledger for ledger in (run.cost, run.tree) if ledger and (ledger.held or ledger.reserved or ledger.pinned)
+            ledger for ledger in (run.cost, run.tree) if ledger and (ledger.held or ledger.declared or ledger.pinned)
         ]
         found[run.id] = Hidden(
             run.definition.form,
@@ -133,6 +134,8 @@ async def leftovers(q):
     """The rows that should have gone with the last run."""
     records = await read(q, "SELECT name, value FROM queuety_records WHERE name LIKE 'limit:%' OR name LIKE 'unique:%'")
     in_use = [
-        name for name, value in records if name.startswith("unique:") or (value != GARBAGE and decode(value)["used"])
+        name
+        for name, value in records
+        if name.startswith("unique:") or (value != GARBAGE and decode(value).get("held"))
     ]
     return [*await read(q, "SELECT lane, run FROM queuety_lanes"), *in_use]

@@ -7,10 +7,13 @@ from unittest import mock
 
 import click
 
-from queuety_async.core import budgets, limits, signals, state, tasks
+from queuety_async.core.commands import signals
+from queuety_async.core.lifecycle import tasks
+from queuety_async.core.model import state
+from queuety_async.core.spending import budgets, limits
 from queuety_async.core.steps.then import ThenKind
-from queuety_async.runtime.lookout import Lookout
-from queuety_async.runtime.record import Record
+from queuety_async.runtime.handlers.replay import Replay
+from queuety_async.runtime.scheduling.poller import Poller
 
 
 class Fault(NamedTuple):
@@ -45,12 +48,12 @@ def _fits_its_own_run(fits, tx, run, *rest):
     return bool(run.origin.caps) or fits(tx, run, *rest)
 
 
-async def _never_take_over(check_workers, lookout):
+async def _never_take_over(check_workers, poller):
     pass
 
 
 def _ignoring_shared(kind):
-    return lambda closed, tx, record, limit: None if f":{kind}" in limit.name else closed(tx, record, limit)
+    return lambda admit, tx, task, shared: admit(tx, task, [each for each in shared if f":{kind}" not in each.name])
 
 
 def _ignoring_budget(ignored):
@@ -61,11 +64,11 @@ FAULTS = {
     "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
     "repeated-step": Fault(ThenKind, "result", _repeat_first_step, "claimed again after it had committed"),
     "doubled-children": Fault(state, "read_items", _double_children, "children for"),
-    "forgotten-once": Fault(Record, "check", _forget, "was paid for again"),
-    "no-takeover": Fault(Lookout, "_check_workers", _never_take_over, "never ended"),
-    "no-concurrency-limit": Fault(limits, "no_room_until", _ignoring_shared("running"), "ran at once"),
-    "no-rate-limit": Fault(limits, "no_room_until", _ignoring_shared("rate"), "started within"),
-    "no-shared-budget": Fault(limits, "no_room_until", _ignoring_shared("budget"), "at once under a cost budget"),
+    "forgotten-once": Fault(Replay, "check", _forget, "was paid for again"),
+    "no-takeover": Fault(Poller, "_check_workers", _never_take_over, "never ended"),
+    "no-concurrency-limit": Fault(limits, "admit", _ignoring_shared("running"), "ran at once"),
+    "no-rate-limit": Fault(limits, "admit", _ignoring_shared("rate"), "started within"),
+    "no-shared-budget": Fault(limits, "admit", _ignoring_shared("budget"), "at once under a cost budget"),
     "no-item-limit": Fault(budgets, "check", _ignoring_budget("max_for_each_items"), "with max_for_each_items"),
     "no-child-limit": Fault(budgets, "check", _ignoring_budget("max_started_workflows"), "with max_started_workflows"),
     "no-cost-cap": Fault(budgets, "_shortfall", lambda *_, **__: None, "with max_cost_units"),

@@ -9,26 +9,19 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from faults import workflows
 from queuety_async import Capacity
-from queuety_async.core import (
-    attempts,
-    budgets,
-    charges,
-    control,
-    dependencies,
-    dispatch,
-    effects,
-    journal,
-    lanes,
-    memos,
-    signals,
-    tasks,
-    timers,
-)
-from queuety_async.core.attempts import Claim, Report
+from queuety_async.core import journal
+from queuety_async.core.commands import charges, control, dispatch, effects, signals, timers, workers
 from queuety_async.core.journal import RunRow
-from queuety_async.core.records import Record
-from queuety_async.core.run import Origin
-from queuety_async.core.tx import Slots, Tx
+from queuety_async.core.lifecycle.attempts import Claim, Report
+from queuety_async.core.lifecycle.parking import Request
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model import lanes, memos
+from queuety_async.core.model.errors import AttemptError
+from queuety_async.core.model.records import Record
+from queuety_async.core.model.run import Origin
+from queuety_async.core.model.tx import Slots, Tx
+from queuety_async.core.spending import budgets
+from queuety_async.core.waiting import dependencies
 from queuety_async.store.deciding import Command, decide
 from queuety_async.values import join, public, split
 
@@ -155,7 +148,7 @@ class Core(RuleBasedStateMachine):
     def dispatch(self):
         payload = self.generator.payload() | {"peers": [*self.store.rows][-2:]}
         definition = self.generator.workflow().definition
-        self._submit(dispatch.dispatch, [dispatch.Order(definition, split(payload), Origin(definition.priority))])
+        self._submit(dispatch.dispatch, [NewRun(definition, split(payload), Origin(definition.priority))])
 
     @rule(seconds=st.sampled_from((0, 0.05, 1)), endings=st.integers(1, 8))
     def work(self, seconds, endings):
@@ -165,7 +158,7 @@ class Core(RuleBasedStateMachine):
             if lane == lanes.TIMER and rank <= lanes.time_rank(self.now):
                 self._submit(timers.tick, run_id)
             elif lane[0] in (lanes.READY, lanes.LIMITED):
-                self._submit(tasks.claim, run_id, lanes.NO_RANK)
+                self._submit(workers.claim, run_id, lanes.NO_RANK)
         for _ in range(endings):
             if self.running:
                 self.end_attempt(self.random.randrange(1000), "ok")
@@ -177,14 +170,14 @@ class Core(RuleBasedStateMachine):
         run, task, _ = self.running.pop(claim)
         report = Report(outcome)
         if outcome == "failed":
-            report.error, report.retry = ("OSError", "no", ""), pick % 2 == 0
+            report.error, report.retry = AttemptError("OSError", "no"), pick % 2 == 0
         elif outcome == "parked" and task.role in ("step", "branch"):
-            report.output = [signals.Request("tool", self.random.choice(("tool", None)), 0.5)]
+            report.output = [Request("tool", self.random.choice(("tool", None)), 0.5)]
         else:
             fanned = task.role == "branch" and run.definition.steps[task.step].kind == "for_each"
             output = split({f"k{pick % 4}": "x" * (pick % 150), "_private": pick})
             report = Report("ok", output=b"%d" % (pick % 2) if fanned or task.role == "condition" else output)
-        self._submit(attempts.report, claim, report)
+        self._submit(workers.report, claim, report)
 
     @precondition(lambda self: self.running)
     @rule(pick=PICK, units=st.integers(1, 8))
@@ -206,7 +199,7 @@ class Core(RuleBasedStateMachine):
 
     @rule(pick=PICK)
     def lose_worker(self, pick):
-        self._submit(attempts.recover, self._run(pick), "w")
+        self._submit(workers.recover, self._run(pick), "w")
 
     @rule(pick=PICK, name=st.sampled_from((*workflows.SIGNALS, "tool")))
     def signal(self, pick, name):
@@ -227,19 +220,21 @@ class Core(RuleBasedStateMachine):
         for run in self.followers.values():
             used = budgets.report(run)
             assert used["public_state_bytes"] == len(join(public(run.state)))
-            used |= {"state_bytes": used["public_state_bytes"], "for_each_items": run.fan[1] if run.fan else 0}
-            used["cost_units"] += run.cost.held + run.cost.reserved - budgets.unsettled(run)
+            used |= {"state_bytes": used["public_state_bytes"], "for_each_items": run.fan.total if run.fan else 0}
+            used["cost_units"] += run.cost.held - budgets.unsettled(run)
             if run.tree:
-                used["tree_cost_units"] += run.tree.held + run.tree.reserved - budgets.unsettled(run)
+                used["tree_cost_units"] += run.tree.held - budgets.unsettled(run)
             for name, limit in run.limits.items():
                 assert used[name.removeprefix("max_")] <= limit, name
 
     @invariant()
-    def ledgers_add_up(self):
+    def accounts_add_up(self):
         runs = self.followers.values()
         for run in runs:
-            assert run.cost.held == sum(task.held for task in run.claimed.values())
-            assert run.cost.reserved == sum(task.reserved for task in (run.claimed | run.revoked).values())
+            assert run.cost.declared == sum(task.declared for task in run.claimed.values())
+            assert run.cost.held - run.cost.declared == sum(
+                task.reserved for task in (run.claimed | run.revoked).values()
+            )
             if run.tree:
                 below = [other for other in runs if run.id in (other.origin.caps or ())]
                 assert run.tree.spent == sum(each.cost.spent for each in (run, *below))

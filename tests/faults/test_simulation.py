@@ -9,7 +9,7 @@ from faults.simulation import simulate
 from faults.stories import STORIES
 from faults.verdicts import Broken
 from faults.world import FAULTS
-from queuety_async.core.kinds import KINDS
+from queuety_async.core.model.kinds import KINDS
 
 
 def test_no_seed_breaks_a_guarantee_and_every_step_kind_and_fault_is_met():

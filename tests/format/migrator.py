@@ -10,7 +10,7 @@ import threading
 from queuety_async import Queuety
 from queuety_async.store.migrations import format_1, upgrading
 
-PAGE = 20
+PAGE = 4
 
 
 def spaces(text):
@@ -18,7 +18,7 @@ def spaces(text):
 
 
 def marking(function):
-    return lambda text, *key: function(text, *key).rstrip(" ") + " " * (spaces(text) + 1)
+    return lambda text, *key: (text if spaces(text) else function(text, *key)).rstrip(" ") + " " * (spaces(text) + 1)
 
 
 async def main(database, pages=sys.maxsize):

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from format import flows
-from format.migrator import spaces
+from format.migrator import marking, spaces
 from format.rows import contents, sql, stored_format
 from queuety_async import DamagedData, IncompatibleDatabase, Queuety, handler
 from queuety_async.cli import main
@@ -20,8 +20,8 @@ from queuety_async.store.schema import FORMAT
 
 MIGRATOR = Path(__file__).with_name("migrator.py")
 TEXTS = """
-    SELECT head FROM queuety_runs UNION ALL SELECT origin FROM queuety_runs
-    UNION ALL SELECT events FROM queuety_journal UNION ALL SELECT value FROM queuety_records WHERE name <> 'policy'"""
+    SELECT head FROM queuety_runs UNION ALL SELECT body FROM queuety_definitions
+    UNION ALL SELECT value FROM queuety_records WHERE name <> 'policy'"""
 """Without the policy, which any runtime stores anew if its text is not as it would write it."""
 LAYOUT = {
     "sqlite": ["SELECT type, name, tbl_name, sql FROM sqlite_master"],
@@ -40,6 +40,11 @@ LAYOUT = {
 async def opened(database):
     async with Queuety(database, worker=False):
         return database
+
+
+def mark_headers(monkeypatch):
+    columns = format_1.MIGRATION.rewrites[0].columns
+    monkeypatch.setitem(columns, "head", marking(columns["head"]))
 
 
 async def times_rewritten(database):
@@ -96,22 +101,19 @@ async def test_page_that_another_process_has_committed_meanwhile_is_not_written_
         return await read(*arguments)
 
     monkeypatch.setattr(upgrading, "_page", overtaken)
-    monkeypatch.setattr(format_1, "header", lambda text: text + " ")
+    mark_headers(monkeypatch)
     assert set(await times_rewritten(await opened(database))) == {1}
 
 
-async def test_rows_that_do_not_change_are_not_written(restore, store, monkeypatch):
-    database = await restore(1)
-    monkeypatch.setattr(format_1, "journal", lambda text: text + " " if '"dispatched"' in text else text)
+async def test_rows_that_do_not_change_are_not_written(restore, store):
+    database, job = await restore(1), """body LIKE '%"form":"job"%'"""
     if store == "sqlite":
-        await sql(
-            database,
-            "CREATE TRIGGER kept BEFORE UPDATE ON queuety_journal WHEN old.seq > 1 BEGIN SELECT raise(ABORT, ''); END",
-        )
+        refuse = "BEGIN SELECT raise(ABORT, ''); END"
+        await sql(database, f"CREATE TRIGGER kept BEFORE UPDATE ON queuety_definitions WHEN NOT old.{job} {refuse}")
     else:
-        await sql(database, "ALTER TABLE queuety_journal ADD CHECK (seq = 1) NOT VALID")
-    entries = await sql(await opened(database), "SELECT seq, events FROM queuety_journal")
-    assert {(seq == 1, spaces(text)) for seq, text in entries} == {(True, 1), (False, 0)}
+        await sql(database, f"ALTER TABLE queuety_definitions ADD CHECK ({job}) NOT VALID")
+    bodies = await sql(await opened(database), f"SELECT {job}, body LIKE '%inherited%' FROM queuety_definitions")
+    assert set(bodies) == {(True, True), (False, False)}
 
 
 async def test_page_of_large_rows_is_short(restore, monkeypatch):
@@ -147,18 +149,11 @@ async def test_damaged_rows_stay_as_they_are_and_the_other_runs_open(restore, st
 @pytest.mark.stores("sqlite")
 async def test_rows_with_damaged_keys_hide_no_others(restore, monkeypatch):
     database = await restore(1)
-    await sql(database, "INSERT INTO queuety_journal VALUES (1, x'00', '[]'), (1, 'a', '[]'), (1, 'b', '[]')")
+    await sql(database, "INSERT INTO queuety_definitions VALUES (x'00', 0, '[]'), (x'01', 0, '[]'), (x'02', 0, '[]')")
     monkeypatch.setattr(upgrading, "_PAGE_ROWS", 2)
-    monkeypatch.setattr(format_1, "journal", lambda text: text + " ")
-    left = await sql(await opened(database), "SELECT events FROM queuety_journal WHERE events NOT LIKE '% '")
+    monkeypatch.setitem(format_1.MIGRATION.rewrites[-1].columns, "body", lambda text, _: text + " ")
+    left = await sql(await opened(database), "SELECT body FROM queuety_definitions WHERE body NOT LIKE '% '")
     assert left == [("[]",)] * 3
-
-
-def test_data_is_rewritten_where_it_is_set_and_in_snapshots(monkeypatch):
-    monkeypatch.setattr(format_1, "data", lambda space, key, value: f'"{space}/{key}/{value}"')
-    ops = [["a", "set", "1"], ["a", "grown", ",2]", 1], ["a", "removed"], ["dropped"]]
-    text = format_1.journal(json.dumps([["data", 1.5, ops], ["snapshot", 1.5, [], {"b": {"kept": "3"}}]]))
-    assert re.findall(r"\w+/\w+/\w+", text) == ["a/set/1", "b/kept/3"]
 
 
 async def test_migrate_command_shows_progress_apart_from_its_data(restore, monkeypatch):

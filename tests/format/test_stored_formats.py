@@ -7,7 +7,7 @@ import pytest
 
 from format import flows, story
 from queuety_async import Queuety, WorkflowStatus
-from queuety_async.core.kinds import KINDS
+from queuety_async.core.model.kinds import KINDS
 from queuety_async.testing import MemoryQueuety
 
 FORMATS = sorted(int(path.name.partition(".")[0]) for path in Path(__file__).parent.glob("*.sqlite.sql"))

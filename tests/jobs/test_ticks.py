@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from queuety_async.core.ticks import Cron, Interval
+from queuety_async.core.calendar.ticks import Cron, Interval
 
 CRONS = ["*/20 * * * *", "30 1,2 * * *", "0 0 * * *", "*/30 1 * * *", "10,50 15 2 * * *", "0 0 * * * *"]
 CHANGES = {

@@ -13,10 +13,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 from queuety_async.definition.arguments import NAME, check
 from queuety_async.definition.draft import Draft
 from queuety_async.errors import NotRunning
-from queuety_async.runtime.attempt import CURRENT
 from queuety_async.runtime.engine import Engine
-from queuety_async.runtime.record import IN_THREAD
-from queuety_async.runtime.threads import from_here
+from queuety_async.runtime.handlers.attempt import CURRENT
+from queuety_async.runtime.handlers.replay import IN_THREAD
+from queuety_async.runtime.handlers.threads import from_here
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,7 +42,7 @@ def usable(engine: Engine | None) -> Engine:
 def current_runtime() -> Any:
     """The runtime running the current handler, else the only started one."""
     if (attempt := CURRENT.get()) is not None:
-        return attempt.engine.owner
+        return attempt.process.owner
     live = [runtime for runtime, engine in STARTED.copy().items() if not engine.closed]
     if len(live) == 1:
         return live[0]
@@ -62,7 +62,7 @@ def in_any_handler(method: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         result: Any = method(*args, **kwargs)
         if IN_THREAD.get() and (attempt := CURRENT.get()) and inspect.iscoroutine(result):
-            result = from_here(attempt.engine.loop, result)
+            result = from_here(attempt.process.loop, result)
         return cast(R, result)
 
     return call

@@ -11,14 +11,14 @@ from typing import Any, TypeVar, Unpack
 from pydantic_core import to_json
 
 from queuety_async.client.options import Target, prepare_run
-from queuety_async.core.control import unless_cascaded
-from queuety_async.core.dispatch import Order
-from queuety_async.core.dispatch import dispatch as create_runs
-from queuety_async.core.run import Run
-from queuety_async.core.tx import Tx
+from queuety_async.core.commands import dispatch as dispatch_commands
+from queuety_async.core.commands.dispatch import unless_cascaded
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.tx import Tx
 from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.runtime.engine import Engine
-from queuety_async.runtime.record import Record
+from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.store import borrowed
 from queuety_async.values import join, join_list, raised_by
 
@@ -27,8 +27,8 @@ T = TypeVar("T")
 _BETWEEN_YIELDS = 1000
 
 
-def _identity(order: Order) -> bytes:
-    return join_list([to_json(order.definition.name), join(order.payload), to_json(order.origin.unique)])
+def _identity(new: NewRun) -> bytes:
+    return join_list([to_json(new.definition.name), join(new.payload), to_json(new.origin.unique)])
 
 
 async def dispatch(
@@ -47,8 +47,8 @@ async def dispatch(
     the handler starts again. With an asyncpg
     or SQLAlchemy `connection` or session, the run commits with its transaction instead.
     """
-    order = prepare_run(engine.settings, target, payload, options, idempotency_key)
-    return (await start_runs(engine, [order], connection))[0]
+    new = prepare_run(engine.settings, target, payload, options, idempotency_key)
+    return (await start_runs(engine, [new], connection))[0]
 
 
 async def dispatch_many(
@@ -61,33 +61,33 @@ async def dispatch_many(
 ) -> list[int]:
     """Start one run for each payload in one commit, all or none, and return the ids in order."""
     settings = engine.settings
-    orders = await prepare_runs(engine, payloads, lambda payload: prepare_run(settings, target, payload, options))
-    if len(orders) > 1 and orders[0].origin.key is not None:
+    new_runs = await prepare_runs(engine, payloads, lambda payload: prepare_run(settings, target, payload, options))
+    if len(new_runs) > 1 and new_runs[0].origin.key is not None:
         raise ValueError(
             "This builder has an idempotency key, so only the first payload would run. "
             "Remove the key, or call dispatch with a key for each payload."
         )
-    return await start_runs(engine, orders, connection) if orders else []
+    return await start_runs(engine, new_runs, connection) if new_runs else []
 
 
-async def prepare_runs(engine: Engine, sources: Iterable[T], make: Callable[[T], Order]) -> list[Order]:
+async def prepare_runs(engine: Engine, sources: Iterable[T], make: Callable[[T], NewRun]) -> list[NewRun]:
     most = engine.settings.capacity.items
-    orders: list[Order] = []
+    new_runs: list[NewRun] = []
     known = operator.length_hint(sources)
     for source in sources:
-        if known > most or len(orders) == most:
+        if known > most or len(new_runs) == most:
             raise ValueError(f"One call starts at most {most:,} runs {raised_by('items')}.")
-        orders.append(make(source))
-        if not len(orders) % _BETWEEN_YIELDS:
+        new_runs.append(make(source))
+        if not len(new_runs) % _BETWEEN_YIELDS:
             await asyncio.sleep(0)
-    return orders
+    return new_runs
 
 
 async def start_runs(
     engine: Engine,
-    orders: Sequence[Order],
+    new_runs: Sequence[NewRun],
     connection: Any = None,
-    command: Callable[[Tx, Sequence[Order], int | None], list[int]] = create_runs,
+    command: Callable[[Tx, Sequence[NewRun], int | None], list[int]] = dispatch_commands.dispatch,
     what: str | None = None,
 ) -> list[int]:
     """Commit the orders under one dispatch span.
@@ -96,26 +96,26 @@ async def start_runs(
     """
     commit, attempt = engine.settings.commit_dispatch or commit_runs, engine.executor.caller()
     if attempt is None:
-        return await commit(engine, orders, connection, None, command)
-    send = functools.partial(commit, engine, orders, connection, attempt.run)
+        return await commit(engine, new_runs, connection, None, command)
+    send = functools.partial(commit, engine, new_runs, connection, attempt.run)
     command = functools.partial(unless_cascaded, command, attempt.claim.task)
-    details = [] if what else [*map(_identity, orders)]
-    what = what or f"a dispatch of {orders[0].definition.name!r}"
-    keyed = any(order.origin.key is not None for order in orders)
-    return await Record.of(attempt).call(what, None if keyed else join_list(details), command, send)
+    details = [] if what else [*map(_identity, new_runs)]
+    what = what or f"a dispatch of {new_runs[0].definition.name!r}"
+    keyed = any(new.origin.key is not None for new in new_runs)
+    return await attempt.part(Replay).call(what, None if keyed else join_list(details), command, send)
 
 
 async def commit_runs(
-    engine: Engine, orders: Sequence[Order], connection: Any, parent: Run | None, command: Callable[..., list[int]]
+    engine: Engine, new_runs: Sequence[NewRun], connection: Any, parent: Run | None, command: Callable[..., list[int]]
 ) -> list[int]:
     parent_id = parent.id if parent else None
-    with engine.telemetry.dispatching(orders[0].definition) as (trace, span):
-        for order in orders:
-            order.origin.trace = parent.origin.trace if parent and not span.is_recording() else trace
+    with engine.telemetry.dispatching(new_runs[0].definition) as (trace, span):
+        for new in new_runs:
+            new.origin.trace = parent.origin.trace if parent and not span.is_recording() else trace
         if connection is None:
-            ids = await engine.writer.call(parent_id, command, orders, parent_id)
+            ids = await engine.writer.call(parent_id, command, new_runs, parent_id)
         else:
             store, settings = engine.store.borrowing(connection), engine.settings
-            ids = await borrowed.commit(store, settings.clock(), settings.capacity, command, orders, parent_id)
+            ids = await borrowed.commit(store, settings.clock(), settings.capacity, command, new_runs, parent_id)
         span.set_attribute("queuety.workflow.id", ids[0])
         return ids

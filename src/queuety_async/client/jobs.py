@@ -11,9 +11,9 @@ from queuety_async.client.model import Model, moment
 from queuety_async.client.options import Target, checked_key, prepare_run
 from queuety_async.client.runs.info import error_of
 from queuety_async.client.runs.inspecting import load
-from queuety_async.core import batches
-from queuety_async.core.dispatch import Order
-from queuety_async.core.run import Origin
+from queuety_async.core.commands import dispatch
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model.run import Origin
 from queuety_async.core.steps import batch
 from queuety_async.definition.arguments import NAME, build, check
 from queuety_async.definition.draft import DispatchOptions, Payload
@@ -74,21 +74,21 @@ def _batch_definition(name: str, allow_failures: bool, **callbacks: Function | N
     )
 
 
-async def _prepare_jobs(engine: Engine, jobs: Iterable[Job], options: DispatchOptions) -> list[Order]:
+async def _prepare_jobs(engine: Engine, jobs: Iterable[Job], options: DispatchOptions) -> list[NewRun]:
     settings = engine.settings
     if isinstance(jobs, str | Mapping) or not isinstance(jobs, Iterable):
         raise TypeError("jobs is a list in which each job is a handler or (handler, payload).")
 
-    def order_for(job: Job) -> Order:
+    def new_job(job: Job) -> NewRun:
         if isinstance(job, tuple | list) and len(job) != 2:
             raise TypeError(f"A job is a handler or (handler, payload), not {len(job)} values.")
         target, payload = job if isinstance(job, tuple | list) else (job, None)
-        order = prepare_run(settings, target, payload, options)
-        if order.origin.key is not None:
+        new = prepare_run(settings, target, payload, options)
+        if new.origin.key is not None:
             raise ValueError("A job in a batch or chain has no idempotency key of its own. Give one to the call.")
-        return order
+        return new
 
-    return await prepare_runs(engine, jobs, order_for)
+    return await prepare_runs(engine, jobs, new_job)
 
 
 async def create_batch(
@@ -113,10 +113,10 @@ async def create_batch(
     name = "batch" if name is None else name
     definition = _batch_definition(name, allow_failures, catch=catch, then=then, finally_=finally_)
     key = checked_key(idempotency_key, engine.settings)
-    orders = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority))
+    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority))
     queue = None if queue is None else check(NAME, queue, "queue")
-    head = Order(definition, {}, Origin(Priority(priority or Priority.NORMAL), key, queue=queue))
-    return (await start_runs(engine, [head, *orders], command=batches.create_batch))[0]
+    head = NewRun(definition, {}, Origin(Priority(priority or Priority.NORMAL), key, queue=queue))
+    return (await start_runs(engine, [head, *new_runs], command=dispatch.create_batch))[0]
 
 
 async def batch_status(engine: Engine, batch_id: int) -> BatchInfo:
@@ -151,8 +151,8 @@ async def chain(
     Once one fails or is cancelled, those after it fail with `DependencyFailed` and never start.
     """
     key = checked_key(idempotency_key, engine.settings)
-    orders = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority))
-    if not orders:
+    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority))
+    if not new_runs:
         raise ValueError("A chain needs at least one job.")
-    orders[-1].origin.key = key
-    return (await start_runs(engine, orders, command=batches.create_chain))[0]
+    new_runs[-1].origin.key = key
+    return (await start_runs(engine, new_runs, command=dispatch.create_chain))[0]

@@ -15,10 +15,12 @@ from queuety_async.client.options import checked_key
 from queuety_async.client.runs.info import WorkflowInfo, describe
 from queuety_async.client.runs.inspecting import load, status_of
 from queuety_async.client.runs.steering import submit
-from queuety_async.core.kinds import current
-from queuety_async.core.run import Run
-from queuety_async.core.steps import machine as machines
-from queuety_async.core.tx import Tx
+from queuety_async.core.commands import machines
+from queuety_async.core.model.errors import Cause
+from queuety_async.core.model.kinds import current
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.tx import Tx
+from queuety_async.core.steps.machine import MachineEvent, Verdict, accepted_events
 from queuety_async.definition.arguments import NAME, SECONDS, Duration, check, run_id
 from queuety_async.definition.draft import Payload
 from queuety_async.definition.enums import WorkflowStatus
@@ -32,10 +34,10 @@ from queuety_async.errors import (
     WorkflowNotFound,
 )
 from queuety_async.runtime.engine import Engine
-from queuety_async.runtime.record import Record
+from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.values import encode_mapping, join
 
-_REFUSALS = {error.__name__: error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
+_REFUSALS = {Cause(error.__name__): error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
 _VERDICT_MARGIN = 60.0
 """Seconds that a verdict is kept after its sender's timeout, for a slow database or a different clock."""
 _SENDERS: WeakValueDictionary[tuple[str, int], asyncio.Lock] = WeakValueDictionary()
@@ -72,7 +74,7 @@ def _machine_info(run: Run, info: WorkflowInfo) -> MachineInfo:
         **dict(info),
         machine_id=run.id,
         current_state=info.current_step_name,
-        available_events=[] if over else machines.accepted_events(current(run)[1]),
+        available_events=[] if over else accepted_events(current(run)[1]),
     )
 
 
@@ -114,8 +116,8 @@ async def machine_event(
     data = join(encode_mapping(payload, f"the payload of event {event!r}", settings.capacity))
     key = checked_key(idempotency_key, settings)
     if attempt and key is None:  # So that a handler which starts again does not send it twice.
-        key = Record.of(attempt).key_for(f"event {event!r} of machine {checked}", data)
-    sent = machines.Event(
+        key = attempt.part(Replay).key_for(f"event {event!r} of machine {checked}", data)
+    sent = MachineEvent(
         check(NAME, event, "event"),
         data.decode(),
         key,
@@ -125,11 +127,11 @@ async def machine_event(
     deadline = engine.loop.time() + seconds
     try:
         async with engine.executor.slot_lent(), _turn(engine, checked, deadline):
-            refusal = await _decide(engine, checked, sent, deadline)
+            verdict = await _decide(engine, checked, sent, deadline)
     except TimeoutError:
         raise TimeoutError(f"Machine {checked} stayed busy for {seconds:g} s. The event was not sent.") from None
-    if refusal:
-        raise _REFUSALS[refusal[0]](refusal[1])
+    if verdict.refusal:
+        raise _REFUSALS[verdict.refusal](verdict.message)
     with _already_sent():
         if info := await submit(engine, checked, _glance) or await machine_status(engine, checked):
             return info
@@ -148,15 +150,14 @@ async def _turn(engine: Engine, machine_id: int, deadline: float) -> AsyncIterat
         line.release()
 
 
-async def _decide(engine: Engine, machine_id: int, event: machines.Event, deadline: float) -> list[str]:
-    """The type and message of the event's refusal, or nothing if it was accepted."""
+async def _decide(engine: Engine, machine_id: int, event: MachineEvent, deadline: float) -> Verdict:
     ticket = str(event.ticket)
     while (accepted := await submit(engine, machine_id, machines.send, event)) is None:
         if (left := deadline - engine.loop.time()) <= 0:
             raise TimeoutError
         await engine.until(machine_id, lambda run: not machines.is_busy(run) or None, left)
     if accepted:
-        return []
+        return machines.ACCEPTED
     try:
         left = max(0, deadline - engine.loop.time())
         return await engine.until(machine_id, lambda run: machines.verdict(run, ticket), left)

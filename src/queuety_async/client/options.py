@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, TypedDict
 
 from pydantic_core import to_json
 
-from queuety_async.core.dispatch import Order
-from queuety_async.core.run import Origin
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model.run import Origin
 from queuety_async.definition.arguments import COUNT, NAME, SECONDS, build, check, check_key, only, run_id, timestamp
 from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
@@ -58,24 +58,24 @@ def checked_key(key: str | None, settings: Settings) -> str | None:
 
 def prepare_run(
     settings: Settings, target: Target, payload: Payload, options: DispatchOptions, key: str | None = None
-) -> Order:
+) -> NewRun:
     definition = definition_of(target)
     if key is None and isinstance(target, Draft):
         key = target.dispatch_key
     origin = Origin(definition.priority, checked_key(key, settings))
-    order = Order(definition, encode_mapping(payload, "the payload", settings.capacity), origin)
+    new = NewRun(definition, encode_mapping(payload, "the payload", settings.capacity), origin)
     if options:
-        _apply(settings, order, options)
-    return order
+        _apply(settings, new, options)
+    return new
 
 
-def _apply(settings: Settings, order: Order, options: DispatchOptions) -> None:
+def _apply(settings: Settings, new: NewRun, options: DispatchOptions) -> None:
     if unknown := options.keys() - DispatchOptions.__annotations__.keys():
         known = ", ".join(f"{name}=" for name in DispatchOptions.__annotations__)
         raise TypeError(f"Unknown dispatch option {min(unknown)!r}. The options are {known}.")
-    origin = order.origin
+    origin = new.origin
     if limits := options.get("limits"):
-        order.limits = checked_limits(limits)
+        new.limits = checked_limits(limits)
     if (queue := options.get("queue")) is not None:
         origin.queue = check(NAME, queue, "queue")
     if (priority := options.get("priority")) is not None:
@@ -90,8 +90,8 @@ def _apply(settings: Settings, order: Order, options: DispatchOptions) -> None:
     if at is not None:
         origin.not_before = timestamp(at, "at", settings.clock())
     if (unique := options.get("unique", False)) is True:
-        origin.unique = "#" + fingerprint(join(order.payload), to_json(order.definition.name))
+        origin.unique = "#" + fingerprint(join(new.payload), to_json(new.definition.name))
     elif unique is not False:
         origin.unique = "=" + check_key(unique, "unique name", settings.capacity)
     if (after := options.get("after")) is not None:
-        order.after = [run_id(each) for each in ([after] if isinstance(after, int | str) else after)]
+        new.after = [run_id(each) for each in ([after] if isinstance(after, int | str) else after)]

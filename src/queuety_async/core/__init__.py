@@ -1,7 +1,6 @@
 """Every decision about a run, with no `await`, SQL or clock.
 
-A command is a function `command(tx, ...)` that changes runs and records through a `Tx`. It asks for all it
-needs (which may raise `Missing`) and refuses (by raising) before it changes anything.
+Each package imports only those before it: `model`, `spending`, `waiting`, `lifecycle`, `steps`, `commands`.
 """
 
 from queuety_async.core import steps

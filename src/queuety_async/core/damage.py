@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Final
 
-from queuety_async.core.records import Record
-from queuety_async.core.run import Run
+from msgspec import field
+
+from queuety_async.core.model.events import Event
+from queuety_async.core.model.records import Record
+from queuety_async.core.model.run import Run
 from queuety_async.definition.steps import Call, Then
 from queuety_async.errors import DamagedData, QueuetyError
-
-SET_ASIDE: Final = "damaged"
-"""The record of the runs that were taken out of their lanes: by id, the reason and whether their places were freed."""
-KEPT: Final = "damaged:"
-"""Prefix of the records that keep what an unreadable record held."""
 
 STEPS: Final = (Then(kind="then", name="damaged", call=Call(handler="damaged")),)
 """Those of a stand-in, which are never run or stored."""
@@ -38,8 +36,7 @@ def reading(run_id: int, part: str) -> Iterator[None]:
         raise DamagedData(reason(run_id, part, error)) from error
 
 
-@dataclass(slots=True, eq=False)
-class DamagedRun(Run):
+class DamagedRun(Run, kw_only=True):
     """It has nothing to do, and counts as unfinished until it is cancelled, whatever its row says.
 
     A cancel is the only change that is stored. Any other event is refused, and bookkeeping is dropped.
@@ -61,13 +58,13 @@ class DamagedRun(Run):
         return self.kept_lanes
 
 
-class _OnlyCancel(list[Any]):
+class _OnlyCancel(list[Event]):
     """Every command that changes a run logs an event, so this one guard covers them all."""
 
     def __init__(self, run: DamagedRun) -> None:
         self._run = run
 
-    def append(self, event: Any) -> None:
+    def append(self, event: Event) -> None:
         run = self._run
         if run.outcome != "cancelled":
             run.outcome, run.error, run.paused = None, None, False
@@ -76,7 +73,7 @@ class _OnlyCancel(list[Any]):
 
 
 @dataclass(slots=True, eq=False)
-class DamagedRecord(Record):
-    """It reads as absent. The first commit to use it moves what it held to a record under `KEPT`."""
+class DamagedRecord(Record[Any]):
+    """It reads as absent. The first commit to use it moves what it held to a record under `UNREADABLE`."""
 
     held: str = ""

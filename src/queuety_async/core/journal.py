@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json, to_json
+from msgspec.structs import astuple
 
 from queuety_async.core import damage
 from queuety_async.core.damage import DamagedRecord, DamagedRun
-from queuety_async.core.lanes import PRIORITY_RANKS
-from queuety_async.core.run import Origin, Run, origin_row
-from queuety_async.core.tx import ArtifactRow, Tx
+from queuety_async.core.model import codec
+from queuety_async.core.model.events import DataChanged, Event, Op, decode_entry
+from queuety_async.core.model.records import UNREADABLE
+from queuety_async.core.model.run import Origin, Run, decode_header, decode_origin
+from queuety_async.core.model.spaces import DAMAGED
+from queuety_async.core.model.tx import ArtifactRow, Tx
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.models import Definition
 
@@ -83,13 +86,12 @@ class Changes:
 
 def _entry(tx: Tx, run: Run) -> tuple[str, int, int]:
     """The run's next journal entry, the base to load from after it, and the bytes since that base."""
-    entry = to_json(run.events)
+    entry = codec.encode(run.events)
     written = run.journal_bytes + len(entry)
     if written > run.snapshot_at and written > _SNAPSHOT_FLOOR:
         run.snapshot_at = _SNAPSHOT_RATIO * run.data.size()
         if written > run.snapshot_at:
-            snapshot = to_json(("snapshot", tx.now, (), run.data.spaces))
-            return (b"%b%b%b]" % (entry[:-1], b"," * bool(run.events), snapshot)).decode(), run.version + 1, 0
+            return codec.encode([*run.events, run.data.snapshot(tx.now)]).decode(), run.version + 1, 0
     return entry.decode(), run.base, written
 
 
@@ -100,7 +102,9 @@ def _collect_damaged(changes: Changes, run: DamagedRun, now: float) -> None:
         return
     # A cancel replaces only the header, and keeps a copy of that.
     old, version = run.row, run.version + 1
-    entry = to_json([*run.events, ("data", now, [(damage.SET_ASIDE, "head", to_json(ascii(old.head)))])])
+    entry = codec.encode(
+        [*run.events, DataChanged(now, [Op(DAMAGED.name, "head", codec.encode(ascii(old.head)).decode())])]
+    )
     changes.journal.append((run.id, version, entry.decode()))
     changes.moves.append((run.id, version, old.base, now, run.head(), run.status, old.definition, old.queue, now))
     changes.began_waiting -= old.status.startswith("waiting")
@@ -120,7 +124,7 @@ def collect(tx: Tx) -> Changes:
             _collect_damaged(changes, run, now)
             continue
         if run.data.ops:
-            tx.log(run, "data")
+            tx.log(run, DataChanged)
         head = run.head()
         if not run.events and head == run.stored_head:
             changes.checks[run_id] = run.version
@@ -137,7 +141,7 @@ def collect(tx: Tx) -> Changes:
             was = run.stored_row[0] if run.stored_row else ""
             changes.began_waiting += status.startswith("waiting") - was.startswith("waiting")
             if version == 1:
-                origin = to_json(origin_row(run.origin)).decode()
+                origin = codec.encode(run.origin).decode()
                 changes.inserts.append((*row, definition.name, run.parent, origin, run.created_at))
             else:
                 changes.moves.append(row)
@@ -151,12 +155,12 @@ def collect(tx: Tx) -> Changes:
     for name, record in tx.records.items():
         changes.record_checks[name] = record.version
         if type(record) is DamagedRecord:
-            kept = to_json(record.held).decode()
-            changes.record_puts.append((damage.KEPT + name, tx.random.getrandbits(62) + 1, kept, None, None))
+            kept = codec.encode(record.held).decode()
+            changes.record_puts.append((UNREADABLE.name + name, tx.random.getrandbits(62) + 1, kept, None, None))
         if record.value is None:
             if record.version:
                 changes.record_deletes.append(name)
-        elif (row := (to_json(record.value).decode(), record.due, record.closed_until)) != record.stored:
+        elif (row := (codec.encode(record.value).decode(), record.due, record.closed_until)) != record.stored:
             changes.record_puts.append((name, tx.random.getrandbits(62) + 1, *row))
     return changes
 
@@ -188,30 +192,16 @@ def rollback(tx: Tx) -> None:
         if run.version and type(run) is not DamagedRun:
             run.data.rollback()
             _, run.definition, run.ended_at = run.stored_row
-            _restore(run, run.stored_head)
+            run.restore(run.stored_head)
     for record in tx.records.values():
         record.restore()
 
 
-def _restore(run: Run, head: str) -> None:
-    visit = run.visit
-    run.restore(head)
-    if run.visit != visit:
-        run.items = None
-
-
-def events(entries: Iterable[str], *, from_snapshot: bool = False) -> Iterator[Sequence[Any]]:
+def events(entries: Iterable[str], *, from_snapshot: bool = False) -> Iterator[Event]:
     """Decode entries. With `from_snapshot`, the first is a base, and what precedes its snapshot is skipped."""
     for entry in entries:
-        yield from from_json(entry)[-1 if from_snapshot else 0 :]
+        yield from decode_entry(entry)[-1 if from_snapshot else 0 :]
         from_snapshot = False
-
-
-def _origin(row: RunRow) -> Origin:
-    origin = Origin(*from_json(row.origin))
-    if origin.priority not in PRIORITY_RANKS:
-        raise ValueError("unknown priority")
-    return origin
 
 
 def load(row: RunRow, definition: Definition, entries: Sequence[str], known: Run | None = None) -> Run:
@@ -221,19 +211,26 @@ def load(row: RunRow, definition: Definition, entries: Sequence[str], known: Run
     """
     part = "origin"
     try:
-        run = known or Run(row.id, definition, _origin(row), row.parent, row.created_at)
+        origin = known.origin if known else decode_origin(row.origin)
+        part = "header"
+        if run := known:
+            run.definition = definition
+            run.restore(row.head)
+        else:
+            header = astuple(decode_header(row.head))
+            run = Run(
+                *header, id=row.id, definition=definition, origin=origin, parent=row.parent, created_at=row.created_at
+            )
+            run.stored_head, run.stored_lanes = row.head, run.lanes()
+        if run.status != row.status or not 0 <= run.step <= len(definition.steps):
+            raise ValueError("the header does not fit its row")
         part = "journal"
         if row.base > run.version:
             run.journal_bytes = run.snapshot_at = 0
         run.journal_bytes += sum(map(len, entries))
         run.data.replay(events(entries, from_snapshot=row.base > max(run.version, 1)))
-        part = "header"
-        run.definition = definition
         run.version, run.base, run.updated_at, run.ended_at = row.version, row.base, row.updated_at, row.ended_at
         run.stored_row = (row.status, definition, row.ended_at)
-        _restore(run, row.head)
-        if run.status != row.status or not 0 <= run.step <= len(definition.steps):
-            raise ValueError("the header does not fit its row")
     except Exception:
         with damage.reading(row.id, part):  # Entered only now, because every load comes this way.
             raise
@@ -255,8 +252,16 @@ def stand_in(row: RunRow, reason: str) -> DamagedRun:
     unknown = Definition.model_construct(name=text(row.name, "damaged"), steps=damage.STEPS, queue=row.queue)
     origin = Origin()
     with contextlib.suppress(Exception):
-        origin = _origin(row)
-    run = DamagedRun(row.id, unknown, origin, row.parent, row.created_at, reason=reason, row=row)
+        origin = decode_origin(row.origin)
+    run = DamagedRun(
+        id=row.id,
+        definition=unknown,
+        origin=origin,
+        parent=row.parent,
+        created_at=row.created_at,
+        reason=reason,
+        row=row,
+    )
     run.version, run.updated_at = row.version, row.updated_at
     if row.ended_at is not None:
         origin.caps = None  # It has been counted out of their trees already.

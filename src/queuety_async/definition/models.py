@@ -148,6 +148,12 @@ class Definition(Model):
         return {step.name: index for index, step in enumerate(self.steps)} | {END: len(self.steps)}
 
     @cached_property
+    def hooks(self) -> list[tuple[str, Call]]:
+        """In the order in which they run, each with its occasion."""
+        groups = {"deadline": self.on_deadline, "failed": self.on_failure, "cancelled": self.on_cancel}
+        return [(occasion, hook) for occasion, hooks in groups.items() for hook in hooks]
+
+    @cached_property
     def depth(self) -> int:
         """How many levels of child workflows it has."""
         return max((step.workflow.depth + 1 for step in self.steps if isinstance(step, Nested | Start)), default=0)

@@ -6,38 +6,32 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-import os
 import random
-import uuid
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import anyio
 
-from queuety_async.core import control
+from queuety_async.core.commands import control, workers
 from queuety_async.core.journal import Changes
-from queuety_async.core.records import WORKER
-from queuety_async.core.run import Run
-from queuety_async.core.tx import Tx
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.tx import Tx
 from queuety_async.errors import NotRunning, QueuetyError, WorkflowFailed
-from queuety_async.runtime import exits, retention
-from queuety_async.runtime.executor import Executor
-from queuety_async.runtime.failures import log_failures
-from queuety_async.runtime.lookout import Lookout
-from queuety_async.runtime.record import Record
-from queuety_async.runtime.scheduler import Scheduler
+from queuety_async.runtime.handlers import exits
+from queuety_async.runtime.handlers.replay import Replay
+from queuety_async.runtime.process import Process
+from queuety_async.runtime.scheduling.executor import Executor
+from queuety_async.runtime.scheduling.poller import Poller
+from queuety_async.runtime.scheduling.scheduler import Scheduler
+from queuety_async.runtime.scheduling.watchdog import Watchdog
+from queuety_async.runtime.services import retention
+from queuety_async.runtime.services.activity import ActivityCounter
+from queuety_async.runtime.services.failures import log_failures
+from queuety_async.runtime.services.telemetry import Telemetry
 from queuety_async.runtime.settings import Settings
-from queuety_async.runtime.suspects import Suspects
-from queuety_async.runtime.tallies import Tallies
-from queuety_async.runtime.telemetry import Telemetry
-from queuety_async.runtime.threads import Threads
 from queuety_async.runtime.waiters import Waiters
-from queuety_async.runtime.watchdog import Watchdog
-from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command
 from queuety_async.store.interface import Store
-from queuety_async.store.queries import Loader
-from queuety_async.store.writer import Writer
 
 T = TypeVar("T")
 
@@ -47,29 +41,16 @@ _LAST_COMMIT = 2.0
 _CLOSING = 4.0
 
 
-class Engine:
+class Engine(Process):
     def __init__(self, settings: Settings, store: Store, owner: Any) -> None:
-        self.settings = settings
-        self.store = store
-        self.owner = owner
-        """The `Queuety` that started it."""
-        self.loop = asyncio.get_running_loop()
-        self.pid = os.getpid()
-        self.worker = uuid.uuid4().hex[:12]
+        super().__init__(settings, store, owner, self)
         self.random = random.Random()
-        self.reader = Loader(store.read)
-        self.cache = Cache(store, worker=settings.worker)
-        self.writer = Writer(store, self.cache, self)
-        self.writer_task: asyncio.Task[None] | None = None
         self.telemetry = Telemetry(settings)
-        self.tallies = Tallies(self.writer, self.cache)
-        self.threads = Threads()
-        self.suspects = Suspects()
+        self.activity = ActivityCounter(self.writer, self.cache)
         self.waiters = Waiters()
-        self.executor = Executor(self)
-        self.scheduler = Scheduler(settings, store, self.executor, self.worker, self.writer.kick)
-        self.lookout = Lookout(self)
-        self.closed = False
+        self.executor = Executor(self, self.telemetry)
+        self.scheduler = Scheduler(self)
+        self.poller = Poller(self, self.scheduler, self.executor, self.waiters, self.telemetry)
         self._ready: asyncio.Future[None] = self.loop.create_future()
         self._stopping = asyncio.Event()
         # A task of its own, so that start and stop may come from different tasks, and a fresh context, so
@@ -89,25 +70,25 @@ class Engine:
         await asyncio.shield(self._supervisor)
 
     async def _supervise(self) -> None:
-        watchdog = Watchdog(self)
+        watchdog = Watchdog(self, self.executor.coroutines)
         failure = None
         guard = contextlib.ExitStack()
         try:
             if self.settings.worker:
                 guard.enter_context(exits.guarding(self.loop))
-            await self.store.open(create=self.settings.create, on_news=self.lookout.hint)
+            await self.store.open(create=self.settings.create, on_news=self.poller.hint)
             if self.settings.worker:
                 await self.store.enlist(self.worker)
-                self.lookout.announce()
+                self.poller.announce()
             await self.telemetry.count_waiting(self.reader)
             async with anyio.create_task_group() as group:
                 group.start_soon(self.telemetry.keep_counting, self.reader)
-                group.start_soon(self._write)
-                group.start_soon(self.lookout.serve)
-                group.start_soon(self.tallies.serve)
+                group.start_soon(self.writer.serve)
+                group.start_soon(self.poller.serve)
+                group.start_soon(self.activity.serve)
                 if self.settings.worker and self.settings.retention is not None:
                     group.start_soon(retention.serve, self)
-                self.lookout.hint()
+                self.poller.hint()
                 self._ready.set_result(None)
                 await self._stopping.wait()
                 await self._wind_down()
@@ -140,21 +121,15 @@ class Engine:
             if not self._ready.done():
                 self._ready.set_exception(failure or NotRunning("The runtime was cancelled while starting."))
 
-    async def _write(self) -> None:
-        self.writer_task = asyncio.current_task()
-        await self.writer.serve()
-
     async def _wind_down(self) -> None:
         self.scheduler.active = False
         with contextlib.suppress(TimeoutError, QueuetyError):
             # A batch already in hand may still claim. Once it is through, no more handlers start.
-            await asyncio.wait_for(self.writer.insist(None, lambda tx: None), _LAST_COMMIT / 2)
+            await asyncio.wait_for(self.writer.call_with_retry(None, lambda tx: None), _LAST_COMMIT / 2)
         await self.executor.drain(self.settings.shutdown_grace)
-        self.tallies.flush()  # It shares the last commit.
+        self.activity.flush()  # It shares the last commit.
         with contextlib.suppress(TimeoutError, QueuetyError):
-            await asyncio.wait_for(
-                self.writer.insist(None, control.put_record, WORKER + self.worker, None), _LAST_COMMIT
-            )
+            await asyncio.wait_for(self.writer.call_with_retry(None, workers.retire, self.worker), _LAST_COMMIT)
 
     async def until(
         self,
@@ -169,19 +144,21 @@ class Engine:
         With `for_end`, `look` only wants the run finished, so there is nothing to see while it runs here.
         """
         attempt = self.executor.caller() if for_end else None
-        if attempt and Record.of(attempt).may_retry(run_id):
+        if attempt and attempt.part(Replay).may_retry(run_id):
             claim, by_hand = attempt.claim, attempt.attempt == 1
-            await self.writer.insist(claim.run, control.retry_for_handler, claim, run_id, attempt.started_at, by_hand)
+            await self.writer.call_with_retry(
+                claim.run, control.retry_for_handler, claim, run_id, attempt.started_at, by_hand
+            )
         future = self.waiters.add(run_id, look)
         try:
             if not (for_end and self.executor.is_running(run_id)):
-                self.lookout.observe(run_id)
+                self.poller.observe(run_id)
             async with self.executor.slot_lent():
                 if timeout is None:
                     return await future
                 if not (await asyncio.wait([future], timeout=timeout))[0]:
                     # One last look, so that a short timeout does not hide what has already happened.
-                    seen = self.writer.insist(run_id, control.observe, run_id)
+                    seen = self.writer.call_with_retry(run_id, control.observe, run_id)
                     await asyncio.wait([seen], timeout=0.25)
                     seen.cancel()
                 if not future.done():
@@ -189,7 +166,7 @@ class Engine:
                 return future.result()
         except WorkflowFailed as error:
             if attempt:
-                Record.of(attempt).awaited_run_failed(error)
+                attempt.part(Replay).awaited_run_failed(error)
             raise
         finally:
             future.cancel()
@@ -216,14 +193,14 @@ class Engine:
 
     def abandon(self) -> None:
         self.scheduler.abandoned()
-        self.lookout.hint()
+        self.poller.hint()
 
     def runs_in_use(self) -> Container[int]:
         return self.executor.by_run
 
     def publish(self, tx: Tx, changes: Changes) -> None:
         executor, waiters, telemetry = self.executor, self.waiters, self.telemetry
-        self.tallies.committed(tx)
+        self.activity.committed(tx)
         for run_id, run in tx.runs.items():
             if run_id in tx.deleted:
                 continue
@@ -245,7 +222,7 @@ class Engine:
             executor.reconcile(None, run_id)
             if run_id in waiters.by_run:
                 waiters.show(None, run_id)
-        executor.readmit()
+        self.slots.readmit()
         self.scheduler.committed(tx, changes)
         if self.scheduler.wants_survey:
-            self.lookout.hint()
+            self.poller.hint()

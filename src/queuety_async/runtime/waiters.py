@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from queuety_async.core.run import Run
+from queuety_async.core.model.run import Run
 from queuety_async.errors import WorkflowNotFound
 
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from queuety_async.core import journal
-from queuety_async.core.tx import Slots, Tx
+from queuety_async.core.model.tx import Slots, Tx
 from queuety_async.errors import StoreUnavailable
 from queuety_async.store import schema
 from queuety_async.store.cache import Cache
-from queuety_async.store.deciding import Command, Spoiled, decide
+from queuety_async.store.deciding import Command, PartlyApplied, decide
 from queuety_async.store.interface import Conflict, Store
 from queuety_async.values import Capacity
 
@@ -31,7 +31,7 @@ async def commit(store: Store, now: float, capacity: Capacity, function: Callabl
             if command.error:
                 raise command.error
             await store.commit(journal.collect(tx))
-        except Spoiled as spoiled:
+        except PartlyApplied as spoiled:
             raise spoiled.error from None
         except Conflict:
             if newer := await store.read(schema.OUTDATED):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import time
 from collections import OrderedDict
 from collections.abc import Collection, Container
-from typing import Final
+from typing import Any, Final
 
-from queuety_async.core import budgets, dispatch, limits
 from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.journal import Changes
-from queuety_async.core.records import Record
-from queuety_async.core.run import Ledger, Run
-from queuety_async.core.tx import Missing, Tx
+from queuety_async.core.model.accounts import SharedAccount
+from queuety_async.core.model.records import LIMIT, UNIQUE, Record
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.spaces import ADOPTED
+from queuety_async.core.model.tx import Missing, Tx
+from queuety_async.core.spending import budgets
 from queuety_async.store.interface import Store
 from queuety_async.store.queries import Loader
 
@@ -41,7 +43,7 @@ class Cache:
         self.worker = worker
         self.loader = Loader(store.fetch)
         self.runs: OrderedDict[int, Run] = OrderedDict()
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, Record[Any]] = {}
         self.damaged: set[int | str] = set()
         """The runs and records that are here as stand-ins."""
         self._bytes = 0
@@ -64,18 +66,18 @@ class Cache:
             self.records[name] = record
             if type(record) is DamagedRecord:
                 self.damaged.add(name)
-                if name.startswith(limits.PREFIX) and (held := await self.loader.places_held()) and held[name]:
-                    record.value = {"used": held[name], "window": []}
+                if name.startswith(LIMIT.name) and (held := await self.loader.places_held()) and held[name]:
+                    record.value = SharedAccount(held=held[name])
 
     async def _fill_in(self, run: DamagedRun) -> None:
         """Give a stand-in what a cancel needs, as far as other rows tell it."""
         children = [row[0] for row in await self.loader.fetch(_CHILDREN, run.id)]
         for child in children:
-            run.data.put(dispatch.ADOPTED, str(child), b"1")
+            run.data.flag(ADOPTED, child)
         eldest = (await self.loader.runs(children[:1], {}, data=False)).values()
         if any(child and run.id in (child.origin.caps or ()) for child in eldest):
             # Nobody can tell how much of its tree cap is left.
-            run.tree, run.limits = Ledger(), {budgets.TREE_LIMIT: 0}
+            budgets.set_limits(run, {budgets.TREE_LIMIT: 0})
             run.tree_live = (await self.loader.fetch(_LIVE_DESCENDANTS, run.id))[0][0]
         if run.parent and not run.origin.caps and run.row.ended_at is None:  # Its origin may be lost.
             parent = (await self.loader.runs([run.parent], {}, data=False)).get(run.parent)
@@ -83,7 +85,7 @@ class Cache:
                 run.origin.caps = [*(parent.origin.caps or ()), *([parent.id] if parent.tree else ())]
         if not run.origin.unique:
             for (name,) in await self.loader.fetch(_UNIQUE, str(run.id)):
-                run.origin.unique = name.removeprefix("unique:")
+                run.origin.unique = name.removeprefix(UNIQUE.name)
 
     def forget_damaged(self) -> None:
         """A stand-in lasts for one transaction, so what is done to it leaves no trace and a repair is noticed."""

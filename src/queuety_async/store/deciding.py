@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from queuety_async.core import attempts, flow
-from queuety_async.core.damage import SET_ASIDE
-from queuety_async.core.records import POLICY
-from queuety_async.core.salvage import review
-from queuety_async.core.signals import Overdue
-from queuety_async.core.tx import Missing, Tx
+from queuety_async.core.commands import execute, workers
+from queuety_async.core.commands.salvage import review
+from queuety_async.core.model.records import POLICY, SET_ASIDE
+from queuety_async.core.model.tx import Missing, Tx
+from queuety_async.core.waiting.waits import Overdue
 from queuety_async.errors import DamagedData, QueuetyError
 from queuety_async.store.cache import Cache
 from queuety_async.store.salvaging import Salvage
@@ -36,7 +35,7 @@ class Command:
     error: Exception | None = None
 
 
-class Spoiled(Exception):
+class PartlyApplied(Exception):
     """A command raised after changing something. The batch must be decided again without it."""
 
     def __init__(self, command: Command, error: Exception) -> None:
@@ -48,8 +47,8 @@ async def decide(
     tx: Tx, cache: Cache, commands: Sequence[Command], chores: Sequence[Command] = (), *, locked: bool = True
 ) -> None:
     """Give each command its result or its refusal. Neither counts until the transaction commits."""
-    if POLICY not in cache.records:
-        await cache.refresh(tx, (), [POLICY, SET_ASIDE])  # The second saves a starting worker a query.
+    if POLICY.name not in cache.records:
+        await cache.refresh(tx, (), [POLICY.name, SET_ASIDE.name])  # The second saves a starting worker a query.
     tx.open()
     commands = [*chores, *commands]
     await _drain(tx, cache, [(command, command.function, command.args, True) for command in commands])
@@ -60,7 +59,7 @@ async def decide(
     for command in reviews:
         await salvage.take_up(command.result)
     called_for = {chore.run_id for chore in chores if chore.run_id}
-    dead = {chore.args[1] for chore in chores if chore.function is attempts.recover}
+    dead = {chore.args[1] for chore in chores if chore.function is workers.recover}
     while True:
         await salvage.settle(called_for, dead)
         if not tx.follow_ups:
@@ -79,19 +78,19 @@ async def _drain(tx: Tx, cache: Cache, queue: list[tuple[Command, Callable[..., 
             while True:
                 before = tx.changes
                 try:
-                    result = flow.execute(tx, function, args)
+                    result = execute(tx, function, args)
                     if is_command:
                         command.result, command.error = result, None
                 except Exception as error:
                     if tx.changes != before:
-                        raise Spoiled(command, error) from None
+                        raise PartlyApplied(command, error) from None
                     if isinstance(error, Missing):
                         wanted.append(error.with_traceback(None))
                         queue.append((command, function, args, is_command))
                     elif is_command and isinstance(error, QueuetyError | Overdue):
                         command.error = error
                     elif not isinstance(error, DamagedData):  # A damaged run stays as it is, and the rest goes on.
-                        raise Spoiled(command, error) from None
+                        raise PartlyApplied(command, error) from None
                 decided += 1
                 if not decided % _BETWEEN_YIELDS:
                     await asyncio.sleep(0)

@@ -6,10 +6,13 @@ import logging
 from collections.abc import Collection
 from typing import Final
 
-from queuety_async.core import lanes, limits, salvage
-from queuety_async.core.damage import SET_ASIDE, DamagedRun
-from queuety_async.core.run import Run
-from queuety_async.core.tx import Tx
+from queuety_async.core.commands import salvage
+from queuety_async.core.damage import DamagedRun
+from queuety_async.core.model import lanes
+from queuety_async.core.model.records import LIMIT, SET_ASIDE
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.tx import Tx
+from queuety_async.core.spending import limits
 from queuety_async.store.cache import Cache
 from queuety_async.store.interface import Conflict
 
@@ -60,11 +63,11 @@ class Salvage:
     async def take_up(self, run_ids: Collection[int]) -> None:
         """These were set aside, and can be read again."""
         tx = self._tx
-        runs, entries = [tx.run(run_id) for run_id in run_ids], dict(tx.record(SET_ASIDE).value)
+        runs, entries = [tx.run(run_id) for run_id in run_ids], {**(tx.record(SET_ASIDE).value or {})}
         await self._find_lanes(runs)
         for run in runs:
             log.warning("Workflow %s can be read again, and goes on.", run.id)
-            tx.then(salvage.take_up, run, entries[str(run.id)][1])
+            tx.then(salvage.take_up, run, entries[run.id].places_freed)
             await self._rejoin(run)
 
     async def _find_lanes(self, runs: Collection[Run]) -> None:
@@ -82,16 +85,16 @@ class Salvage:
         self._tx.then(salvage.rejoin, run, [*waiters, *filter(None, [run.parent])])
 
     async def _free_places(self) -> None:
-        records = await self._loader.records_under(limits.PREFIX)
+        records = await self._loader.records_under(LIMIT)
         held = await self._loader.places_held(without=self._emptied)
         if held is None:
             return  # Another unreadable run has a claim. All is counted when that is given up.
         leaks = {}
         for record in records:
-            if (units := record.value["used"] - held[record.name] - self._freed.get(record.name, 0)) > 0:
+            if (units := limits.view(record).held - held[record.name] - self._freed.get(record.name, 0)) > 0:
                 if record.name not in self._tx.records:
                     await self._cache.refresh(self._tx, (), [record.name])
-                if self._tx.record(record.name).version != record.version:
+                if self._tx.record_named(record.name).version != record.version:
                     raise Conflict
                 leaks[record.name] = units
                 self._freed[record.name] = self._freed.get(record.name, 0) + units

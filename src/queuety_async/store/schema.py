@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Final
 
+from queuety_async.core.model.codec import FORMAT as FORMAT
 from queuety_async.errors import IncompatibleDatabase
 
-FORMAT: Final = 2
 FORMAT_QUERY: Final = "SELECT value FROM queuety_meta WHERE name = 'format'"
 OUTDATED: Final = f"{FORMAT_QUERY} AND value <> {FORMAT}"
 """Has a row once a newer release has begun to migrate. Every commit asks, along with its other checks."""

@@ -14,13 +14,14 @@ from collections import deque
 from collections.abc import Callable, Container
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from queuety_async.core import control, journal, salvage
+from queuety_async.core import journal
+from queuety_async.core.commands import control, salvage
 from queuety_async.core.journal import Changes
-from queuety_async.core.records import POLICY
-from queuety_async.core.tx import Tx
+from queuety_async.core.model.records import POLICY
+from queuety_async.core.model.tx import Tx
 from queuety_async.errors import IncompatibleDatabase, NotRunning, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import Cache
-from queuety_async.store.deciding import Command, Spoiled, decide
+from queuety_async.store.deciding import Command, PartlyApplied, decide
 from queuety_async.store.interface import PATIENCE, Conflict, Store
 from queuety_async.values import storable
 
@@ -71,6 +72,7 @@ class Writer:
         self._shared_records: list[str] = []
         self._closed = False
         self._next_review = 0.0 if cache.worker else math.inf
+        self.task: asyncio.Task[None] | None = None
         self.committing = False
         self.fault: StoreUnavailable | None = None
         self.halted: IncompatibleDatabase | None = None
@@ -102,7 +104,7 @@ class Writer:
         """Commit a command for a caller, who waits out a storage fault only so long. Cancelling does not stop it."""
         return self._promise(Command(function, args, run_id, None, time.monotonic() + PATIENCE))
 
-    def insist(
+    def call_with_retry(
         self, run_id: int | None, function: Callable[Concatenate[Tx, P], R], *args: P.args, **_: P.kwargs
     ) -> asyncio.Future[R]:
         """Commit a command however long the database is away."""
@@ -124,14 +126,14 @@ class Writer:
         return future
 
     def _has_work(self) -> bool:
-        """A worker's lookout kicks the writer every round, so the review needs no timer."""
+        """A worker's poller kicks the writer every round, so the review needs no timer."""
         if self._next_review <= (now := time.monotonic()):
             self._next_review = now + _REVIEW_EVERY
             self._waiting.append(Command(salvage.review, ()))
         return bool(self._waiting or self.halted) or self._host.has_chores()
 
     async def serve(self) -> None:
-        waiting = self._waiting
+        waiting, self.task = self._waiting, asyncio.current_task()
         try:
             while True:
                 while not self._has_work():
@@ -152,7 +154,7 @@ class Writer:
 
     async def _commit(self) -> None:
         """Give every command in the batch its verdict."""
-        runs, records = set(self._shared_runs), {POLICY, *self._shared_records}
+        runs, records = set(self._shared_runs), {POLICY.name, *self._shared_records}
         pause = 0.01
         conflicts = 0
         while True:
@@ -182,7 +184,7 @@ class Writer:
                 touched = {run_id: run.version for run_id, run in tx.runs.items() if run.version}
                 # What the core raises on a mix of stale and fresh rows says nothing about the command.
                 fresh = locked and touched.keys() <= runs and tx.records.keys() <= records
-                stale = isinstance(error, Spoiled) and not (fresh and await self._unmoved(tx, touched))
+                stale = isinstance(error, PartlyApplied) and not (fresh and await self._unmoved(tx, touched))
                 await self._store.unlock()
                 if has_chores:
                     self._host.abandon()
@@ -221,7 +223,7 @@ class Writer:
 
     async def _isolate(self, error: Exception, chores: list[Command]) -> bool:
         """Come closer to failing only the command at fault. Returns whether to go on with the batch."""
-        if isinstance(error, Spoiled):
+        if isinstance(error, PartlyApplied):
             self._reject(error.command, error.error)
             if error.command not in chores:
                 return True

@@ -8,9 +8,9 @@ import math
 import time
 from dataclasses import dataclass
 
-from queuety_async.core import lanes
-from queuety_async.runtime.attempt import Attempt
+from queuety_async.core.model import lanes
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.handlers.attempt import Attempt
 
 log = logging.getLogger("queuety_async")
 
@@ -72,12 +72,12 @@ class Clock:
             if busy := self._busy(engine, patience):
                 await asyncio.wait(busy, timeout=_GLANCE)
                 continue
-            await engine.writer.insist(None, lambda tx: None)
+            await engine.writer.call_with_retry(None, lambda tx: None)
             if not engine.scheduler.active:
                 return math.inf
             if not await self._is_quiet(engine, patience):
                 continue
-            await engine.lookout.survey()
+            await engine.poller.survey()
             due, timer = engine.scheduler.next_time(self.now), engine.scheduler.next_timer
             if timer is not None and due == timer / 1e6:
                 # A timer's rank is the end of the microsecond in which it falls. Going to the start keeps round

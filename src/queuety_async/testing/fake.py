@@ -10,9 +10,9 @@ from typing import Any
 from queuety_async.client.dispatching import commit_runs
 from queuety_async.client.model import moment
 from queuety_async.client.options import Target, definition_of
-from queuety_async.core.dispatch import Order
-from queuety_async.core.run import Run
-from queuety_async.core.tx import Tx
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.tx import Tx
 from queuety_async.definition.enums import Priority
 from queuety_async.runtime.engine import Engine
 from queuety_async.testing.memory import MemoryQueuety
@@ -50,21 +50,21 @@ class FakeQueuety(MemoryQueuety):
     async def _commit(
         self,
         engine: Engine,
-        orders: Sequence[Order],
+        new_runs: Sequence[NewRun],
         connection: Any,
         parent: Run | None,
         command: Callable[..., list[int]],
     ) -> list[int]:
         made: list[Dispatch] = []
 
-        def record(tx: Tx, orders: Sequence[Order], parent_id: int | None) -> list[int]:
+        def record(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> list[int]:
             # A batch or a chain returns one id for its many runs, and a used key makes none.
             before = {*tx.runs}
-            ids = command(tx, orders, parent_id)
+            ids = command(tx, new_runs, parent_id)
             made[:] = [_describe(run) for run in tx.runs.values() if run.id not in before and not run.version]
             return ids
 
-        ids = await commit_runs(engine, orders, connection, parent, record)
+        ids = await commit_runs(engine, new_runs, connection, parent, record)
         self._recorded += made
         return ids
 

@@ -17,7 +17,7 @@ from queuety_async.definition.arguments import PERIOD, Duration, check, timestam
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.handlers import REGISTRY, Function, Handler, registered
 from queuety_async.definition.signature import Signature
-from queuety_async.runtime.attempt import CURRENT
+from queuety_async.runtime.handlers.attempt import CURRENT
 from queuety_async.testing.clock import Clock
 
 _ANY_ARGUMENTS = ("state", "item or payload", "index or event")

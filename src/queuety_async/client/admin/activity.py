@@ -11,8 +11,8 @@ from datetime import UTC, datetime
 from itertools import accumulate
 
 from queuety_async.client.model import Model
-from queuety_async.core import rollups
-from queuety_async.core.rollups import COST, DURATIONS, FAILED, OK, Counts
+from queuety_async.core.commands import metrics
+from queuety_async.core.commands.metrics import COST, DURATIONS, FAILED, OK, RINGS, Counts
 from queuety_async.definition.arguments import PERIOD, Duration, check
 from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import Loader
@@ -51,7 +51,7 @@ class Activity(Model):
 def _sum(parts: Iterable[Counts]) -> Counts:
     total: Counts = {}
     for counts in parts:
-        rollups.add(total, counts)
+        metrics.add(total, counts)
     return total
 
 
@@ -76,7 +76,7 @@ def _series(parts: Sequence[Counts]) -> HandlerActivity:
 
 
 async def _read(reader: Loader, now: float, window: float) -> Activity:
-    ring = next((ring for ring in rollups.RINGS if window <= ring.window), None)
+    ring = next((ring for ring in RINGS if window <= ring.window), None)
     if ring is None:
         raise ValueError(f"window is at most 7 days, for which activity is kept, not {window:,.0f} s.")
     intervals = ring.intervals(now, window)
@@ -102,7 +102,7 @@ async def handler_activity(engine: Engine, window: Duration = 3600) -> Activity:
     so if they crash. Purging runs does not change the figures.
     """
     seconds = check(PERIOD, window, "window")
-    engine.tallies.flush()
+    engine.activity.flush()
     with contextlib.suppress(TimeoutError):  # A database that takes no writes can still be read.
-        await asyncio.wait_for(engine.tallies.stored.wait(), _FLUSH_PATIENCE)
+        await asyncio.wait_for(engine.activity.stored.wait(), _FLUSH_PATIENCE)
     return await _read(engine.reader, engine.settings.clock(), seconds)

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from queuety_async.definition.arguments import SECONDS, Duration, check
-from queuety_async.runtime import retention
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.services import retention
 
 
 def _refuse_existing(target: Path) -> None:

@@ -8,7 +8,9 @@ from pydantic import Field
 
 from queuety_async.client.binding import Area, in_any_handler
 from queuety_async.client.model import Model
-from queuety_async.core import lanes, queues, tasks
+from queuety_async.core.commands import queues
+from queuety_async.core.model import lanes
+from queuety_async.core.model.kinds import call_of, queue_of
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
 from queuety_async.store.queries import queues as queries
 
@@ -102,11 +104,11 @@ class Queues(Area):
         claimed = await reader.runs(await reader.claimed(), {}, data=False)
         for run in filter(None, claimed.values()):
             for task in run.claimed.values():
-                of(tasks.queue_of(run, tasks.call_of(run, task))).running += 1
+                of(queue_of(run, call_of(run, task))).running += 1
         policy = await reader.policy()
-        for queue in policy.get("paused", ()):
+        for queue in policy.paused:
             of(queue).paused = True
-        for scope, (cost_units, per) in policy.get("budgets", {}).items():
+        for scope, (cost_units, per) in policy.budgets.items():
             if scope.startswith("queue:"):
                 of(scope.removeprefix("queue:")).budget = CostBudget(cost_units=cost_units, per=per)
         capped = {"failed" if status == "failed" else "waiting" for status, count in counted.items() if count == most}

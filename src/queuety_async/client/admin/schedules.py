@@ -9,10 +9,11 @@ from typing import get_args
 from queuety_async.client.binding import Area, in_any_handler
 from queuety_async.client.model import Model, moment
 from queuety_async.client.options import Target, prepare_run
-from queuety_async.core import crontab, schedules, zones
-from queuety_async.core.records import Record
-from queuety_async.core.schedules import CatchUp, Overlap
-from queuety_async.core.ticks import Cron
+from queuety_async.core.calendar import crontab, zones
+from queuety_async.core.calendar.ticks import Cron
+from queuety_async.core.commands import schedules
+from queuety_async.core.commands.schedules import SCHEDULE, CatchUp, Overlap, Schedule
+from queuety_async.core.model.records import Record
 from queuety_async.definition.arguments import NAME, PERIOD, Duration, check
 from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.enums import Priority
@@ -39,10 +40,11 @@ class ScheduleInfo(Model):
     """Why the latest tick could not start, or why its run may stall."""
 
 
-def _describe(record: Record) -> ScheduleInfo:
-    plan, place = schedules.read(record)
+def _describe(record: Record[Schedule]) -> ScheduleInfo:
+    assert record.value
+    plan, place = record.value.plan, record.value.place
     return ScheduleInfo(
-        name=record.name.removeprefix(schedules.PREFIX),
+        name=record.name.removeprefix(SCHEDULE.name),
         target=plan.target,
         cron=plan.cron,
         every=plan.every,
@@ -115,17 +117,17 @@ class Schedules(Area):
             raise ValueError(f"Invalid every {every!r}: the shortest interval is {_SHORTEST_INTERVAL} seconds.")
         cron, zone = _checked_timing(cron, timezone, engine.settings.clock())
         options = DispatchOptions(queue=queue, priority=priority, max_attempts=max_attempts, limits=limits)
-        order = prepare_run(engine.settings, target, payload, options)
-        if order.origin.key is not None:
+        new = prepare_run(engine.settings, target, payload, options)
+        if new.origin.key is not None:
             raise ValueError("A workflow with an idempotency key runs only once, so it cannot be scheduled.")
         plan = schedules.Plan(
-            target=order.definition.name,
-            definition=order.definition.stored,
-            payload={key: value.decode() for key, value in order.payload.items()},
-            queue=order.origin.queue,
-            priority=order.origin.priority,
-            max_attempts=order.origin.max_attempts,
-            limits=order.limits,
+            target=new.definition.name,
+            definition=new.definition.stored,
+            payload={key: value.decode() for key, value in new.payload.items()},
+            queue=new.origin.queue,
+            priority=new.origin.priority,
+            max_attempts=new.origin.max_attempts,
+            limits=new.limits,
             cron=cron,
             every=seconds,
             timezone=zone,
@@ -142,4 +144,4 @@ class Schedules(Area):
     @in_any_handler
     async def list(self) -> list[ScheduleInfo]:
         """Every schedule, by name."""
-        return [*map(_describe, await self._engine.reader.records_under(schedules.PREFIX))]
+        return [*map(_describe, await self._engine.reader.records_under(SCHEDULE))]

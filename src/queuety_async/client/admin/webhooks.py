@@ -13,7 +13,8 @@ from pydantic import AfterValidator, AnyHttpUrl, Field
 
 from queuety_async.client.binding import Area, in_any_handler
 from queuety_async.client.model import Model
-from queuety_async.core import webhooks
+from queuety_async.core.commands import webhooks
+from queuety_async.core.model.records import Subscription
 from queuety_async.definition.arguments import (
     NAME,
     SECONDS,
@@ -26,7 +27,7 @@ from queuety_async.definition.arguments import (
     build,
     check,
 )
-from queuety_async.runtime import delivery
+from queuety_async.runtime.services import delivery
 
 WebhookEvent: TypeAlias = Literal["completed", "failed", "cancelled", "gate_opened"]
 
@@ -108,8 +109,8 @@ class Webhooks(Area):
             backoff=backoff,
             timeout=timeout,
         )
-        stored = info.model_dump(mode="json") | {"secret": _checked_secret(secret)}
-        return await self._engine.writer.call(None, webhooks.subscribe, info.name, stored, secret is None)
+        subscription = Subscription(**dict(info), secret=_checked_secret(secret))
+        return await self._engine.writer.call(None, webhooks.subscribe, subscription, secret is None)
 
     @in_any_handler
     async def rotate_secret(self, name: str, *, secret: str | None = None, overlap: Duration = 86400) -> str:
@@ -135,5 +136,5 @@ class Webhooks(Area):
     @in_any_handler
     async def list(self) -> builtins.list[WebhookInfo]:
         """The subscriptions by name."""
-        stored = await delivery.subscriptions(self._engine)
-        return [WebhookInfo.model_validate(stored[name]) for name in sorted(stored)]
+        stored = (await self._engine.reader.policy()).webhooks
+        return [WebhookInfo.model_validate(stored[name], from_attributes=True) for name in sorted(stored)]

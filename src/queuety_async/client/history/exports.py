@@ -15,11 +15,12 @@ from queuety_async.client.history.timeline import TimelineEvent
 from queuety_async.client.runs.info import describe
 from queuety_async.client.runs.inspecting import load
 from queuety_async.client.runs.workers import workers
-from queuety_async.core import dependencies, state, webhooks
-from queuety_async.core.dispatch import Order
-from queuety_async.core.restarts import Outset, acted, begin_at
-from queuety_async.core.run import Origin, Run
-from queuety_async.core.steps import repeat, wait_runs
+from queuety_async.core.commands.restarts import Outset, acted, begin_at
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model.run import Origin, Run
+from queuety_async.core.model.spaces import GROUPS, LAPS, PRUNING, Space
+from queuety_async.core.spending.limits import WEBHOOK_HANDLER
+from queuety_async.core.steps import wait_runs
 from queuety_async.definition.arguments import Count, Name
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY
@@ -32,7 +33,7 @@ from queuety_async.values import Capacity, decode_mapping, encode_mapping, expla
 FORMAT: Final = "queuety-async/workflow"
 FORMAT_VERSION: Final = 1
 
-_SPACES = {"pruning": state.PRUNING, "laps": repeat.LAPS, "groups": dependencies.GROUPS}
+_SPACES: dict[str, Space[Any]] = {"pruning": PRUNING, "laps": LAPS, "groups": GROUPS}
 _REPORTED = {
     *("workflow_id", "name", "status", "definition_version", "definition_hash", "idempotency_key"),
     *("current_step", "current_step_name", "budget", "error", "priority", "parent_workflow_id"),
@@ -52,7 +53,7 @@ def _export(run: Run, events: Sequence[TimelineEvent]) -> dict[str, Any]:
         "max_attempts": run.origin.max_attempts,
         "definition": json.loads(run.definition.canonical),
         "state": info.state,
-        **{field: decode_mapping(run.data.space(space)) for field, space in _SPACES.items()},
+        **{field: decode_mapping(run.data.raw(space)) for field, space in _SPACES.items()},
         "acted": acted(run.data),
         "timeline": [event.model_dump(mode="json") for event in events],
     }
@@ -107,7 +108,7 @@ class Export(BaseModel):
         for part in self.definition.parts:
             if isinstance(part, Definition):
                 _check_shape(part)
-            elif isinstance(part, Call) and part.handler == webhooks.HANDLER:
+            elif isinstance(part, Call) and part.handler == WEBHOOK_HANDLER:
                 raise ValueError("a webhook delivery cannot be replayed: it would sign whatever the file says")
         return self
 
@@ -118,7 +119,7 @@ class Export(BaseModel):
                 f"no live worker has the handlers {', '.join(map(repr, unknown[:10]))}; start one that imports them"
             )
 
-    def plan(self, capacity: Capacity) -> tuple[Order, Outset]:
+    def plan(self, capacity: Capacity) -> tuple[NewRun, Outset]:
         # A state grown over many steps may be larger and deeper than any one payload.
         whole = capacity.model_copy(update={"value_bytes": capacity.state_bytes, "depth": wait_runs.DEEPEST})
         payload = encode_mapping(self.state, "the export's state", whole)
@@ -127,10 +128,10 @@ class Export(BaseModel):
         self.pruning = {key: ordinal for key, ordinal in self.pruning.items() if key in prunable}
         limits = {name: getattr(self.budget, name) for name in Limits.model_fields}
         origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts)
-        spaces = {space: split(getattr(self, field)) for field, space in _SPACES.items()}
+        spaces = {space.name: split(getattr(self, field)) for field, space in _SPACES.items()}
         used = self.budget.model_dump(exclude_none=True)
         outset = Outset(self.current_step, spaces, acted=self.acted, paused=True, used=used)
-        return Order(self.definition, payload, origin, limits), outset
+        return NewRun(self.definition, payload, origin, limits), outset
 
 
 def _refusal(cause: str) -> InvalidPayload:
@@ -174,5 +175,5 @@ async def replay_workflow(engine: Engine, data: Mapping[str, Any] | str | bytes)
     export = _parse(data)
     if live := await workers(engine):
         export.require_handlers({*REGISTRY, *(name for worker in live for name in worker.handlers)})
-    order, outset = export.plan(engine.settings.capacity)
-    return (await start_runs(engine, [order], command=partial(begin_at, outset)))[0]
+    new, outset = export.plan(engine.settings.capacity)
+    return (await start_runs(engine, [new], command=partial(begin_at, outset)))[0]

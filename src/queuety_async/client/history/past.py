@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from queuety_async.core import damage, journal
-from queuety_async.core.data import Data
-from queuety_async.core.events import fields
-from queuety_async.core.run import Run
+from queuety_async.core.model.data import Data
+from queuety_async.core.model.events import Dispatched, Event, Rewound, Snapshot, Stepped
+from queuety_async.core.model.run import Run
 from queuety_async.errors import DamagedData, InvalidTransition, WorkflowNotFound
 from queuety_async.store.queries import Loader
 
 Position: TypeAlias = tuple[int, int]
 """A journal entry, and an event in it."""
-Event: TypeAlias = Sequence[Any]
 
 _REPLAYED_AT_ONCE = 1000
-_ENTERED = {"dispatched": "step", "rewound": "step", "step": "next"}
-"""The events by which a run enters a step, and the field that says which."""
 
 
 async def events(reader: Loader, run: Run, first: int = 1) -> AsyncGenerator[tuple[Position, Event]]:
@@ -37,10 +34,7 @@ async def events(reader: Loader, run: Run, first: int = 1) -> AsyncGenerator[tup
 
 def decoded(run_id: int, entry: str) -> list[Event]:
     with damage.reading(run_id, "journal"):
-        found = [*journal.events([entry])]
-        if not all(isinstance(event[0], str) and isinstance(event[2], list) for event in found):
-            raise TypeError("not a list of events")
-        return found
+        return [*journal.events([entry])]
 
 
 async def gap(reader: Loader, run_id: int) -> Exception:
@@ -59,17 +53,23 @@ async def data_after(reader: Loader, run: Run, is_wanted: Callable[[Position, Ev
             if is_wanted(position, event):
                 data.replay(pending)
                 return data
-            if len(pending) == _REPLAYED_AT_ONCE or event[0] == "snapshot":
+            if len(pending) == _REPLAYED_AT_ONCE or isinstance(event, Snapshot):
                 data.replay(pending)
                 pending = []
     return None
+
+
+def _entered(event: Event) -> int | None:
+    if isinstance(event, Dispatched | Rewound):
+        return event.step
+    return event.next if isinstance(event, Stepped) else None
 
 
 async def data_on_entering(reader: Loader, run: Run, step: int) -> Data:
     """The run's data when it last entered the step."""
     last = None
     async for position, event in events(reader, run):
-        if event[0] in _ENTERED and fields(event)[_ENTERED[event[0]]] == step:
+        if _entered(event) == step:
             last = position
     data = last and await data_after(reader, run, lambda position, _: position == last)
     if not data:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from itertools import islice
 from typing import Any, Final
 
+from msgspec.structs import replace
 from pydantic_core import from_json, to_json
 
 from queuety_async.client.history import past, timeline
@@ -14,9 +15,9 @@ from queuety_async.client.history.timeline import TimelineEvent, Translator
 from queuety_async.client.model import Model
 from queuety_async.client.runs.inspecting import find
 from queuety_async.core import damage
-from queuety_async.core.data import STATE
-from queuety_async.core.run import Run
-from queuety_async.core.steps.for_each import OUTPUTS
+from queuety_async.core.model.events import DataChanged, Emitted, Event, Op, Snapshot
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.spaces import OUTPUTS, STATE
 from queuety_async.definition.arguments import COUNT, check
 from queuety_async.errors import DamagedData
 from queuety_async.runtime.engine import Engine
@@ -45,7 +46,7 @@ class RecentEvents(Model):
     """Why there are no events, if they cannot be read."""
 
 
-async def _backwards(reader: Loader, run_id: int, last: int) -> AsyncGenerator[tuple[int, list[Any]]]:
+async def _backwards(reader: Loader, run_id: int, last: int) -> AsyncGenerator[tuple[int, list[Event]]]:
     """A run's entries from `last` down, each with its events, while the allowance lasts."""
     entries, size, page = 0, 0, 4
     while last > 0 and entries < _MOST_ENTRIES and size < _MOST_BYTES:
@@ -68,24 +69,21 @@ def _excerpt(text: str) -> str:
     return text if len(text) <= EXCERPT else to_json(_beginning(text, EXCERPT)).decode()
 
 
-def _shortened(op: list[Any]) -> list[Any]:
+def _shortened(op: Op) -> Op:
     """A change that can be shown in bounded time, and without the value it changes."""
-    if len(op) < 3:
-        return op
-    space, key, text = op[:3]
-    if len(op) == 3:
-        return [space, key, _excerpt(text)]
+    if (text := op.value) is None or not op.tail:
+        return replace(op, value=text and _excerpt(text))
     opening = timeline.opening_of(text)
     if opening is None:
-        return [space, key, to_json("…" + text[:EXCERPT]).decode()]  # It goes on from the middle of a member.
+        return Op(op.space, op.key, to_json("…" + text[:EXCERPT]).decode())  # It goes on from the middle of a member.
     comma = "," * (opening != '"')
-    return [space, key, comma + _excerpt(opening + text.removeprefix(comma))[1:], 1]
+    return replace(op, value=comma + _excerpt(opening + text.removeprefix(comma))[1:])
 
 
-def _is_news(event: past.Event) -> bool:
-    if event[0] == "data":
-        return any(op[0] == STATE and len(op) > 1 and op[1][:1] != "_" for op in event[2])
-    return event[0] not in ("snapshot", "chunks")
+def _is_news(event: Event) -> bool:
+    if isinstance(event, DataChanged):
+        return any(map(timeline.is_public, event.ops))
+    return not isinstance(event, Snapshot | Emitted)
 
 
 async def recent_events(
@@ -110,7 +108,7 @@ async def recent_events(
 
 
 async def _read(reader: Loader, run: Run, end: past.Position, limit: int, chunks: bool) -> RecentEvents:
-    found: list[tuple[past.Position, past.Event]] = []
+    found: list[tuple[past.Position, Event]] = []
     reached, count = end, 0
     async with aclosing(_backwards(reader, run.id, min(end[0], run.version))) as entries:
         async for seq, events in entries:
@@ -118,18 +116,18 @@ async def _read(reader: Loader, run: Run, end: past.Position, limit: int, chunks
                 event = events[index]
                 if count < limit:
                     reached = (seq, index)
-                    if event[0] == "chunks" if chunks else _is_news(event):
+                    if isinstance(event, Emitted) if chunks else _is_news(event):
                         found.append((reached, event))
-                        count += len(event[7]) if chunks else 1
+                        count += len(event.chunks) if isinstance(event, Emitted) else 1
             if count >= limit:
                 break
             reached = (seq, 0)
     recent = RecentEvents(events=[], shortened=set(), before="{}-{}".format(*reached) if reached > (1, 0) else None)
     translator = Translator(run.definition)
-    for position, (kind, at, ops, *fields) in reversed(found):
-        ops = [op for op in ops if op[0] in (STATE, OUTPUTS)]
+    for position, event in reversed(found):
+        ops = [op for op in event.ops if op.space in (STATE.name, OUTPUTS.name)]
         short = [*map(_shortened, ops)]
-        event = [kind, at, short, *fields]
+        event = replace(event, ops=short)
         translator.follow(event)
         recent.events.append(translator.translate(position, event))
         if short != ops:

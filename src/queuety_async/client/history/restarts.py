@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from functools import partial
+
+from msgspec.structs import replace
 
 from queuety_async.client.dispatching import start_runs
 from queuety_async.client.history import past
 from queuety_async.client.runs.inspecting import load
 from queuety_async.client.runs.steering import submit_once
-from queuety_async.core import flow, restarts
-from queuety_async.core.data import STATE
-from queuety_async.core.dispatch import Order
-from queuety_async.core.run import Run
+from queuety_async.core.commands import restarts
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.spaces import AFTER, STATE
 from queuety_async.definition.draft import Payload
 from queuety_async.definition.models import Limits
 from queuety_async.errors import InvalidTransition
@@ -54,13 +55,13 @@ async def fork_workflow(
     if at_step is not None:
         step = past.step_index(run, at_step)
         data = await past.data_on_entering(engine.reader, run, step)
-    order = Order(
+    new = NewRun(
         run.definition,
-        data.spaces[STATE] | overrides,
-        dataclasses.replace(run.origin, key=None, unique=None),
+        data.spaces[STATE.name] | overrides,
+        replace(run.origin, key=None, unique=None),
         {name: run.limits.get(name) for name in Limits.model_fields},
-        [int(target) for target in run.data.space(flow.AFTER)],
+        [int(target) for target in run.data.raw(AFTER)],
     )
     outset = restarts.Outset(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
     what = f"a fork of workflow {run.id} at {at_step!r} with {fingerprint(join(overrides))}"
-    return (await start_runs(engine, [order], None, partial(restarts.begin_at, outset), what))[0]
+    return (await start_runs(engine, [new], None, partial(restarts.begin_at, outset), what))[0]

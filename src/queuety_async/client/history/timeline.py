@@ -7,13 +7,14 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec.structs import asdict
+
 from queuety_async.client.history import past
 from queuety_async.client.model import Model, moment
 from queuety_async.client.runs.inspecting import load
-from queuety_async.core.data import STATE
-from queuety_async.core.events import fields
-from queuety_async.core.run import Run
-from queuety_async.core.steps.for_each import OUTPUTS
+from queuety_async.core.model.events import Event, Op, Stepped
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.spaces import OUTPUTS, STATE
 from queuety_async.definition.arguments import COUNT, UNITS, check
 from queuety_async.definition.enums import END
 from queuety_async.definition.models import Definition
@@ -45,8 +46,9 @@ class _ValueUnknown(Exception):
     """A change cannot be shown without a value from before the cursor."""
 
 
-def _details(definition: Definition, event: past.Event) -> dict[str, Any]:
-    details = fields(event)
+def _details(definition: Definition, event: Event) -> dict[str, Any]:
+    details = asdict(event)
+    del details["at"], details["ops"]
     for name, value in details.items():
         if value is None:
             continue
@@ -59,11 +61,14 @@ def _details(definition: Definition, event: past.Event) -> dict[str, Any]:
         elif name == "chunks":
             details[name] = [*map(decode, value)]
         elif name == "error":
-            labels = ("type", "message", "traceback" if event[0] == "attempt" else "step")
-            details[name] = {"traceback": None} | dict(zip(labels, value, strict=True))
+            details[name] = {"traceback": None} | asdict(value)
     if isinstance(data := details.get("data"), dict):
         details["data"] = public(data)
     return details
+
+
+def is_public(op: Op) -> bool:
+    return op.space == STATE.name and op.key is not None and op.key[:1] != "_"
 
 
 def opening_of(tail: str) -> str | None:
@@ -87,25 +92,24 @@ class Translator:
         self._values: dict[str, bytearray] = {}
         self._branch: TimelineEvent | None = None
 
-    def follow(self, event: past.Event) -> None:
+    def follow(self, event: Event) -> None:
         """Keep up with the public state, so that a change to the last member of a value can be shown."""
-        for space, key, *change in (op for op in event[2] if len(op) > 1):
-            if space != STATE or key[:1] == "_":
-                continue
-            if not change:
+        for op in filter(is_public, event.ops):
+            key = str(op.key)
+            if op.value is None:
                 self._values.pop(key, None)
-            elif len(change) == 1:
-                self._values[key] = bytearray(change[0].encode())
+            elif not op.tail:
+                self._values[key] = bytearray(op.value.encode())
             elif key in self._values:
-                self._values[key][-1:] = change[0].encode()
+                self._values[key][-1:] = op.value.encode()
 
-    def translate(self, position: past.Position, event: past.Event) -> TimelineEvent:
+    def translate(self, position: past.Position, event: Event) -> TimelineEvent:
         """Call after `follow`."""
         details = _details(self._definition, event)
         shown = TimelineEvent.model_construct(
             cursor="{}-{}".format(*position),
-            kind=event[0],
-            at=datetime.fromtimestamp(event[1], UTC),
+            kind=event.kind,
+            at=datetime.fromtimestamp(event.at, UTC),
             step=details.get("step"),
             details=details,
             changes={},
@@ -114,16 +118,16 @@ class Translator:
         )
         if details.get("role") == "branch" and details["outcome"] == "ok":
             self._branch = shown
-        last: dict[str, list[Any]] = {}
-        for space, key, *change in (op for op in event[2] if len(op) > 1):
-            if space == STATE and key[:1] != "_":
-                last[key] = change[:1] if key in last else change  # Changed twice: show it whole.
-            elif space == OUTPUTS and change:
-                self._attach_output(int(key), decode(change[0]))
-        for key, change in last.items():
-            if not change:
+        last: dict[str, Op] = {}
+        for op in event.ops:
+            if is_public(op):
+                last[str(op.key)] = Op(op.space, op.key, op.value) if op.key in last else op  # Changed twice: whole.
+            elif op.space == OUTPUTS.name and op.key and op.value:
+                self._attach_output(int(op.key), decode(op.value))
+        for key, op in last.items():
+            if op.value is None:
                 shown.removed.append(key)
-            elif len(change) == 2 and (part := _new_part(change[0])) is not None:
+            elif op.tail and (part := _new_part(op.value)) is not None:
                 shown.appended[key] = part
             elif key in self._values:
                 shown.changes[key] = decode(self._values[key])
@@ -159,10 +163,10 @@ async def _read(reader: Loader, run: Run, first: int, after: past.Position, limi
     async with aclosing(past.events(reader, run, first)) as events:
         async for position, event in events:
             translator.follow(event)
-            if position <= after or event[0] == "snapshot":
+            if position <= after or event.kind == "snapshot":
                 continue
             shown = translator.translate(position, event)
-            if event[0] not in _BOOKKEEPING or shown.changes or shown.appended or shown.removed:
+            if event.kind not in _BOOKKEEPING or shown.changes or shown.appended or shown.removed:
                 timeline.append(shown)
                 if len(timeline) == limit:
                     break
@@ -188,10 +192,10 @@ async def workflow_state_at(engine: Engine, workflow_id: int, transition: int) -
     if transition > run.transitions:
         raise ValueError(f"Workflow {run.id} has made {run.transitions} transitions, so there is no {transition}.")
 
-    def is_wanted(_: past.Position, event: past.Event) -> bool:
-        return not transition or (event[0] == "step" and fields(event)["transition"] == transition)
+    def is_wanted(_: past.Position, event: Event) -> bool:
+        return not transition or (isinstance(event, Stepped) and event.transition == transition)
 
     data = await past.data_after(engine.reader, run, is_wanted)
     if data is None:
         raise ValueError(f"Workflow {run.id} was replayed after transition {transition}; 0 is its first state.")
-    return decode_mapping(public(data.spaces[STATE]))
+    return decode_mapping(public(data.spaces[STATE.name]))

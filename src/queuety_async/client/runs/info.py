@@ -8,11 +8,15 @@ from typing import Any, Literal
 from pydantic import Field
 
 from queuety_async.client.model import Model, moment
-from queuety_async.core import budgets, cleanup, damage, dependencies, effects, signals
+from queuety_async.core import damage
 from queuety_async.core.damage import DamagedRun
-from queuety_async.core.events import error_fields
-from queuety_async.core.run import Run, Wait
+from queuety_async.core.lifecycle import cleanup
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.spaces import CLEANUP_FAILURES, OUTPUTS, PROGRESS, REQUESTS
+from queuety_async.core.model.waits import RunsWait, SignalWait, Wait
+from queuety_async.core.spending import budgets
 from queuety_async.core.steps import for_each, wait_signals
+from queuety_async.core.waiting import dependencies
 from queuety_async.definition.enums import Priority, WaitMode, WorkflowStatus
 from queuety_async.errors import DamagedData, ErrorInfo
 from queuety_async.values import decode, decode_mapping, public
@@ -60,28 +64,28 @@ class WorkflowInfo(Model):
 
 
 def error_of(run: Run) -> ErrorInfo | None:
-    return ErrorInfo(**error) if (error := error_fields(run.error)) else None
+    return ErrorInfo(**run.error.described()) if run.error else None
 
 
 def _gate(run: Run, wait: Wait) -> dict[str, Any]:
     return {
         "gate": wait.gate,
         "token": wait.token,
-        "request": decode(run.data.get(signals.REQUESTS, wait.token) or b"null"),
+        "request": decode(run.data.get(REQUESTS, wait.token) or b"null"),
     }
 
 
 def _wait_fields(run: Run) -> dict[str, Any]:
     gates = [wait for wait in run.waits if wait.gate]
     wait = (gates or run.waits)[0]
-    names = wait.names or []
+    names = [*wait.names]
     matched: list[str] = []
     failed: list[str] = []
-    if wait.type == "workflow":
+    if isinstance(wait, RunsWait):
         names = [str(target) for target in dependencies.targets(run)]
-        for target, (_, how) in dependencies.outcomes(run).items():
-            (matched if how == "completed" else failed).append(str(target))
-    elif wait.mode:
+        for target, ending in dependencies.outcomes(run).items():
+            (matched if ending.how == "completed" else failed).append(str(target))
+    elif isinstance(wait, SignalWait):
         matched = [*wait_signals.kept(run)]
     over = {*matched, *failed}
     times = {
@@ -94,13 +98,14 @@ def _wait_fields(run: Run) -> dict[str, Any]:
         "failed": failed,
         **times,
     }
-    if wait.mode == "quorum":
-        details["quorum"] = wait.needed
+    counted = wait if isinstance(wait, RunsWait | SignalWait) else None
+    if counted and counted.mode == "quorum":
+        details["quorum"] = counted.needed
     if gates:
         details |= _gate(run, wait) | {"gates": [_gate(run, each) for each in gates]}
     return {
         "wait_type": wait.type,
-        "wait_mode": wait.mode,
+        "wait_mode": counted and counted.mode,
         "waiting_for": names,
         "wait_details": details,
         "wait_token": wait.token,
@@ -109,9 +114,9 @@ def _wait_fields(run: Run) -> dict[str, Any]:
 
 def _progress(run: Run) -> Any:
     if run.fan:
-        failed = len(run.data.space(for_each.ERRORS))
-        return {"done": len(run.data.space(for_each.OUTPUTS)) + failed, "total": run.fan[1], "failed": failed}
-    return decode(run.data.get(effects.PROGRESS, "") or b"null")
+        failed = len(run.data.raw(for_each.ERRORS))
+        return {"done": len(run.data.raw(OUTPUTS)) + failed, "total": run.fan.total, "failed": failed}
+    return decode(run.data.get(PROGRESS, "") or b"null")
 
 
 def describe(run: Run) -> WorkflowInfo:
@@ -125,8 +130,8 @@ def describe(run: Run) -> WorkflowInfo:
 
 
 def _describe_damaged(run: Run, reason: str, definition_hash: str) -> WorkflowInfo:
-    blank = Run(run.id, run.definition, run.origin, run.parent, run.created_at, updated_at=run.updated_at)
-    blank.ended_at = run.ended_at
+    blank = Run(id=run.id, definition=run.definition, origin=run.origin, parent=run.parent, created_at=run.created_at)
+    blank.updated_at, blank.ended_at = run.updated_at, run.ended_at
     known = {"status": WorkflowStatus(run.status), "definition_hash": definition_hash}
     return _describe(blank).model_copy(update=known | {"current_step_name": None, "stalled_reason": reason})
 
@@ -151,7 +156,7 @@ def _describe(run: Run) -> WorkflowInfo:
         priority=Priority(run.origin.priority),
         progress=_progress(run),
         cleanup_pending=cleanup.pending(run),
-        cleanup_failures=[ErrorInfo(**decode(value)) for value in run.data.space(cleanup.FAILURES).values()],
+        cleanup_failures=[*map(ErrorInfo.model_validate, run.data.all(CLEANUP_FAILURES).values())],
         created_at=datetime.fromtimestamp(run.created_at, UTC),
         updated_at=datetime.fromtimestamp(run.updated_at, UTC),
         ended_at=moment(run.ended_at),

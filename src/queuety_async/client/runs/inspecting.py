@@ -8,15 +8,16 @@ from typing import Any, TypeVar
 
 from queuety_async.client.runs.info import WorkflowInfo, describe, error_of
 from queuety_async.client.runs.workers import stalled_reasons
-from queuety_async.core import budgets
-from queuety_async.core.damage import SET_ASIDE, DamagedRun
-from queuety_async.core.run import Run
+from queuety_async.core.damage import DamagedRun
+from queuety_async.core.model.records import SET_ASIDE
+from queuety_async.core.model.run import Run
+from queuety_async.core.spending import budgets
 from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, optional_seconds, run_id
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.errors import DamagedData, WorkflowCancelled, WorkflowFailed, WorkflowNotFound
-from queuety_async.runtime.attempt import CURRENT
-from queuety_async.runtime.deadlocks import unless_stuck
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.handlers.attempt import CURRENT
+from queuety_async.runtime.handlers.deadlocks import unless_stuck
 from queuety_async.store.queries import pages
 from queuety_async.store.queries import runs as queries
 from queuety_async.values import Encoded, decode_mapping, public
@@ -145,8 +146,8 @@ async def find(engine: Engine, workflow_id: int, *, data: bool = True) -> Run:
 async def _statuses_of(engine: Engine, runs: Sequence[Run], *, brief: bool = False) -> list[WorkflowInfo]:
     reasons = await stalled_reasons(engine, runs)
     if brief:  # A header does not show that its journal is damaged.
-        aside = (await engine.reader.records([SET_ASIDE]))[SET_ASIDE].value or {}
-        reasons |= {run.id: aside[str(run.id)][0] for run in runs if str(run.id) in aside}
+        aside = await engine.reader.value(SET_ASIDE) or {}
+        reasons |= {run.id: aside[run.id].reason for run in runs if run.id in aside}
     described = [describe(run) for run in runs]
     for info in described:
         info.stalled_reason = info.stalled_reason or reasons.get(info.workflow_id)

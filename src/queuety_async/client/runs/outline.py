@@ -8,8 +8,10 @@ from typing import Any
 from queuety_async.client.model import Model, moment
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.runs.inspecting import find, status_of
-from queuety_async.core import signals, tasks
-from queuety_async.core.run import HUMAN_GATES, Run, Wait
+from queuety_async.core.model.kinds import call_of
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.spaces import REQUESTS
+from queuety_async.core.model.waits import HUMAN_GATES, HandlerWait, RunsWait, Wait
 from queuety_async.definition.arguments import COUNT, UNITS, check, run_id
 from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import lanes as queries
@@ -80,7 +82,7 @@ def _gate_of(run: Run, wait: Wait) -> GateInfo:
         step=run.definition.step_name(run.step),
         gate=str(wait.gate),
         token=wait.token,
-        request=decode(run.data.get(signals.REQUESTS, wait.token) or b"null"),
+        request=decode(run.data.get(REQUESTS, wait.token) or b"null"),
         since=datetime.fromtimestamp(wait.since, UTC),
         until=moment(wait.until),
     )
@@ -92,8 +94,8 @@ def _pending(run: Run) -> list[Pending]:
     attempts = [
         Pending(
             kind=kind,
-            names=[tasks.call_of(run, task).handler],
-            branch=tasks.branch_of(task),
+            names=[call_of(run, task).handler],
+            branch=task.branch,
             attempt=task.attempt,
             until=moment(task.due),
         )
@@ -103,11 +105,11 @@ def _pending(run: Run) -> list[Pending]:
     return attempts + [
         Pending(
             kind="gate" if wait.gate in HUMAN_GATES else wait.type,
-            names=wait.names or [],
+            names=[*wait.names],
             since=moment(wait.since),
             until=moment(wait.until),
-            ended=wait.succeeded + wait.failed,
-            total=wait.total,
+            ended=wait.succeeded + wait.failed if isinstance(wait, RunsWait) else 0,
+            total=wait.total if isinstance(wait, RunsWait) else 0,
         )
         for wait in run.waits
     ]
@@ -119,7 +121,10 @@ def _outline(run: Run, info: WorkflowInfo) -> WorkflowOutline:
         steps[source].jumps.append((target, label))
     info.state = {}
     if run.fan:
-        info.progress = {"done": run.fan[0] - len(run.claimed) - len(run.ready) - len(run.idle), "total": run.fan[1]}
+        info.progress = {
+            "done": run.fan.next - len(run.claimed) - len(run.ready) - len(run.idle),
+            "total": run.fan.total,
+        }
     gates = sum(wait.gate in HUMAN_GATES for wait in run.waits)
     return WorkflowOutline(info=info, steps=steps, pending=_pending(run), gates=gates, compensated=run.compensated)
 
@@ -143,7 +148,7 @@ async def open_gates(
     waits = ((key, wait) for key, run in runs.items() for wait in run.waits if wait.gate in HUMAN_GATES)
     gates = sorted((wait.since, key, wait.token) for key, wait in waits)[skip:end]
     # Only a waiting handler has a request, and that is kept with the run's data.
-    asking = {key for _, key, _ in gates if any(wait.task is not None for wait in runs[key].waits)}
+    asking = {key for _, key, _ in gates if any(isinstance(wait, HandlerWait) for wait in runs[key].waits)}
     runs |= {key: run for key, run in (await reader.runs(asking, {})).items() if run}
     return [_gate_of(runs[key], wait) for _, key, token in gates for wait in runs[key].waits if wait.token == token]
 

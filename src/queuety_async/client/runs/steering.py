@@ -8,10 +8,11 @@ from typing import Any, TypeVar, Unpack
 from pydantic_core import to_json
 
 from queuety_async.client.options import LimitOptions, checked_key, checked_limits
-from queuety_async.core import control, signals, timers
+from queuety_async.core.commands import control, signals, timers
+from queuety_async.core.waiting.waits import Overdue
 from queuety_async.definition.arguments import check_key, run_id
 from queuety_async.runtime.engine import Engine
-from queuety_async.runtime.record import Record
+from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.values import encode, encode_mapping, join
 
 R = TypeVar("R")
@@ -22,7 +23,7 @@ async def submit(engine: Engine, workflow_id: int, command: Callable[..., R], *a
     checked, writer = run_id(workflow_id), engine.writer
     try:
         return await writer.call(checked, command, checked, *args)
-    except signals.Overdue:
+    except Overdue:
         await writer.call(checked, timers.tick, checked, True)
     return await writer.call(checked, timers.in_time, command, checked, *args)
 
@@ -36,7 +37,7 @@ async def submit_once(
         await submit(engine, workflow_id, command, *args)
 
     if attempt := engine.executor.caller():
-        await Record.of(attempt).call(f"{what} of workflow {run_id(workflow_id)}", details, command, send)
+        await attempt.part(Replay).call(f"{what} of workflow {run_id(workflow_id)}", details, command, send)
     else:
         await send(command)
 

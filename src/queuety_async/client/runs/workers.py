@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 
+from msgspec.structs import asdict
+
 from queuety_async.client.model import Model
-from queuety_async.core import lanes
-from queuety_async.core.records import WORKER
-from queuety_async.core.run import Run
+from queuety_async.core.model import lanes
+from queuety_async.core.model.records import WORKER, Worker, lack_among
+from queuety_async.core.model.run import Run
 from queuety_async.runtime.engine import Engine
 
 
@@ -25,36 +27,37 @@ class WorkerInfo(Model):
     handlers: list[str]
 
 
-async def workers(engine: Engine) -> list[WorkerInfo]:
-    """The live workers on this database."""
-    listed = {record.name.removeprefix(WORKER): record.value for record in await engine.reader.records_under(WORKER)}
+async def _live(engine: Engine) -> dict[str, Worker]:
+    records = await engine.reader.records_under(WORKER)
+    listed = {record.name.removeprefix(WORKER.name): record.value for record in records if record.value}
     listed.pop(engine.worker, None)
     dead = await engine.store.dead([*listed]) if listed else ()
     if engine.scheduler.active:
-        listed[engine.worker] = engine.lookout.details()
-    return [WorkerInfo(id=worker, **details) for worker, details in listed.items() if worker not in dead]
+        listed[engine.worker] = engine.poller.details()
+    return {worker_id: worker for worker_id, worker in listed.items() if worker_id not in dead}
+
+
+async def workers(engine: Engine) -> list[WorkerInfo]:
+    """The live workers on this database."""
+    return [WorkerInfo(id=worker_id, **asdict(worker)) for worker_id, worker in (await _live(engine)).items()]
 
 
 def _behind_thread(run: Run) -> bool:
     return any(task.hung for task in run.revoked.values()) and (bool(run.outcome) or not run.claimed)
 
 
-def _reason(run: Run, workers: Sequence[WorkerInfo], paused: Sequence[str]) -> str | None:
-    if not workers:
+def _reason(run: Run, live: dict[str, Worker], paused: Sequence[str]) -> str | None:
+    if not live:
         return "No live worker is running."
     if _behind_thread(run):
         return (
             "An attempt has timed out, but its thread is still running. What would overlap it waits until it returns."
         )
-    live = {worker.id for worker in workers}
     if any(task.worker not in live for task in run.claimed.values()):
         return "Its worker has died; another is about to take over."
     for route in {lanes.route(task.lane) for task in run.ready}:
-        able = [worker for worker in workers if route.handler in worker.handlers]
-        if not able:
-            return f"No live worker has the handler {route.handler!r}."
-        if route.queue and not any(worker.queues is None or route.queue in worker.queues for worker in able):
-            return f"No live worker that has the handler {route.handler!r} serves the queue {route.queue!r}."
+        if lack := lack_among(live.values(), route.queue, route.handler):
+            return lack
         if route.queue in paused:
             return f"The queue {route.queue!r} is paused."
     return None
@@ -77,6 +80,6 @@ async def stalled_reasons(engine: Engine, runs: Sequence[Run]) -> dict[int, str 
     ]
     if not due:
         return {}
-    live = await workers(engine)
+    live = await _live(engine)
     policy = await engine.reader.policy()
-    return {run.id: _reason(run, live, policy.get("paused", ())) for run in due}
+    return {run.id: _reason(run, live, policy.paused) for run in due}

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from queuety_async.client.model import Model
-from queuety_async.core.events import error_fields, fields
+from queuety_async.core.model.events import Answered, Ended, Event, Stepped, WaitOpened
 from queuety_async.definition.models import Definition
 from queuety_async.values import decode
 
@@ -30,22 +29,24 @@ class Chunk(Model):
     """Differs for each time a loop comes to the step."""
     branch: int | None = None
     attempt: int | None = None
-    """Which start of the handler emitted it, from 1. It rises after a failure, a crash or a wait."""
+    """Which start of the handler emitted it, from 1. It rises after a failure or a crash."""
     data: Any = None
 
 
-def announcement(event: Sequence[Any], definition: Definition) -> dict[str, Any] | None:
+def announcement(event: Event, definition: Definition) -> dict[str, Any] | None:
     """The fields of the chunk that tells of an event, if readers are told of it."""
-    kind, given = event[0], fields(event)
-    if kind == "step":
-        data = {"transition": given["transition"], "next": definition.step_name(given["next"])}
-    elif kind == "waiting" and given["token"]:
-        kind, data = "gate", {"token": given["token"], "request": decode(given["request"] or "null")}
-    elif kind == "answer":
-        data = {"gate": given["gate"], "outcome": given["outcome"], "data": decode(given["data"] or "null")}
-    elif kind == "ended":
-        data = {"status": given["status"], "error": error_fields(given["error"])}
-    else:
-        return None
-    step = definition.step_name(given["step"]) if "step" in given else None
-    return {"kind": kind, "step": step, "visit": given.get("visit"), "data": data}
+    match event:
+        case Stepped():
+            data = {"transition": event.transition, "next": definition.step_name(event.next)}
+            return {"kind": "step", "step": definition.step_name(event.step), "visit": event.visit, "data": data}
+        case WaitOpened() if event.token:
+            data = {"token": event.token, "request": decode(event.request or "null")}
+            return {"kind": "gate", "step": definition.step_name(event.step), "visit": event.visit, "data": data}
+        case Answered():
+            return {
+                "kind": "answer",
+                "data": {"gate": event.gate, "outcome": event.outcome, "data": decode(event.data)},
+            }
+        case Ended():
+            return {"kind": "ended", "data": {"status": event.status, "error": event.error and event.error.described()}}
+    return None

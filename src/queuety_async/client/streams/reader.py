@@ -10,7 +10,7 @@ from queuety_async.client.history import past
 from queuety_async.client.streams.chunks import Chunk, announcement
 from queuety_async.client.streams.cursor import START, Cursor, Position, Span
 from queuety_async.client.streams.watching import Head, Watcher
-from queuety_async.core.events import fields
+from queuety_async.core.model.events import Emitted, Event, Finished, Started
 from queuety_async.definition.arguments import run_id as checked_id
 from queuety_async.errors import DamagedData, WorkflowNotFound
 from queuety_async.runtime.engine import Engine
@@ -91,7 +91,7 @@ class _Reader:
         self._cursor.move(run_id, None)
         self._watcher.forget(run_id)
 
-    async def _entries(self, head: Head, first: int) -> AsyncIterator[tuple[int, list[past.Event]]]:
+    async def _entries(self, head: Head, first: int) -> AsyncIterator[tuple[int, list[Event]]]:
         if head.damage:
             raise DamagedData(head.damage)
         reader, patiently = self._engine.reader, self._watcher.patiently
@@ -103,13 +103,13 @@ class _Reader:
             for seq, entry in page:
                 yield seq, past.decoded(head.id, entry)
 
-    async def _history(self, head: Head) -> AsyncIterator[tuple[Position, past.Event]]:
+    async def _history(self, head: Head) -> AsyncIterator[tuple[Position, Event]]:
         """Each event with the position just after it, as far as they can be read."""
         with contextlib.suppress(DamagedData, WorkflowNotFound):
             async for seq, events in self._entries(head, 1):
                 count = 0
                 for event in events:
-                    count += len(fields(event)["chunks"]) if event[0] == "chunks" else 1
+                    count += len(event.chunks) if isinstance(event, Emitted) else 1
                     yield (seq, count), event
 
     async def _seek_failures(self, root: Head) -> None:
@@ -120,10 +120,10 @@ class _Reader:
             listed, reached, failed = self._next.get(head.id), None, False
             started: list[tuple[Position, list[int]]] = []
             async for position, event in self._history(head):
-                if event[0] == "started":
-                    started.append((position, fields(event)["workflow_ids"]))
-                elif event[0] == "finished" and not listed and (not reached or event[1] <= self._cursor.horizon):
-                    reached, failed = position, fields(event)["status"] == "failed"
+                if isinstance(event, Started):
+                    started.append((position, [*event.workflow_ids]))
+                elif isinstance(event, Finished) and not listed and (not reached or event.at <= self._cursor.horizon):
+                    reached, failed = position, event.status == "failed"
             if reached and failed:
                 self._next[head.id] = reached
             for position, ids in started:
@@ -134,7 +134,7 @@ class _Reader:
         """Take a descendant that has been read to its end off the list, if a resumed stream can tell as much."""
         if (head.ended_at or 0) > self._cursor.horizon:
             if head.id not in self._finishes:
-                self._finishes[head.id] = sum([event[0] == "finished" async for _, event in self._history(head)])
+                self._finishes[head.id] = sum([isinstance(event, Finished) async for _, event in self._history(head)])
             if self._finishes[head.id] > 1:
                 self._enter(head.id, self._next[head.id])
                 self._lingering[head.id] = head
@@ -220,16 +220,15 @@ class _Reader:
             else:
                 self._watcher.watch(head.id)
 
-    async def _read_entry(self, head: Head, seq: int, events: list[past.Event]) -> AsyncIterator[Chunk | list[Head]]:
+    async def _read_entry(self, head: Head, seq: int, events: list[Event]) -> AsyncIterator[Chunk | list[Head]]:
         resume_seq, passed = self._next[head.id]
         passed = passed if seq == resume_seq else 0
         count = 0
         for event in events:
-            if event[0] == "chunks":
-                given = fields(event)
-                place = {name: given[name] for name in ("visit", "branch", "attempt")}
-                place["step"] = head.definition.step_name(given["step"])
-                for text in given["chunks"]:
+            if isinstance(event, Emitted):
+                step = head.definition.step_name(event.step)
+                place = {"step": step, "visit": event.visit, "branch": event.branch, "attempt": event.attempt}
+                for text in event.chunks:
                     count += 1
                     if count > passed:
                         yield self._chunk(head, (seq, count), kind="chunk", data=decode(text), **place)
@@ -237,10 +236,10 @@ class _Reader:
             count += 1
             if count <= passed:
                 continue
-            if event[0] == "finished" and head.id in self._finishes:
+            if isinstance(event, Finished) and head.id in self._finishes:
                 self._finishes[head.id] += 1
-            if event[0] == "started" and self._cursor.descendants:
-                children = await self._own_children(head, fields(event)["workflow_ids"])
+            if isinstance(event, Started) and self._cursor.descendants:
+                children = await self._own_children(head, [*event.workflow_ids])
                 children = [child for child in children if child.id not in self._next]
                 for child in children:
                     self._enter(child.id, START)

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 from queuety_async.core.damage import DamagedRun
-from queuety_async.core.run import Run
+from queuety_async.core.model.run import Run
 from queuety_async.definition.models import Definition
 from queuety_async.errors import DamagedData, NotRunning, StoreUnavailable
-from queuety_async.runtime.deadlocks import unless_stuck
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.handlers.deadlocks import unless_stuck
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Watcher:
             watch: asyncio.Future[None] = self._engine.waiters.add(run_id, self._hear)
             self._watches[run_id] = watch
             watch.add_done_callback(lambda _: self._lose(run_id, watch))
-            self._engine.lookout.observe(run_id)
+            self._engine.poller.observe(run_id)
 
     def _hear(self, run: Run) -> None:
         if self._heard.get(run.id) != run.version:  # A commit that only read the run is no news.

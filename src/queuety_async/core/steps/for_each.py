@@ -6,16 +6,18 @@ from typing import Any, Final
 
 from pydantic_core import to_json
 
-from queuety_async.core import budgets, flow, state, tasks
-from queuety_async.core.data import SCRATCH
-from queuety_async.core.kinds import Kind
-from queuety_async.core.run import Run, Task
-from queuety_async.core.tx import Failure, Tx
+from queuety_async.core.lifecycle import endings, tasks, transitions
+from queuety_async.core.model import state
+from queuety_async.core.model.errors import Cause, RunError, type_name
+from queuety_async.core.model.kinds import Kind
+from queuety_async.core.model.run import Fan, Run, Task
+from queuety_async.core.model.spaces import OUTPUTS, declare
+from queuety_async.core.model.tx import Failure, Tx
+from queuety_async.core.spending import budgets
 from queuety_async.definition.steps import Call, ForEach
 from queuety_async.values import Encoded, decode, encode_again, join, join_list
 
-OUTPUTS: Final = SCRATCH + "outputs"
-ERRORS: Final = SCRATCH + "errors"
+ERRORS: Final = declare("errors", dict[str, str | None], "visit")
 
 WINDOW: Final = 2000
 """The most branches that may be running, backing off or parked at once."""
@@ -28,7 +30,7 @@ def _items(run: Run, step: ForEach) -> list[Any]:
 
 
 def _aggregate(run: Run, step: ForEach) -> bytes:
-    items, outputs, errors = _items(run, step), run.data.space(OUTPUTS), run.data.space(ERRORS)
+    items, outputs, errors = _items(run, step), run.data.raw(OUTPUTS), run.data.raw(ERRORS)
 
     def entry(key: str, label: bytes, value: bytes) -> bytes:
         return b'{"index":%d,"item":%b,"%b":%b}' % (int(key), encode_again(items[int(key)]), label, value)
@@ -48,21 +50,21 @@ def _aggregate(run: Run, step: ForEach) -> bytes:
 
 
 def _complete(tx: Tx, run: Run, step: ForEach, reduced: Encoded) -> None:
-    reduced, jump = flow.steer(run, reduced)
+    reduced, jump = transitions.steer(run, reduced)
     output = {step.result_key or f"{step.name}_results": _aggregate(run, step)} | reduced
-    flow.complete(tx, run, flow.weigh(tx, run, output), jump)
+    transitions.complete(tx, run, transitions.check(tx, run, output), jump)
 
 
 def _is_settled(run: Run, step: ForEach) -> bool:
     assert run.fan
-    _, total, needed = run.fan
-    succeeded = len(run.data.space(OUTPUTS))
-    return succeeded + len(run.data.space(ERRORS)) == total if step.mode == "settled" else succeeded >= needed
+    total, needed = run.fan.total, run.fan.needed
+    succeeded = len(run.data.raw(OUTPUTS))
+    return succeeded + len(run.data.raw(ERRORS)) == total if step.mode == "settled" else succeeded >= needed
 
 
 def _settle(tx: Tx, run: Run, step: ForEach) -> None:
     """Cancel the other branches now; finish in a follow-up, so that the last branch is paid for first."""
-    flow.halt(tx, run, "done")
+    endings.halt(tx, run, "done")
     tx.then(_reduce, run, step, run.turn)
 
 
@@ -87,30 +89,30 @@ class ForEachKind(Kind[ForEach], kind="for_each"):
             message = (
                 f"Mode {step.mode} needs a quorum of {needed}, out of reach with {total} items in {step.items_key!r}."
             )
-            raise Failure(run, "ForEachFailed", message)
-        run.fan = [0, total, needed]
-        run.fan_bytes = sum(map(len, run.data.space(OUTPUTS).values()))
-        tolerated = step.max_failures is None or len(run.data.space(ERRORS)) <= step.max_failures
+            raise Failure(run, Cause.FOR_EACH_FAILED, message)
+        run.fan = Fan(0, total, needed)
+        run.fan_bytes = sum(map(len, run.data.raw(OUTPUTS).values()))
+        tolerated = step.max_failures is None or len(run.data.raw(ERRORS)) <= step.max_failures
         if tolerated and _is_settled(run, step):
             _settle(tx, run, step)
             return
         run.data.drop(ERRORS)  # After `retry_workflow`, the branches that failed run again.
-        certain = max(0, needed - len(run.data.space(OUTPUTS)))
+        certain = max(0, needed - len(run.data.raw(OUTPUTS)))
         budgets.check_cost(tx, run, certain * step.call.cost_units + (step.reducer.cost_units if step.reducer else 0))
         run.width = step.concurrency or 0
         tasks.offer(tx, run)
 
     def spawn(self, tx: Tx, run: Run, step: ForEach) -> Task | None:
         assert run.fan
-        index, total, _ = run.fan
-        done = run.data.space(OUTPUTS)
+        index = run.fan.next
+        done = run.data.raw(OUTPUTS)
         while str(index) in done:
             index += 1
-        if index >= total or len(run.claimed) + len(run.idle) >= WINDOW:
-            run.fan[0] = index
+        if index >= run.fan.total or len(run.claimed) + len(run.idle) >= WINDOW:
+            run.fan.next = index
             return None
-        run.fan[0] = index + 1
-        return tasks.add(tx, run, "branch", step.call, index)
+        run.fan.next = index + 1
+        return tasks.add(tx, run, "branch", index)
 
     def call(self, step: ForEach, task: Task) -> Call:
         return step.reducer if step.reducer and task.role == "reducer" else step.call
@@ -130,26 +132,26 @@ class ForEachKind(Kind[ForEach], kind="for_each"):
         if _is_settled(run, step):
             _settle(tx, run, step)
 
-    def failure(self, tx: Tx, run: Run, step: ForEach, task: Task, kind: str, message: str) -> None:
+    def failure(self, tx: Tx, run: Run, step: ForEach, task: Task, failure: Failure) -> None:
         if task.role == "reducer":
-            raise Failure(run, kind, message)
+            raise failure
         assert run.fan
-        _, total, needed = run.fan
-        run.data.put(ERRORS, str(task.index), to_json({"type": kind, "message": message, "step": step.name}))
-        failed = len(run.data.space(ERRORS))
+        total, needed, kind, message = run.fan.total, run.fan.needed, type_name(failure.kind), failure.message
+        run.data.put(ERRORS, str(task.index), RunError(kind, message, step.name).described())
+        failed = len(run.data.raw(ERRORS))
         last = f"The last was item {task.index}: {kind}: {message}"
         if step.mode == "all":
-            raise Failure(run, kind, f"Item {task.index}: {message}")
+            raise Failure(run, failure.kind, f"Item {task.index}: {message}")
         if step.max_failures is not None and failed > step.max_failures:
             raise Failure(
                 run,
-                "ForEachFailed",
+                Cause.FOR_EACH_FAILED,
                 f"{failed} branches failed and max_failures is {step.max_failures}. {last}",
             )
         if total - failed < needed:
             raise Failure(
                 run,
-                "ForEachFailed",
+                Cause.FOR_EACH_FAILED,
                 f"{failed} of {total} branches failed, so a quorum of {needed} is out of reach. {last}",
             )
         if _is_settled(run, step):

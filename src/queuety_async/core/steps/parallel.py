@@ -4,27 +4,28 @@ from __future__ import annotations
 
 from typing import Final
 
-from queuety_async.core import budgets, flow, tasks
-from queuety_async.core.data import SCRATCH
-from queuety_async.core.kinds import Kind
-from queuety_async.core.run import Run, Task
-from queuety_async.core.tx import Tx
+from queuety_async.core.lifecycle import tasks, transitions
+from queuety_async.core.model import state
+from queuety_async.core.model.kinds import Kind
+from queuety_async.core.model.run import Run, Task
+from queuety_async.core.model.spaces import OUTPUTS
+from queuety_async.core.model.tx import Tx
+from queuety_async.core.spending import budgets
 from queuety_async.definition.steps import Call, Parallel
 from queuety_async.values import Encoded, decode, join, split
 
-OUTPUTS: Final = SCRATCH + "outputs"
 DEFAULTS: Final = "_queuety_defaults"
 """In a branch's output, the keys that only hold a model's defaults. They replace no other branch's values."""
 
 
 class ParallelKind(Kind[Parallel], kind="parallel"):
     def begin(self, tx: Tx, run: Run, step: Parallel) -> None:
-        done = run.data.space(OUTPUTS)
+        done = run.data.raw(OUTPUTS)
         pending = [(index, call) for index, call in enumerate(step.calls) if str(index) not in done]
         budgets.check_transition(run)
         budgets.check_cost(tx, run, sum(call.cost_units for _, call in pending))
-        for index, call in pending:
-            tasks.add(tx, run, "branch", call, index)
+        for index, _ in pending:
+            tasks.add(tx, run, "branch", index)
         tasks.offer(tx, run)
         _join(tx, run, step)
 
@@ -37,7 +38,7 @@ class ParallelKind(Kind[Parallel], kind="parallel"):
 
 
 def _join(tx: Tx, run: Run, step: Parallel) -> None:
-    outputs = run.data.space(OUTPUTS)
+    outputs = run.data.raw(OUTPUTS)
     if len(outputs) == len(step.calls):
         merged: Encoded = {}
         for index in range(len(outputs)):
@@ -45,5 +46,5 @@ def _join(tx: Tx, run: Run, step: Parallel) -> None:
             for key in merged.keys() & output.pop(DEFAULTS, ()):
                 del output[key]
             merged |= split(output)
-        merged.pop(flow.NEXT_STEP, None)
-        flow.complete(tx, run, flow.weigh(tx, run, merged))
+        merged.pop(state.NEXT_STEP, None)
+        transitions.complete(tx, run, transitions.check(tx, run, merged))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from queuety_async.core import flow, tasks
-from queuety_async.core.kinds import Kind
-from queuety_async.core.run import Run, Task
-from queuety_async.core.tx import Tx
+from queuety_async.core.lifecycle import tasks, transitions
+from queuety_async.core.model.kinds import Kind
+from queuety_async.core.model.run import Run, Task
+from queuety_async.core.model.tx import Tx
 from queuety_async.definition.steps import Call, Then
 from queuety_async.values import Encoded
 
@@ -18,5 +18,5 @@ class ThenKind(Kind[Then], kind="then"):
         return step.call
 
     def result(self, tx: Tx, run: Run, step: Then, task: Task, output: Encoded) -> None:
-        output, jump = flow.steer(run, output)
-        flow.complete(tx, run, flow.weigh(tx, run, output), jump)
+        output, jump = transitions.steer(run, output)
+        transitions.complete(tx, run, transitions.check(tx, run, output), jump)

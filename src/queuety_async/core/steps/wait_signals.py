@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from queuety_async.core import flow, signals, state, waits
-from queuety_async.core.kinds import Kind, current
-from queuety_async.core.run import Run, Wait
-from queuety_async.core.tx import Failure, Tx
+from queuety_async.core.lifecycle import transitions
+from queuety_async.core.model import state
+from queuety_async.core.model.errors import Cause
+from queuety_async.core.model.kinds import Kind, current
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.tx import Failure, Tx
+from queuety_async.core.model.waits import SignalWait
+from queuety_async.core.waiting import inbox, waits
 from queuety_async.definition.steps import WaitForSignals
 from queuety_async.values import Encoded, decode, join, public, split
 
@@ -42,20 +46,20 @@ def accepts(run: Run, data: bytes) -> bool:
 
 def kept(run: Run) -> Matched:
     """The oldest acceptable signal of each name that the current step waits for."""
-    found = {name: signals.oldest(run, name, lambda data: accepts(run, data)) for name in _step(run).signals}
+    found = {name: inbox.oldest(run, name, lambda data: accepts(run, data)) for name in _step(run).signals}
     return {name: entry for name, entry in found.items() if entry}
 
 
-def match(run: Run, wait: Wait, arriving: tuple[str, bytes] | None = None) -> Matched | None:
+def match(run: Run, wait: SignalWait, arriving: tuple[str, bytes] | None = None) -> Matched | None:
     """The signals that end the wait, in the order listed, if there are enough."""
-    found = kept(run) if run.inbox and run.inbox[0] else {}
+    found = kept(run) if run.unconsumed_signals else {}
     order = sorted(found, key=lambda name: found[name][0])
     if arriving and arriving[0] not in found:
         found[arriving[0]] = ("", arriving[1])
         order.append(arriving[0])
     if len(order) < wait.needed:
         return None
-    return {name: found[name] for name in wait.names or () if name in order[: wait.needed]}
+    return {name: found[name] for name in wait.signals if name in order[: wait.needed]}
 
 
 def placed(result_key: str | None, name: str, data: bytes) -> Encoded:
@@ -79,26 +83,24 @@ def output(run: Run, matched: Matched) -> Encoded:
 
 def finish(tx: Tx, run: Run, matched: Matched, merge: state.Merge) -> None:
     for name, (key, _) in matched.items():
-        signals.consume(run, name, key)
-    flow.complete(tx, run, merge)
+        inbox.consume(run, name, key)
+    transitions.complete(tx, run, merge)
 
 
-class WaitForSignalsKind(Kind[WaitForSignals], kind="wait_signals"):
+class WaitForSignalsKind(Kind[WaitForSignals, SignalWait], kind="wait_signals"):
     def begin(self, tx: Tx, run: Run, step: WaitForSignals) -> None:
         if step.correlation_key:
             state.read(run, step.correlation_key, "the correlation_key")
         total = len(step.signals)
         needed = state.read_quorum(run, step.quorum) if step.quorum else 1 if step.mode == "any" else total
         if needed > total:
-            raise Failure(run, "InvalidState", f"A quorum of {needed} is out of reach with {total} signals.")
-        wait = waits.open_wait(
-            tx, run, "signal", timeout=step.timeout, mode=step.mode, names=[*step.signals], needed=needed
-        )
+            raise Failure(run, Cause.INVALID_STATE, f"A quorum of {needed} is out of reach with {total} signals.")
+        wait = waits.open_wait(tx, run, SignalWait(step.signals, step.mode, needed), step.timeout)
         self.poke(tx, run, step, wait)
 
-    def poke(self, tx: Tx, run: Run, step: WaitForSignals, wait: Wait) -> None:
+    def poke(self, tx: Tx, run: Run, step: WaitForSignals, wait: SignalWait) -> None:
         if matched := match(run, wait):
-            finish(tx, run, matched, flow.weigh(tx, run, output(run, matched)))
+            finish(tx, run, matched, transitions.check(tx, run, output(run, matched)))
 
-    def expire(self, tx: Tx, run: Run, step: WaitForSignals, wait: Wait) -> None:
-        waits.time_out(tx, run, step, wait)
+    def expire(self, tx: Tx, run: Run, step: WaitForSignals, wait: SignalWait) -> None:
+        transitions.time_out(tx, run, step, wait)

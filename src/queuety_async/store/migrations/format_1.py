@@ -1,58 +1,89 @@
 """From format 1, which release 0.1 wrote, to format 2.
 
-The functions take stored JSON text and return it as format 2 has it. They import nothing from `core`, which knows
-only the present format. One that raises leaves its text as it is, and the engine treats that as damage.
+Journals and origins are the same in both. The functions take stored JSON text and return it as format 2 has it. They
+import nothing from `core`, which knows only the present format. One that raises leaves its text as it is, and the
+engine treats that as damage.
 """
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Any, Final
 
 from pydantic_core import from_json, to_json
 
 from queuety_async.store.migrations.model import Migration, Rewrite
 
-
-def header(text: str) -> str:
-    """`[scalars, cost, tree, waits, ready, idle, claimed, revoked]`, all by position."""
-    return text
-
-
-def origin(text: str) -> str:
-    """`[priority, key, trace, caps, queue, max_attempts, not_before, unique, scheduled_at]`."""
-    return text
-
-
-def data(space: str, key: str, value: str) -> str:
-    """One value of a run's data, wherever an entry or a snapshot sets it.
-
-    A later entry may grow a long string, list or mapping by replacing its last byte with a tail. Tails are not
-    rewritten, so the end of a value that can grow must keep its meaning.
-    """
-    return value
+_SCALARS: tuple[Any, ...] = (
+    *(None, False, False, False),  # Outcome, finished, paused, held back.
+    *[0] * 8,  # From the step to the count of tasks.
+    *({}, None, None, None, 0, None, 0, None),  # Limits, deadline, wake at, error, width, fan, signals, inbox.
+    *(False, None, 0, 0),  # Compensated, nested, live descendants, a fan-out's bytes.
+)
+_WAIT: tuple[Any, ...] = (*[None] * 9, False, 0, 0, 0, 0, False)
+_TASK_LIMITS = 16
+_HANDLER_OPTIONS = (
+    *("cost_units", "max_attempts", "backoff", "timeout"),
+    *("queue", "concurrency_group", "concurrency_limit", "rate_limit"),
+)
 
 
-def journal(text: str) -> str:
-    """A list of events `[kind, time, ops, *fields]`. An op that sets a value is `[space, key, value]`."""
-    events = from_json(text)
-    for event in events:
-        event[2] = [[*op[:2], data(*op)] if len(op) == 3 else op for op in event[2]]
-        if event[0] == "snapshot":
-            event[3] = {
-                space: {key: data(space, key, value) for key, value in values.items()}
-                for space, values in event[3].items()
-            }
-    return to_json(events).decode()
+def _account(ledger: list[int], limit: int | None) -> list[int | None]:
+    spent, declared, reserved, pinned = ledger
+    return [limit, spent, declared + reserved, declared, pinned]
 
 
-def record(kind: str, key: str, value: str) -> str:
-    """The record named `kind:key`, or just `kind`."""
-    return value
+def _wait(row: list[Any]) -> list[Any]:
+    kind, token, since, until, mode, names, gate, task, key, before_start, *counts = [*row, *_WAIT[len(row) :]]
+    if kind == "timer":
+        own: list[Any] = ["start at" if before_start else "timer"]
+    elif kind == "workflow":
+        own = ["start after" if before_start else "runs", mode, *counts]
+    elif task is not None:
+        own = ["handler", task, key, None if gate else names[0]]
+    elif gate:
+        own = ["event", names] if gate == "event" else ["gate", gate]
+    else:
+        own = ["signals", names, mode, counts[0]]
+    return [*own, token, since, until]
 
 
-def _named_record(value: str, name: str) -> str:
-    kind, _, key = name.partition(":")
-    return record(kind, key, value)
+def _task(row: list[Any]) -> list[Any]:
+    return [dict(value) if value is not None and n == _TASK_LIMITS else value for n, value in enumerate(row)]
+
+
+def _header(text: str, run_id: int) -> str:
+    stored, cost, tree, waits, ready, idle, claimed, revoked = from_json(text)
+    scalars = [*stored, *_SCALARS[len(stored) :]]
+    limits = scalars[12]
+    header = [
+        *(*scalars[:19], *(scalars[19] or (0, 0)), *scalars[20:], False),
+        _account(cost, limits.get("max_cost_units")),
+        tree and _account(tree, limits.get("max_tree_cost_units")),
+        [*map(_wait, waits)],
+        *([*map(_task, tasks)] for tasks in (ready, idle)),
+        *({row[0]: _task(row) for row in tasks} for tasks in (claimed, revoked)),
+    ]
+    return to_json(header).decode()
+
+
+def _record(text: str, name: str) -> str:
+    value = from_json(text)
+    if name.startswith("limit:"):
+        value["held"] = value.pop("used")
+    elif name.startswith("schedule:") and (last := (place := value["place"])["last_at"]):
+        place["fired"] = [[min(place["start"], last), last]]
+    else:
+        return text
+    return to_json(value).decode()
+
+
+def _definition(text: str, stored_hash: str) -> str:
+    """A job's options are all its handler's. Of a step's, format 1 does not say which are."""
+    definition = from_json(text)
+    if definition.get("form") != "job" or definition["name"] == "queuety.webhook":
+        return text
+    definition["steps"][0]["call"]["inherited"] = _HANDLER_OPTIONS
+    return to_json(definition).decode()
 
 
 # Release 0.1 reads the format only when it opens a database, so these renames are what shuts it out: each of its
@@ -65,10 +96,8 @@ MIGRATION: Final = Migration(
     heartbeat_column="seen_at",
     resets_grants=True,
     rewrites=[
-        Rewrite(
-            "queuety_runs", {"id": int}, {"head": lambda text, _: header(text), "origin": lambda text, _: origin(text)}
-        ),
-        Rewrite("queuety_journal", {"run": int, "seq": int}, {"events": lambda text, *_: journal(text)}),
-        Rewrite("queuety_records", {"name": str}, {"value": _named_record}),
+        Rewrite("queuety_runs", {"id": int}, {"head": _header}),
+        Rewrite("queuety_records", {"name": str}, {"value": _record}),
+        Rewrite("queuety_definitions", {"hash": str}, {"body": _definition}),
     ],
 )

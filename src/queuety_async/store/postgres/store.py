@@ -10,14 +10,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final
 
 from queuety_async.core.journal import Changes
-from queuety_async.core.lanes import LIMITED
+from queuety_async.core.model.lanes import LIMITED
 from queuety_async.errors import IncompatibleDatabase, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import DEFINITION_TRUST
 from queuety_async.store.interface import PATIENCE, Conflict, Row, Store
 from queuety_async.store.postgres import address, callers, dialect, heartbeat, setup, writing
 from queuety_async.store.postgres.clock import ServerClock
 from queuety_async.store.postgres.connection import DRIVER_ERRORS, Connection, Lost, Pool, Refused, Silent, sort_error
-from queuety_async.store.postgres.news import News
+from queuety_async.store.postgres.notifications import News
 
 DUE: Final = f"""
     SELECT found.* FROM unnest($1::text[], $2::text::int8[], $3::text::int8[]) wanted(lane, rank, most), LATERAL (

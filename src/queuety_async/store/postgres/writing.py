@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any, Final, NamedTuple
 
 from queuety_async.core.journal import Changes, RunRow
-from queuety_async.core.records import POLICY
+from queuety_async.core.model.records import POLICY
 from queuety_async.store import queries, schema
 from queuety_async.store.interface import PATIENCE
 from queuety_async.store.postgres import dialect
@@ -185,17 +185,17 @@ class Statement(NamedTuple):
 
 def locking(schema_name: str, runs: Collection[int], records: Collection[str]) -> str:
     """With its values written out, so that it can share a round trip with `BEGIN`."""
-    names = ", ".join(dialect.literal(name) for name in records if name != POLICY)
+    names = ", ".join(dialect.literal(name) for name in records if name != POLICY.name)
     function = f"{dialect.identifier(schema_name)}.{_LOCK.name}"
     return f"SELECT {function}(ARRAY[{names}]::text[], '{dialect.numbers(sorted(runs))}')"
 
 
 def _rows(changes: Changes, now: float) -> dict[str, Sequence[Sequence[Any]]]:
     expected = [(row[0], row[1] - 1) for rows in (changes.updates, changes.moves) for row in rows]
-    writes_policy = POLICY in changes.record_deletes or any(row[0] == POLICY for row in changes.record_puts)
+    writes_policy = POLICY.name in changes.record_deletes or any(row[0] == POLICY.name for row in changes.record_puts)
     offsets = accumulate((len(row[6]) for row in changes.artifacts), initial=1)
     return {
-        "lock_records": [(name,) for name in changes.record_checks if name != POLICY or writes_policy],
+        "lock_records": [(name,) for name in changes.record_checks if name != POLICY.name or writes_policy],
         "check_runs": sorted([*expected, *changes.checks.items(), *changes.deletes.items()]),
         "last_id": [(max(row[0] for row in changes.inserts),)] if changes.inserts else [],
         "check_records": [*changes.record_checks.items()],

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from queuety_async.core import lanes
-from queuety_async.core.records import POLICY, WORKER
+from queuety_async.core.model import lanes
+from queuety_async.core.model.records import POLICY, WORKER
 from queuety_async.store.interface import Fetch, Row
 
 # Hops from lane to lane along the index, so the cost does not depend on how long the lanes are.
@@ -20,8 +20,9 @@ LANE_HEADS: Final = """
     SELECT lane, (SELECT rank FROM queuety_lanes l WHERE l.lane = found.lane ORDER BY rank LIMIT 1)
     FROM found WHERE lane IS NOT NULL"""
 _NOTABLE_RECORDS: Final = f"""
-    SELECT name, due, closed_until, value FROM queuety_records WHERE name = '{POLICY}'
-    UNION ALL SELECT name, due, closed_until, '' FROM queuety_records WHERE name > '{WORKER}' AND name < '{WORKER}~'
+    SELECT name, due, closed_until, value FROM queuety_records WHERE name = '{POLICY.name}'
+    UNION ALL SELECT name, due, closed_until, '' FROM queuety_records
+        WHERE name > '{WORKER.name}' AND name < '{WORKER.name}~'
     UNION ALL SELECT name, due, closed_until, '' FROM queuety_records WHERE closed_until > $1
     UNION ALL SELECT * FROM (
         SELECT name, due, closed_until, '' FROM queuety_records WHERE due IS NOT NULL ORDER BY due LIMIT 200

@@ -9,11 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from typing import Any, Final, TypeVar
 
-from queuety_async.core import damage, journal, lanes, limits, rollups, schedules
+from queuety_async.core import damage, journal
 from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.journal import RunRow
-from queuety_async.core.records import POLICY, WORKER, Record
-from queuety_async.core.run import Run
+from queuety_async.core.model import lanes
+from queuety_async.core.model.records import NO_POLICY, POLICY, UNREADABLE, Policy, Record, RecordKind
+from queuety_async.core.model.run import Run
 from queuety_async.definition.models import Definition
 from queuety_async.errors import DamagedData
 from queuety_async.store.interface import Fetch, Row
@@ -138,31 +139,33 @@ class Loader:
         """The runs of which a worker holds a task."""
         return {row[0] for row in await self.fetch(_CLAIMED)}
 
-    async def records(self, names: Collection[str]) -> dict[str, Record]:
-        found = {name: Record(name) for name in names}
+    async def records(self, names: Collection[str]) -> dict[str, Record[Any]]:
+        found: dict[str, Record[Any]] = {name: Record(name) for name in names}
         if names:
             found.update((row[0], self._record(row)) for row in await self.fetch(RECORDS, [*names]))
         return found
 
-    async def policy(self) -> dict[str, Any]:
-        """The settings that bind every process: paused queues, cost budgets and webhooks."""
-        return (await self.records([POLICY]))[POLICY].value or {}
+    async def value(self, kind: RecordKind[T]) -> T | None:
+        return (await self.records([kind.name]))[kind.name].value
 
-    async def records_under(self, prefix: str) -> list[Record]:
-        """The records whose names start with `prefix`, by name."""
+    async def policy(self) -> Policy:
+        return await self.value(POLICY) or NO_POLICY
+
+    async def records_under(self, kind: RecordKind[T]) -> list[Record[T]]:
+        """All the records of a kind, by name."""
+        prefix = kind.name
         rows = await self.fetch(RECORDS_BETWEEN, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
         return [record for record in map(self._record, rows) if record.value is not None]
 
-    def _record(self, row: Row) -> Record:
-        record = Record(row[0], row[1], (row[2], row[3], row[4]))
+    def _record(self, row: Row) -> Record[Any]:
+        record: Record[Any] = Record(row[0], row[1], (row[2], row[3], row[4]))
         try:
             record.restore()
-            _check_shape(record)
         except Exception as error:
             self.complain(
                 f"The stored record {row[0]!r} is damaged ({type(error).__name__}) and counts as absent. "
-                f"What it held is kept as {damage.KEPT + row[0]!r}. Set it up again if it is a schedule, or the policy "
-                "of paused queues, cost budgets and webhooks.",
+                f"What it held is kept as {UNREADABLE.name + row[0]!r}. Set it up again if it is a schedule, or the "
+                "policy of paused queues, cost budgets and webhooks.",
                 (row[0], row[1]),
             )
             return DamagedRecord(row[0], row[1], held=ascii(row[2]))
@@ -176,7 +179,7 @@ class Loader:
             if isinstance(run, DamagedRun):
                 return None
             for task in (*run.claimed.values(), *run.revoked.values()):
-                held.update(dict(task.limits or ()))
+                held.update(task.limits)
         return held
 
     async def key_owners(self, keys: Collection[str]) -> dict[str, int | None]:
@@ -194,24 +197,3 @@ class Loader:
         for start in range(first, last + 1, _PAGE):
             for seq, events in await self.entry_page(run_id, start, min(last, start + _PAGE - 1)):
                 yield seq, events
-
-
-def _check_shape(record: Record) -> None:
-    kind = record.name.partition(":")[0] + ":"
-    match record.value:
-        case dict() as policy if record.name == POLICY and all(isinstance(x, list | dict) for x in policy.values()):
-            pass
-        case dict() if record.name == damage.SET_ASIDE:
-            pass
-        case {"used": int(), "window": list()} if kind == limits.PREFIX:
-            pass
-        case {"host": str(), "handlers": list()} if kind == WORKER:
-            pass
-        case [int(), dict()] if kind == rollups.PREFIX:
-            pass
-        case int() if kind == "unique:":
-            pass
-        case _ if kind == schedules.PREFIX:
-            schedules.read(record)
-        case _ if kind in (POLICY + ":", damage.KEPT, limits.PREFIX, WORKER, rollups.PREFIX, "unique:"):
-            raise TypeError("not the shape of its kind")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from queuety_async.core import lanes
+from queuety_async.core.model import lanes
 from queuety_async.store.interface import Fetch, Row
 from queuety_async.store.queries.lanes import LANE_HEADS
 

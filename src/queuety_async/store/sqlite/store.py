@@ -15,7 +15,7 @@ from queuety_async.store import migrations
 from queuety_async.store.interface import Row, Store
 from queuety_async.store.sqlite import locks, setup, writing
 from queuety_async.store.sqlite.connection import Connection
-from queuety_async.store.sqlite.news import News
+from queuety_async.store.sqlite.notifications import News
 
 T = TypeVar("T")
 

@@ -1,0 +1,111 @@
+"""Commands that steer a run from outside: cancel, pause, resume, retry and new limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from queuety_async.core.lifecycle import attempts, endings, retries, starts, tasks
+from queuety_async.core.model import memos
+from queuety_async.core.model.errors import Cause
+from queuety_async.core.model.events import Paused, Resumed
+from queuety_async.core.model.run import Run
+from queuety_async.core.model.tx import Tx
+from queuety_async.core.model.waits import HandlerWait
+from queuety_async.core.waiting import waits
+from queuety_async.errors import InvalidTransition, WorkflowFinished
+
+
+def observe(tx: Tx, run_id: int) -> Run | None:
+    """Change nothing, but bring this process's view of a run up to date."""
+    return tx.find(run_id)
+
+
+def break_down(tx: Tx, run_id: int, message: str) -> None:
+    """Fail a run that the engine could not advance, so that it does not hang."""
+    if run := tx.find(run_id):
+        endings.fail(tx, run, Cause.INTERNAL_ERROR, message)
+
+
+def _live(tx: Tx, run_id: int, action: str) -> Run:
+    run = tx.run(run_id)
+    if run.outcome:
+        raise WorkflowFinished(f"Workflow {run_id} is {run.outcome}, so it cannot be {action}.")
+    return run
+
+
+def cancel(tx: Tx, run_id: int, cascade: bool) -> None:
+    """With `cascade`, a completed run is left as it is and its descendants are cancelled."""
+    if tx.run(run_id).outcome == "completed" and not cascade:
+        raise WorkflowFinished(f"Workflow {run_id} is completed, so it cannot be cancelled.")
+    endings.cancel(tx, run_id, cascade, True)
+
+
+def pause(tx: Tx, run_id: int) -> None:
+    run = _live(tx, run_id, "paused")
+    if not run.paused:
+        run.paused = True
+        tx.log(run, Paused)
+        if run.nested:
+            tx.then(_steer_nested, run.nested, True)
+
+
+def resume(tx: Tx, run_id: int) -> None:
+    run = _live(tx, run_id, "resumed")
+    if not run.paused:
+        return
+    run.paused = False
+    tx.log(run, Resumed)
+    if run.nested:
+        tx.then(_steer_nested, run.nested, False)
+    if run.held_back:
+        run.wake_at = None
+        if run.step == len(run.definition.steps):  # A completed run that was replayed.
+            endings.end(tx, run, "completed")
+        else:
+            starts.proceed(tx, run)
+        return
+    for wait in run.waits:
+        if not isinstance(wait, HandlerWait):
+            tx.then(waits.poke, run, wait)
+    tx.then(tasks.offer, run)
+
+
+def _steer_nested(tx: Tx, run_id: int, paused: bool) -> None:
+    if (nested := tx.find(run_id)) and not nested.outcome:
+        (pause if paused else resume)(tx, run_id)
+
+
+def set_limits(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
+    """A run that has ended may still own the cap over its live descendants."""
+    run = tx.run(run_id)
+    if run.outcome in ("completed", "cancelled") and not run.tree:
+        raise WorkflowFinished(f"Workflow {run_id} is {run.outcome}, so its limits cannot be changed.")
+    retries.change_limits(tx, run, limits)
+    tx.then(tasks.offer, run)
+
+
+def retry(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
+    """Take up the failed visit again, with what it had committed."""
+    run = tx.run(run_id)
+    if run.outcome == "failed" and run.compensated:
+        raise WorkflowFinished(f"Workflow {run_id} was compensated, so it cannot be retried. Dispatch a new run.")
+    if run.outcome != "failed":
+        error = WorkflowFinished if run.outcome else InvalidTransition
+        raise error(f"Workflow {run_id} is {run.status}; only a failed run can be retried.")
+    retries.retry(tx, run, limits)
+
+
+def retry_for_handler(tx: Tx, claim: attempts.Claim, child_id: int, since: float, by_hand: bool) -> None:
+    """A handler that is being retried awaits a run. Take that up again if it is a child that had failed.
+
+    A child with an idempotency key is retried only `by_hand`. If its work was undone, the next attempt starts anew.
+    """
+    run, task = attempts.require(tx, claim)
+    child = tx.find(child_id)
+    if not (child and child.parent == run.id and child.outcome == "failed" and task.id in run.claimed):
+        return
+    due = (child.ended_at or 0) <= since and (by_hand or child.origin.key is None)
+    if due and not retries.take_up_again(tx, child, even_cancelled=False):
+        stored = run.data.raw(memos.space(task)).items()
+        started = [key for key, value in stored if key.startswith(memos.OWN) and value == b"[%d]" % child_id]
+        memos.apply(run, task, map(memos.Change, started))

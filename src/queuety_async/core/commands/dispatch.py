@@ -1,0 +1,153 @@
+"""Commands that create runs: single ones, batches and chains."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Sequence
+
+from queuety_async.core.lifecycle import starts
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model.events import DataChanged
+from queuety_async.core.model.records import UNIQUE
+from queuety_async.core.model.run import Origin, Run
+from queuety_async.core.model.spaces import CASCADED, GROUPS
+from queuety_async.core.model.tx import Missing, Tx, refusing
+from queuety_async.core.steps import batch
+from queuety_async.definition.handlers import REGISTRY
+from queuety_async.definition.models import Definition
+from queuety_async.errors import ClaimLost, KeyConflict
+
+_JOB_FORMS = ("job", "named_job")
+
+
+def _name(definition: Definition) -> str:
+    """A job goes by its handler's present name."""
+    known = REGISTRY.get(definition.name) if definition.form in _JOB_FORMS else None
+    return known.call.handler if known else definition.name
+
+
+def check_same_work(tx: Tx, new: NewRun, owner_id: int, label: str) -> None:
+    """Refuse to answer a job with a run of something else. Builders share keys whatever their names."""
+    owner = tx.find(owner_id)
+    if owner is None:
+        return
+    ours, theirs = new.definition, owner.definition
+    jobs = [definition.form in _JOB_FORMS for definition in (ours, theirs)]
+    if (any(jobs) and not (all(jobs) and _name(ours) == _name(theirs))) or (ours.form == "batch") != (
+        theirs.form == "batch"
+    ):
+        raise KeyConflict(
+            owner_id,
+            f"The {label} belongs to workflow {owner_id}, a run of {theirs.name!r}, so it cannot start "
+            f"{ours.name!r}. Give each kind of work its own, for example by beginning it with the work's name.",
+        )
+
+
+def _callers(tx: Tx, parent: Run | None) -> set[int]:
+    """The dispatching run, and those in which it is nested: none of them can end before it does."""
+    found = set()
+    while parent:
+        found.add(parent.id)
+        above = tx.find(parent.parent) if parent.parent else None
+        parent = above if above and above.nested == parent.id else None
+    return found
+
+
+def _existing(tx: Tx, origin: Origin, callers: Container[int]) -> int | None:
+    """A run that dispatches its own unique name hands the name on."""
+    owner = None if origin.key is None else tx.key_owner(origin.key)
+    if owner is None and origin.unique:
+        owner = tx.record(UNIQUE, origin.unique).value
+        return None if owner in callers else owner
+    return owner
+
+
+def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -> list[int]:
+    """Create a run for each of these, all or none, and return the ids.
+
+    One whose idempotency key or unique name is taken gets the id of the run that has it.
+    """
+    keys = [key for new in new_runs if (key := new.origin.key) is not None and key not in tx.keys]
+    names = [UNIQUE.name + new.origin.unique for new in new_runs if new.origin.unique]
+    lacking = [name for name in names if name not in tx.known_records]
+    if keys or lacking or len(tx.ids) < len(new_runs):
+        raise Missing(runs=[parent_id] if parent_id else (), records=lacking, keys=keys, ids=len(new_runs))
+    parent = tx.find(parent_id) if parent_id else None
+    callers = _callers(tx, parent) if names else ()
+    owners = [_existing(tx, new.origin, callers) for new in new_runs]
+    if any(owners):
+        tx.need(filter(None, owners))
+        for new, owner in zip(new_runs, owners, strict=True):
+            if owner:
+                by_key = new.origin.key is not None and tx.key_owner(new.origin.key)
+                check_same_work(tx, new, owner, "idempotency key" if by_key else "unique name")
+    with refusing():
+        prepared = [
+            None if owner else starts.prepare(tx, new, parent) for new, owner in zip(new_runs, owners, strict=True)
+        ]
+    ids, created, new_ids = [], [], []
+    for new, run in zip(new_runs, prepared, strict=True):
+        origin = new.origin
+        run_id = _existing(tx, origin, callers)
+        if run and run_id is None:
+            run_id = tx.ids.popleft()
+            created.append(run)
+            new_ids.append(run_id)
+            if origin.unique:
+                tx.record(UNIQUE, origin.unique).value = run_id
+        if run_id and origin.key is not None and tx.keys[origin.key] is None:
+            tx.keys[origin.key] = run_id
+            tx.new_keys.append((origin.key, run_id))
+            if answering := tx.runs.get(run_id):  # It holds the unique name, and from now on the key too.
+                tx.log(answering, DataChanged)
+        ids.append(run_id or 0)
+    starts.launch(tx, created, new_ids, parent)
+    return ids
+
+
+def unless_cascaded(
+    command: Callable[[Tx, Sequence[NewRun], int | None], list[int]],
+    task_id: int,
+    tx: Tx,
+    new_runs: Sequence[NewRun],
+    parent_id: int | None,
+) -> list[int]:
+    """Dispatch for a handler, unless a cascade has cancelled it and would miss these children."""
+    parent = tx.find(parent_id) if parent_id else None
+    if parent and parent.data.has(CASCADED) and task_id not in parent.claimed:
+        raise ClaimLost(f"Workflow {parent.id} was cancelled with its descendants, so it can start no more.")
+    return command(tx, new_runs, parent_id)
+
+
+def _admit(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None, keyed: NewRun) -> int | None:
+    """Ask for all that the runs need and refuse any that is unfit. Returns the run that has the key, if any."""
+    if keyed.origin.key is not None and (owner := tx.key_owner(keyed.origin.key)):
+        check_same_work(tx, keyed, owner, "idempotency key")
+        return owner
+    tx.need([parent_id] if parent_id else ())
+    if len(tx.ids) < len(new_runs):
+        raise Missing(ids=len(new_runs))
+    with refusing():
+        for new in new_runs:
+            starts.prepare(tx, new)
+    return None
+
+
+def create_batch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> list[int]:
+    """The first run is the batch, and the rest become its children. Returns the batch's id."""
+    if owner := _admit(tx, new_runs, parent_id, new_runs[0]):
+        return [owner]
+    (batch_id,) = dispatch(tx, new_runs[:1], parent_id)
+    jobs = dispatch(tx, new_runs[1:], batch_id)
+    tx.run(batch_id).data.put(GROUPS, batch.JOBS, jobs)
+    return [batch_id]
+
+
+def create_chain(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> list[int]:
+    """Each run starts once the one before has completed. Returns the id of the last."""
+    if owner := _admit(tx, new_runs, parent_id, new_runs[-1]):
+        return [owner]
+    previous: list[int] = []
+    for new in new_runs:
+        previous = dispatch(tx, [dataclasses.replace(new, after=previous)], parent_id)
+    return previous

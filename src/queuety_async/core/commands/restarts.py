@@ -1,0 +1,89 @@
+"""Going on from a point in a run's past: in the same run (rewind), or in a new one (fork, replay)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from queuety_async.core.lifecycle import endings, retries, starts, transitions
+from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model import state
+from queuety_async.core.model.data import Data
+from queuety_async.core.model.events import Paused, Rewound
+from queuety_async.core.model.spaces import COPIED, FORKED, REWOUND, STATE
+from queuety_async.core.model.tx import Tx, refusing
+from queuety_async.core.spending import budgets
+from queuety_async.core.steps import machine
+from queuety_async.errors import WorkflowFinished
+from queuety_async.values import Encoded
+
+
+@dataclass(slots=True)
+class Outset:
+    """Where a new run begins, and what it takes over from another."""
+
+    step: int
+    spaces: Mapping[str, Encoded]
+    acted: bool = False
+    paused: bool = False
+    used: Mapping[str, int] = field(default_factory=dict)
+    """What it has already used of its budgets, by the names in a status's `budget`."""
+
+
+def carried(data: Data) -> dict[str, Encoded]:
+    """What later steps rely on besides the state. Compensations are left out: they belong to one run."""
+    return {name: dict(values) for name, values in data.spaces.items() if any(each.covers(name) for each in FORKED)}
+
+
+def acted(data: Data) -> bool:
+    """Whether a machine's state already holds the output of its action, and it has only to wait for an event."""
+    return [*data.raw(machine.VISIT)] == ["acted"]
+
+
+def rewind(tx: Tx, run_id: int, step: int, past: Data) -> None:
+    """Enter `step` again with the data of `past`. Cost, visits and transitions only go forward."""
+    run = tx.run(run_id)
+    if run.compensated:
+        done = "cancelled" if run.outcome == "cancelled" else "compensated"
+        raise WorkflowFinished(f"Workflow {run_id} was {done}, so it cannot be rewound. Fork it instead.")
+    with refusing():
+        # On a stand-in, so that a limit lowered since then refuses the call instead of failing the run.
+        state.check(tx, structs.replace(run, data=Data(), public_bytes=0, state_bytes=0), past.spaces[STATE.name])
+    budgets.require_caps(tx, run.origin, "rewound")
+    endings.abandon(tx, run, past)
+    retries.reopen(tx, run)
+    state.replace(tx, run, past.raw(STATE))
+    for space in REWOUND:
+        run.data.replace(space.name, past.raw(space))
+    tx.log(run, Rewound, step)
+    transitions.enter(tx, run, step)
+
+
+def begin_at(outset: Outset, tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> list[int]:
+    """A command once given its `outset`. Create the one run, part of the way through."""
+    (new,) = new_runs
+    parent = tx.find(parent_id) if parent_id else None
+    tx.need(new.origin.caps or ())
+    budgets.require_caps(tx, new.origin, "forked")
+    with refusing():
+        run = starts.prepare(tx, new, parent)
+    ids = tx.new_ids(1)
+    for name, values in outset.spaces.items():
+        run.data.replace(name, values)
+    run.data.flag(COPIED)
+    if outset.acted:
+        run.data.put(machine.VISIT, "acted", 1)
+    run.step, run.paused = outset.step, outset.paused
+    run.transitions = outset.used.get("transitions", 0)
+    run.started = outset.used.get("started_workflows", 0)
+    run.cost.spent = outset.used.get("cost_units", 0)
+    if run.tree:
+        run.tree.spent = outset.used.get("tree_cost_units", run.cost.spent)
+    starts.launch(tx, [run], ids, parent)
+    if run.paused:
+        tx.log(run, Paused)
+    elif run.step == len(run.definition.steps):
+        endings.end(tx, run, "completed")
+    return ids

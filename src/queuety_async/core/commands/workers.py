@@ -1,0 +1,55 @@
+"""Commands by which workers take up tasks, report on them, and say what they can run."""
+
+from __future__ import annotations
+
+from queuety_async.core.lifecycle import attempts, tasks
+from queuety_async.core.lifecycle.attempts import Claim, Report
+from queuety_async.core.model.records import ROSTER, WORKER, Worker
+from queuety_async.core.model.tx import Tx
+
+
+def claim(tx: Tx, run_id: int, most: int) -> None:
+    """Take a run's tasks whose turn for a slot has come."""
+    if (run := tx.find(run_id)) and run.ready:
+        run.streak = tx.now
+        tasks.offer(tx, run, most)
+
+
+def put_on_trial(tx: Tx, claim: Claim, on_trial: bool) -> None:
+    """A suspect's handler is about to begin, or has come through its trial."""
+    _, task = attempts.require(tx, claim)
+    task.tried, task.on_trial = True, on_trial
+    task.blames *= on_trial
+
+
+def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:
+    """An attempt of this process has ended."""
+    found = attempts.find(tx, claim)
+    tx.slots.free += frees_slot
+    if found:
+        attempts.settle(tx, *found, result)
+
+
+def recover(tx: Tx, run_id: int, worker: str) -> None:
+    """Take back what a dead worker held in this run."""
+    if run := tx.find(run_id):
+        held = [task for task in (*run.claimed.values(), *run.revoked.values()) if task.worker == worker]
+        tx.need_records(name for task in held for name in task.limits or ())
+        for task in held:
+            tx.then(report, Claim(run_id, task.id, task.starts), Report("crashed"), False)
+
+
+def live(tx: Tx) -> dict[str, Worker]:
+    ids = tx.record(ROSTER).value or ()
+    tx.need_records(WORKER.name + each for each in ids)
+    return {each: worker for each in ids if (worker := tx.record(WORKER, each).value)}
+
+
+def announce(tx: Tx, worker_id: str, worker: Worker) -> None:
+    record, others = tx.record(WORKER, worker_id), live(tx)
+    record.value = worker
+    tx.record(ROSTER).value = sorted({worker_id, *others})
+
+
+def retire(tx: Tx, worker_id: str) -> None:
+    tx.record(WORKER, worker_id).value = None

@@ -1,0 +1,1 @@
+"""How a run starts, moves from step to step and ends, and how its tasks do."""

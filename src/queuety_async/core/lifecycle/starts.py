@@ -1,0 +1,133 @@
+"""Creating runs, and beginning the step that a run has come to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from queuety_async.core.model import state
+from queuety_async.core.model.events import Dispatched, Started
+from queuety_async.core.model.kinds import KINDS
+from queuety_async.core.model.run import Origin, Run
+from queuety_async.core.model.spaces import ADOPTED, AFTER, CHILDREN
+from queuety_async.core.model.tx import Tx
+from queuety_async.core.model.waits import RunsWait, StartAfter, StartAt
+from queuety_async.core.spending import budgets
+from queuety_async.core.waiting import dependencies, waits
+from queuety_async.definition.enums import WaitMode
+from queuety_async.definition.models import Definition
+from queuety_async.values import Encoded
+
+_MOVES_PER_TX = 200
+"""Steps without handlers complete at once; a loop of them gives way after this many."""
+
+
+@dataclass(slots=True)
+class NewRun:
+    """A run to create."""
+
+    definition: Definition
+    payload: Encoded
+    origin: Origin
+    limits: dict[str, int | None] = field(default_factory=dict)
+    """Overrides; `None` lifts a limit."""
+    after: Sequence[int] = ()
+
+
+def offspring(run: Run) -> list[int]:
+    """The nearest descendants, some of which may have been purged."""
+    return [*(child for ids in run.data.all(CHILDREN).values() for child in ids), *run.data.ids(ADOPTED)]
+
+
+def new_child(parent: Run, definition: Definition, payload: Encoded) -> NewRun:
+    return NewRun(definition, payload, Origin(definition.priority, trace=parent.origin.trace))
+
+
+def _without_steering(new: NewRun) -> Encoded:
+    """Or a handler that returns `{**state}` would let whoever wrote the payload steer the run."""
+    steering = {state.NEXT_STEP, state.EVENT} if new.definition.form == "machine" else {state.NEXT_STEP}
+    if new.payload.keys().isdisjoint(steering):
+        return new.payload
+    return {key: value for key, value in new.payload.items() if key not in steering}
+
+
+def prepare(tx: Tx, new: NewRun, parent: Run | None = None) -> Run:
+    """Build a run without an id, or raise `Failure` if its payload is too large. Changes nothing."""
+    definition, origin = new.definition, new.origin
+    if parent and (parent.tree or parent.origin.caps):
+        caps = {*(origin.caps or ()), *(parent.origin.caps or ()), *([parent.id] if parent.tree else ())}
+        origin = replace(origin, caps=sorted(caps))
+    run = Run(id=0, definition=definition, origin=origin, parent=parent.id if parent else None, created_at=tx.now)
+    limits = definition.limits.given
+    if limits or new.limits:
+        budgets.set_limits(run, {name: limit for name, limit in (limits | new.limits).items() if limit is not None})
+    state.apply(run, state.check(tx, run, _without_steering(new)))
+    for target in new.after:
+        run.data.flag(AFTER, target)
+    return run
+
+
+def launch(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None = None) -> None:
+    """Add prepared runs to the transaction and begin them at their `step`."""
+    for run, run_id in zip(runs, ids, strict=True):
+        run.id = run_id
+        tx.runs[run_id] = run
+        tx.log(run, Dispatched, run.step)
+        count_in_trees(tx, run, 1)
+        run.visit = 1
+        proceed(tx, run)
+    if parent and ids:
+        parent.data.put(CHILDREN, str(ids[0]), [*ids])
+        tx.log(parent, Started, parent.step, ids)
+
+
+def count_in_trees(tx: Tx, run: Run, change: int) -> None:
+    for cap in run.origin.caps or ():
+        if owner := tx.find(cap):
+            owner.tree_live += change
+
+
+def proceed(tx: Tx, run: Run) -> None:
+    """Have the current step begin."""
+    run.turn += 1
+    run.held_back = False
+    tx.then(_begin, run, run.turn)
+
+
+def _begin(tx: Tx, run: Run, turn: int) -> None:
+    if run.turn != turn:
+        return
+    moves = tx.moves[run.id] = tx.moves.get(run.id, 0) + 1
+    if run.paused or moves > _MOVES_PER_TX:
+        run.held_back = True
+        run.wake_at = tx.now
+    elif run.data.has(AFTER):
+        _wait_for_others(tx, run)
+    elif (not_before := run.origin.not_before) and not_before > tx.now:
+        waits.open_wait(tx, run, StartAt(), not_before - tx.now)
+    else:
+        definition = run.definition
+        if definition.deadline and run.deadline is None:
+            run.deadline = tx.now + definition.deadline
+        step = definition.steps[run.step]
+        KINDS[step.kind].begin(tx, run, step)
+
+
+def _wait_for_others(tx: Tx, run: Run) -> None:
+    ids = run.data.ids(AFTER)
+    tx.need(ids)
+    # A buffered tick of a schedule only keeps out of the way of earlier ticks; it does not depend on them.
+    mode = WaitMode.ALL if run.origin.scheduled_at is None else WaitMode.SETTLED
+    tx.then(start_if_free, run, dependencies.watch(tx, run, ids, mode, kind=StartAfter))
+
+
+def start_if_free(tx: Tx, run: Run, wait: RunsWait) -> None:
+    """The runs that this one starts after may have ended."""
+    if wait in run.waits and (satisfied := dependencies.verdict(wait)) is not None:
+        if not satisfied:
+            raise dependencies.failure(tx, run, wait)
+        waits.close(tx, run, wait, "done")
+        run.data.drop(AFTER)
+        proceed(tx, run)

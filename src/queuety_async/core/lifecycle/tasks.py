@@ -1,0 +1,150 @@
+"""Tasks: adding them, claiming them for the deciding process, and taking them back."""
+
+from __future__ import annotations
+
+from queuety_async.core.model import lanes
+from queuety_async.core.model.errors import Cause
+from queuety_async.core.model.events import Role
+from queuety_async.core.model.kinds import call_of, current, queue_of
+from queuety_async.core.model.run import Run, Task
+from queuety_async.core.model.tx import Failure, Missing, Tx
+from queuety_async.core.spending import budgets, limits
+from queuety_async.definition.handlers import REGISTRY, present_call, present_definition
+from queuety_async.definition.steps import Call
+
+_STREAK = 0.25
+"""For this many seconds a run keeps its slots from step to step although other work is waiting."""
+_FUNDS_RECHECK = 0.1
+
+
+def add(tx: Tx, run: Run, role: Role, index: int = 0) -> Task:
+    run.task_count += 1
+    task = Task(run.task_count, role, run.step, run.visit, index)
+    make_ready(tx, run, task)
+    return task
+
+
+def start(tx: Tx, run: Run, role: Role, call: Call, index: int = 0) -> None:
+    """Add the one task that the current step needs, if it can be paid for."""
+    if run.limits or run.origin.caps:
+        budgets.check_transition(run)
+        budgets.check_cost(tx, run, call.cost_units)
+    add(tx, run, role, index)
+    offer(tx, run)
+
+
+def make_ready(tx: Tx, run: Run, task: Task) -> None:
+    """Put a task in line. It gets its lane in `offer`, unless it is claimed straight away."""
+    task.due = None
+    task.lane = task.worker = ""
+    task.rank = lanes.PRIORITY_RANKS[run.origin.priority] + int(tx.now * 1e6)
+    task.behind = bool(run.revoked) and _would_overlap(run, task)
+    (run.idle if task.behind else run.ready).append(task)
+
+
+def _would_overlap(run: Run, task: Task) -> bool:
+    """Whether a thread that timed out is still doing this task's work."""
+    place = (task.step, task.role, task.index)
+    return any(other.hung and (other.step, other.role, other.index) == place for other in run.revoked.values())
+
+
+def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
+    """Choose the lane in which an unclaimed task waits."""
+    queue = queue_of(run, call)
+    shared = limits.applying(tx, run, task, call, queue)
+    kind = lanes.LIMITED if shared else lanes.READY
+    task.lane = lanes.task_lane(kind, shared[0].name if shared else "", queue, call.handler)
+
+
+def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
+    """Claim what this process can of the run's tasks, at most `most`, and leave the rest to others."""
+    if not run.held_back:
+        run.wake_at = None
+    waiting, run.ready = run.ready, []
+    open_ = True
+    try:
+        while waiting or (run.fan and open_ and not run.ready and _spawn(tx, run, waiting)):
+            task = waiting[0]
+            call = call_of(run, task)
+            open_ = open_ and most > 0 and not run.paused and not 0 < run.width <= len(run.claimed)
+            try:
+                if open_ and _claim(tx, run, task, call):
+                    most -= 1
+                    del waiting[0]
+                    continue
+            except Missing as missing:
+                tx.deferred.append((missing, (offer, (run, most))))
+                open_ = False
+            if not task.lane:
+                _line_up(tx, run, task, call)
+            run.ready.append(waiting.pop(0))
+    except Failure as failure:
+        if not waiting or waiting[0].role != "guard":
+            raise
+        kind, step = current(run)  # A guard that cannot start refuses its event, and the machine goes on.
+        kind.failure(tx, run, step, waiting.pop(0), failure)
+    finally:
+        run.ready += waiting
+
+
+def _spawn(tx: Tx, run: Run, waiting: list[Task]) -> bool:
+    # A fan-out keeps one unclaimed task, by which other processes find it, and makes the next when that is taken.
+    kind, step = current(run)
+    while not waiting and (task := kind.spawn(tx, run, step)):
+        if not task.behind:
+            waiting.append(run.ready.pop())
+    return bool(waiting)
+
+
+def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
+    slots = tx.slots
+    if slots.free <= 0:
+        return False
+    if task.rank >= slots.backlog:
+        outranked = task.rank // lanes.PRIORITY_SPAN > slots.backlog // lanes.PRIORITY_SPAN
+        if outranked or not 0 <= tx.now - run.streak < _STREAK:
+            return False
+    else:
+        run.streak = tx.now
+    # Whoever dispatched the run by name, or retried it, may not have had the handler.
+    by_name = run.definition.form == "named_job" and call.handler in REGISTRY
+    if by_name or (run.retried and present_call(call) != call):
+        run.definition = REGISTRY[call.handler].job if by_name else present_definition(run.definition)
+        call = call_of(run, task)
+        task.lane = ""
+    queue = queue_of(run, call)
+    if not slots.serves(queue, call.handler) or queue in tx.policy.paused:
+        return False
+    cost = 0 if run.outcome else call.cost_units
+    if (run.limits or run.origin.caps) and not run.outcome:
+        if not (verdict := budgets.fits(tx, run, task, cost)):
+            run.wake_at = tx.now + _FUNDS_RECHECK
+            return False
+        if task.pinning:
+            budgets.stop_waiting(tx, run, task)
+        if verdict is not True:
+            raise Failure(run, Cause.BUDGET_EXCEEDED, verdict)
+    if (shared := limits.applying(tx, run, task, call, queue)) and not limits.admit(tx, task, shared):
+        return False
+    budgets.hold_declared(tx, run, task, cost)
+    task.worker = slots.worker
+    task.starts += 1
+    task.lane = ""
+    run.claimed[task.id] = task
+    slots.free -= 1
+    tx.claims.append((run, task))
+    return True
+
+
+def revoke_all(tx: Tx, run: Run) -> None:
+    """Drop the run's tasks. Running ones stay on record, with their reservations, until their workers let go."""
+    for task in (*run.claimed.values(), *run.ready):
+        budgets.release(tx, run, task, stopped=False)
+    run.revoked.update(run.claimed)
+    for held in (run.claimed, run.ready, run.idle):
+        held.clear()
+
+
+def has_begun(run: Run) -> bool:
+    """Whether the current step may have had an effect."""
+    return bool(run.claimed or run.nested or any(task.starts for task in (*run.ready, *run.idle)))

@@ -1,0 +1,1 @@
+"""What is stored, as types, and the transaction through which it changes."""

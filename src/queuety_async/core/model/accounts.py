@@ -1,0 +1,89 @@
+"""Accounts: the one arithmetic behind every limit on what is spent or held, whoever owns it."""
+
+from __future__ import annotations
+
+import math
+from typing import Final
+
+from msgspec import Struct
+
+NEVER: Final = 1e18
+
+_BUCKETS = 100
+"""A window remembers spending in at most this many groups, each dated by its latest."""
+
+
+class Account(Struct, array_like=True, eq=False, gc=False):
+    """That of a run or a tree. Units are reserved before they are used, and then charged or released."""
+
+    limit: int | None = None
+    spent: int = 0
+    held: int = 0
+    declared: int = 0
+    """How much of `held` is the declared cost of running calls."""
+    pinned: int = 0
+    """How much of `held` cannot come back before some waiter is served."""
+
+    def spent_at(self, now: float) -> int:
+        return self.spent
+
+    def left(self, now: float) -> float:
+        return math.inf if self.limit is None else self.limit - self.spent_at(now)
+
+    def room(self, now: float) -> float:
+        return self.left(now) - self.held
+
+    def reserve(self, units: int) -> None:
+        self.held += units
+
+    def release(self, units: int) -> None:
+        self.held -= units
+
+    def charge(self, units: int, now: float) -> None:
+        self.spent += units
+
+
+class Spend(Struct, array_like=True, gc=False):
+    counts_until: float
+    units: int
+
+
+class Asking(Struct, array_like=True, gc=False):
+    """A reservation that waits."""
+
+    most_held: int | None
+    """It fits once no more than this is held in the budget. `None` if it waits for another budget."""
+    pinned: int
+
+
+class SharedAccount(Account, array_like=False, omit_defaults=True):
+    """That of a queue, group or handler. A concurrency limit only holds, and a rate limit only spends."""
+
+    period: float | None = None
+    """How long spending counts."""
+    window: list[Spend] = []
+    waiting: dict[str, int] = {}
+    """What each of the holders that have waited for something holds."""
+    asking: dict[str, Asking] | None = None
+    """In a budget's gate, once a reservation has waited there."""
+
+    def spent_at(self, now: float) -> int:
+        return sum(each.units for each in self.window if each.counts_until > now)
+
+    def charge(self, units: int, now: float) -> None:
+        assert self.period
+        until, grain = now + self.period, self.period / _BUCKETS
+        window = self.window = [each for each in self.window if each.counts_until > now]
+        if window and math.floor(window[-1].counts_until / grain) >= math.floor(until / grain):
+            window[-1] = Spend(max(until, window[-1].counts_until), window[-1].units + units)
+        else:
+            window.append(Spend(until, units))
+
+    def time_to_shed(self, excess: float, now: float) -> float | None:
+        """When this much will have left the window, or `None` if there is no excess."""
+        if excess <= 0:
+            return None
+        for each in self.window:
+            if each.counts_until > now and (excess := excess - each.units) <= 0:
+                return each.counts_until
+        return NEVER

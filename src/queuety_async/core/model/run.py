@@ -1,0 +1,231 @@
+"""A run in memory. Its header is small and rewritten by each commit; all that can grow is in `data`."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+from msgspec import Struct, field
+from msgspec.structs import astuple
+
+from queuety_async.core.model import codec, lanes
+from queuety_async.core.model.accounts import Account
+from queuety_async.core.model.data import Data
+from queuety_async.core.model.errors import RunError
+from queuety_async.core.model.events import Event, Outcome, Role
+from queuety_async.core.model.history import StateHistory
+from queuety_async.core.model.spaces import STATE
+from queuety_async.core.model.waits import HUMAN_GATES, Wait
+from queuety_async.definition.enums import Priority
+from queuety_async.definition.models import Definition
+from queuety_async.values import Encoded
+
+CLEANUP_ROLES = ("undo", "hook")
+
+_WAITING = {"signal": "waiting_for_signal", "workflow": "waiting_for_workflows", "timer": "waiting_for_timer"}
+
+
+class Task(Struct, array_like=True, eq=False, gc=False):
+    """One call of a handler that has yet to succeed: what is claimed, retried and timed."""
+
+    id: int
+    role: Role
+    step: int
+    visit: int
+    index: int = 0
+    """Which branch, edge, compensation or hook."""
+    lane: str = ""
+    rank: int = 0
+    worker: str = ""
+    attempt: int = 1
+    starts: int = 0
+    """How often it was claimed. With the worker's id, this fences results."""
+    crashes: int = 0
+    due: float | None = None
+    declared: int = 0
+    """The cost set aside while it runs."""
+    reserved: int = 0
+    pinned: int = 0
+    """How much of `declared` and `reserved` cannot come back before some waiter is served."""
+    breach: str | None = None
+    limits: dict[str, int] | None = None
+    """The shared limits it occupies, with its weight in each."""
+    superseded: bool = False
+    """Revoked, and its run has since been retried or rewound, or its attempt has already timed out."""
+    pinning: bool = False
+    """It waits for funds, so what its run's ancestors hold is pinned."""
+    parks: int = 0
+    furthest: int = 0
+    """The most `once` calls and waits that any attempt has got through."""
+    forgiven: int = 0
+    """The attempts that no longer count as failures, because a later one got further."""
+    tried: bool = False
+    """It is a suspect, and its handler has begun since it was claimed."""
+    on_trial: bool = False
+    """It is the suspect that a crash would now be blamed on."""
+    blames: int = 0
+    behind: bool = False
+    """It is idle until the thread of an earlier attempt has returned."""
+    hung: bool = False
+    """It is revoked, and stands for a thread that has outlived its timeout."""
+
+    @property
+    def branch(self) -> int | None:
+        return self.index if self.role == "branch" else None
+
+
+class Fan(Struct, array_like=True, gc=False):
+    """A fan-out under way."""
+
+    next: int
+    total: int
+    needed: int
+
+
+class Origin(Struct, array_like=True, eq=False):
+    """What is fixed when a run is dispatched."""
+
+    priority: Priority = Priority.NORMAL
+    key: str | None = None
+    trace: str | None = None
+    caps: list[int] | None = None
+    """The ancestors whose tree caps cover this run."""
+    queue: str | None = None
+    max_attempts: int | None = None
+    not_before: float | None = None
+    unique: str | None = None
+    scheduled_at: float | None = None
+
+
+class Header(Struct, array_like=True, eq=False):
+    """The part of a run that each commit rewrites."""
+
+    outcome: Outcome | None = None
+    finished: bool = False
+    """Ended, with its compensations and hooks done."""
+    paused: bool = False
+    held_back: bool = False
+    """The current step has not begun, because of a pause or to let other work through."""
+    step: int = 0
+    visit: int = 0
+    turn: int = 0
+    """Rises whenever the run moves or is interrupted, so that stale follow-ups can tell."""
+    transitions: int = 0
+    started: int = 0
+    public_bytes: int = 0
+    state_bytes: int = 0
+    task_count: int = 0
+    limits: dict[str, int] = field(default_factory=dict)
+    deadline: float | None = None
+    wake_at: float | None = None
+    """When to try again, if held back or short of funds."""
+    error: RunError | None = None
+    width: int = 0
+    """How many tasks may be claimed at once; 0 is any number."""
+    fan: Fan | None = None
+    signal_count: int = 0
+    unconsumed_signals: int = 0
+    unconsumed_bytes: int = 0
+    compensated: bool = False
+    nested: int | None = None
+    tree_live: int = 0
+    """Unfinished descendants under this run's tree cap."""
+    fan_bytes: int = 0
+    """The size of the outputs that the latest fan-out has collected."""
+    retried: bool = False
+    """Since then, its tasks take their handlers' present options."""
+    cost: Account = field(default_factory=Account)
+    tree: Account | None = None
+    waits: list[Wait] = field(default_factory=list)
+    ready: list[Task] = field(default_factory=list)
+    idle: list[Task] = field(default_factory=list)
+    """Tasks that are backing off, parked, or behind a thread that has timed out."""
+    claimed: dict[int, Task] = field(default_factory=dict)
+    revoked: dict[int, Task] = field(default_factory=dict)
+    """Tasks whose results are no longer wanted but whose handlers may still be running."""
+
+
+_STORED: Final = Header.__struct_fields__
+decode_header: Final = codec.decoder(Header)
+decode_origin: Final = codec.decoder(Origin)
+
+
+class Run(Header, kw_only=True):
+    """A header, with the other columns of its row, its data, and what only this process knows."""
+
+    id: int
+    definition: Definition
+    origin: Origin
+    parent: int | None
+    created_at: float
+    version: int = 0
+    base: int = 1
+    """The journal entry to load from: the first, or the last that ends with a snapshot."""
+    updated_at: float = 0.0
+    ended_at: float | None = None
+    data: Data = field(default_factory=Data)
+    events: list[Event] = field(default_factory=list)
+    stored_head: str = ""
+    stored_row: tuple[Any, ...] = ()
+    stored_lanes: dict[str, int] = field(default_factory=dict)
+    journal_bytes: int = 0
+    """Written since `base`."""
+    snapshot_at: int = 0
+    streak: float = 0.0
+    """When it last got a slot by waiting its turn."""
+    items: list[Any] | None = None
+    """The current fan-out's items, decoded once."""
+    history: StateHistory | None = None
+    """Where the compensations in hand find their states."""
+
+    @property
+    def state(self) -> Encoded:
+        return self.data.spaces[STATE.name]
+
+    @property
+    def status(self) -> str:
+        if self.outcome:
+            return self.outcome
+        if self.paused:
+            return "paused"
+        if self.waits and not self.claimed and not self.ready:
+            return _WAITING[self.waits[0].type]
+        return "running"
+
+    @property
+    def queue(self) -> str:
+        return self.origin.queue or self.definition.queue
+
+    def lanes(self) -> dict[str, int]:
+        """The rank this run should have in each lane."""
+        rows = {}
+        for task in (self.claimed | self.revoked if self.revoked else self.claimed).values():
+            rows[lanes.WORKER + task.worker] = 0
+        if self.waits and (gates := [wait.since for wait in self.waits if wait.gate in HUMAN_GATES]):
+            rows[lanes.GATE] = lanes.time_rank(min(gates))
+        times = [] if self.deadline is None else [self.deadline]
+        if not self.paused:
+            if self.wake_at is not None:
+                times.append(self.wake_at)
+            elif self.ready and not 0 < self.width <= len(self.claimed):
+                for task in self.ready:
+                    rows[task.lane] = min(task.rank, rows.get(task.lane, task.rank))
+            if self.waits:
+                times += [wait.until for wait in self.waits if wait.until is not None]
+            if self.idle:
+                times += [task.due for task in self.idle if task.due is not None]
+        if times:
+            rows[lanes.TIMER] = lanes.time_rank(min(times))
+        return rows
+
+    def head(self) -> str:
+        """The header as it is stored."""
+        return codec.encode(astuple(self)[: len(_STORED)]).decode()
+
+    def restore(self, head: str) -> None:
+        """Become the run that a stored header describes."""
+        visit = self.visit
+        for name, value in zip(_STORED, astuple(decode_header(head)), strict=True):
+            setattr(self, name, value)
+        if self.visit != visit:
+            self.items = None
+        self.stored_head, self.stored_lanes, self.events = head, self.lanes(), []

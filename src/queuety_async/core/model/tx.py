@@ -1,0 +1,181 @@
+"""The transaction through which commands read and change runs. It knows only what it was given."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+
+from queuety_async.core.model import lanes
+from queuety_async.core.model.errors import Cause
+from queuety_async.core.model.events import Event, Op
+from queuety_async.core.model.records import NO_POLICY, POLICY, Policy, Record, RecordKind
+from queuety_async.core.model.run import Run, Task
+from queuety_async.errors import BudgetExceeded, InvalidPayload, WorkflowNotFound
+from queuety_async.values import Capacity
+
+P = ParamSpec("P")
+T = TypeVar("T")
+E = TypeVar("E", bound=Event)
+FollowUp: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
+ArtifactRow: TypeAlias = tuple[int, str, str, str, str, float, bytes]
+"""Run, key, kind, format (json, text or bytes), metadata as JSON, time, content."""
+
+
+class Missing(Exception):
+    """The command needs these loaded, and should then be run again."""
+
+    def __init__(
+        self, runs: Iterable[int] = (), records: Iterable[str] = (), keys: Iterable[str] = (), ids: int = 0
+    ) -> None:
+        self.runs = runs
+        self.records = records
+        self.keys = keys
+        self.ids = ids
+
+
+class Failure(Exception):
+    """Raised while advancing a run, to fail that run. The transaction goes on."""
+
+    def __init__(self, run: Run, kind: Cause | str, message: str) -> None:
+        """`kind` is the engine's own cause, or the name of a handler's exception."""
+        self.run = run
+        self.kind = kind
+        self.message = message
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Turn what would fail a run into an error for the caller whose request it was."""
+    try:
+        yield
+    except Failure as failure:
+        error = BudgetExceeded if failure.kind is Cause.BUDGET_EXCEEDED else InvalidPayload
+        raise error(failure.message) from None
+
+
+@dataclass(slots=True)
+class Slots:
+    """What the deciding process offers to run itself, which saves a commit for each claim."""
+
+    worker: str = ""
+    free: int = 0
+    serves: Callable[[str, str], bool] = lambda queue, handler: False
+    backlog: int = lanes.NO_RANK
+    """The best rank known to be waiting for one of these slots."""
+
+
+@dataclass(slots=True, eq=False)
+class Tx:
+    now: float
+    random: Random
+    capacity: Capacity
+    slots: Slots
+    known_runs: dict[int, Run]
+    known_records: dict[str, Record[Any]]
+    absent: set[int] = field(default_factory=set)
+    keys: dict[str, int | None] = field(default_factory=dict)
+    """The run of each idempotency key that was looked up."""
+    ids: deque[int] = field(default_factory=deque)
+
+    runs: dict[int, Run] = field(default_factory=dict)
+    """Every run read or changed. The commit succeeds only if none has moved meanwhile."""
+    records: dict[str, Record[Any]] = field(default_factory=dict)
+    new_keys: list[tuple[str, int]] = field(default_factory=list)
+    artifacts: dict[tuple[int, str], ArtifactRow] = field(default_factory=dict)
+    deleted: set[int] = field(default_factory=set)
+    definitions_unused_since: float | None = None
+    claims: list[tuple[Run, Task]] = field(default_factory=list)
+    """The tasks this process must start once the commit is through."""
+    follow_ups: deque[FollowUp] = field(default_factory=deque)
+    deferred: list[tuple[Missing, FollowUp]] = field(default_factory=list)
+    reopened: set[str] = field(default_factory=set)
+    moves: dict[int, int] = field(default_factory=dict)
+    changes: int = 0
+    """Rises with each event and follow-up, to show whether a command that raised had changed anything."""
+    policy: Policy = NO_POLICY
+    in_time: bool = False
+    """See `timers.in_time`."""
+
+    def open(self) -> None:
+        self.policy = self.record(POLICY).value or NO_POLICY
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self.record(POLICY).value = None if policy == NO_POLICY else policy
+
+    def find(self, run_id: int) -> Run | None:
+        """The run, with the ancestors whose caps cover it loaded too."""
+        run = self.runs.get(run_id)
+        if run is None:
+            run = self.known_runs.get(run_id)
+            if run is None:
+                if run_id in self.absent:
+                    return None
+                raise Missing(runs=[run_id])
+            if run.origin.caps:
+                self.need(run.origin.caps)
+            self.runs[run_id] = run
+        return None if run_id in self.deleted else run
+
+    def run(self, run_id: int) -> Run:
+        run = self.find(run_id)
+        if run is None:
+            raise WorkflowNotFound(run_id)
+        return run
+
+    def need(self, run_ids: Iterable[int]) -> None:
+        """Make sure that `find` will not raise for any of these, asking for all that lack at once."""
+        wanted = set(run_ids)
+        for run_id in [*wanted]:
+            if run := self.known_runs.get(run_id):
+                wanted.update(run.origin.caps or ())
+        if lacking := [i for i in wanted if i not in self.known_runs and i not in self.absent and i not in self.runs]:
+            raise Missing(runs=lacking)
+
+    def record(self, kind: RecordKind[T], key: str = "") -> Record[T]:
+        return self.record_named(kind.name + key)
+
+    def record_named(self, name: str) -> Record[Any]:
+        record = self.known_records.get(name)
+        if record is None:
+            raise Missing(records=[name])
+        self.records[name] = record
+        return record
+
+    def need_records(self, names: Iterable[str]) -> None:
+        if lacking := [name for name in names if name not in self.known_records]:
+            raise Missing(records=lacking)
+
+    def key_owner(self, key: str) -> int | None:
+        if key not in self.keys:
+            raise Missing(keys=[key])
+        return self.keys[key]
+
+    def new_ids(self, count: int) -> list[int]:
+        if len(self.ids) < count:
+            raise Missing(ids=count)
+        return [self.ids.popleft() for _ in range(count)]
+
+    def log(
+        self, run: Run, kind: Callable[Concatenate[float, Sequence[Op], P], E], *fields: P.args, **_: P.kwargs
+    ) -> E:
+        """Journal an event, together with the data changed since the last one."""
+        ops = run.data.ops or ()
+        if ops:
+            run.data.ops = []
+        event = kind(self.now, ops, *fields)  # type: ignore[call-arg]
+        run.events.append(event)
+        self.changes += 1
+        return event
+
+    def then(self, function: Callable[Concatenate[Tx, P], object], *args: P.args, **_: P.kwargs) -> None:
+        """Run a command after the present one, in this transaction.
+
+        If it has to wait for a load, other commands come first, so it must check that it still applies.
+        """
+        self.follow_ups.append((function, args))
+        self.changes += 1

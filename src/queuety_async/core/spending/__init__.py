@@ -1,0 +1,1 @@
+"""Who may spend what: the budgets of runs and trees, and the limits that runs share."""

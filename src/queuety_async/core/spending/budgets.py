@@ -1,0 +1,221 @@
+"""Budgets: what a run may still do, and the accounts of its own cost and of the tree caps over it.
+
+Declared cost is held when a task is claimed and spent when it succeeds. A request that does not fit waits
+if what is in its way may yet be released. Whatever a waiting request's own handler and ancestors hold is
+pinned: it cannot come back first, so nobody waits for it, and waiters cannot deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from queuety_async.core.model.accounts import Account
+from queuety_async.core.model.errors import Cause
+from queuety_async.core.model.events import Charged
+from queuety_async.core.model.kinds import call_of
+from queuety_async.core.model.run import Origin, Run, Task
+from queuety_async.core.model.state import reported_bytes
+from queuety_async.core.model.tx import Failure, Tx
+from queuety_async.errors import WorkflowFinished
+
+TREE_LIMIT = "max_tree_cost_units"
+
+_ALL, _DECLARED, _PINNED = map(attrgetter, ("held", "declared", "pinned"))
+
+
+def unsettled(run: Run) -> int:
+    """What cancelled handlers still have reserved. It is reported as spent until they say what they used."""
+    return sum(task.reserved for task in run.revoked.values()) if run.revoked else 0
+
+
+def report(run: Run) -> dict[str, int]:
+    """The limits that are set, and what has been used."""
+    used = {
+        "transitions": run.transitions,
+        "cost_units": run.cost.spent + unsettled(run),
+        "started_workflows": run.started,
+        "public_state_bytes": reported_bytes(run.public_bytes),
+    }
+    return run.limits | used | ({"tree_cost_units": run.tree.spent + unsettled(run)} if run.tree else {})
+
+
+def check(run: Run, name: str, needed: int, what: str) -> None:
+    limit = run.limits.get(name)
+    if limit is not None and needed > limit:
+        raise Failure(run, Cause.BUDGET_EXCEEDED, f"{name} is {limit}, and {what.format(needed)}.")
+
+
+def check_transition(run: Run) -> None:
+    if run.limits:
+        check(run, "max_transitions", run.transitions + 1, "this step would be transition {}")
+
+
+def check_items(run: Run, count: int) -> None:
+    check(run, "max_for_each_items", count, "the step has {} items")
+
+
+def set_limits(run: Run, limits: dict[str, int]) -> None:
+    run.limits, run.cost.limit = limits, limits.get("max_cost_units")
+    if TREE_LIMIT in limits:
+        run.tree = run.tree or replace(run.cost)
+    if run.tree:
+        run.tree.limit = limits.get(TREE_LIMIT)
+
+
+def _tree_owners(tx: Tx, run: Run) -> list[Run]:
+    return [owner for owner in (run, *map(tx.find, run.origin.caps or ())) if owner and owner.tree]
+
+
+def accounts(tx: Tx, run: Run) -> Sequence[Account]:
+    """The run's own account, and those of the tree caps over it."""
+    if run.tree or run.origin.caps:
+        return [run.cost, *[owner.tree for owner in _tree_owners(tx, run) if owner.tree]]
+    return (run.cost,)
+
+
+def require_caps(tx: Tx, origin: Origin, action: str) -> None:
+    """Refuse to let a run spend again once a cap over it has been purged, and its count with it."""
+    if gone := [cap for cap in origin.caps or () if not tx.find(cap)]:
+        raise WorkflowFinished(
+            f"This run cannot be {action}: workflow {gone[0]}, whose tree cap covered it, was purged. "
+            "Dispatch a new run."
+        )
+
+
+def hold_declared(tx: Tx, run: Run, task: Task, units: int) -> None:
+    task.declared = units
+    for account in accounts(tx, run):
+        account.reserve(units)
+        account.declared += units
+
+
+def reserve(tx: Tx, run: Run, task: Task, units: int) -> None:
+    task.reserved += units
+    for account in accounts(tx, run):
+        account.reserve(units)
+
+
+def unreserve(tx: Tx, run: Run, task: Task, units: int) -> None:
+    task.reserved -= units
+    for account in accounts(tx, run):
+        account.release(units)
+    _pin(tx, run, task, min(task.pinned, task.declared + task.reserved))
+
+
+def charge(tx: Tx, run: Run, units: int) -> None:
+    for account in accounts(tx, run):
+        account.charge(units, tx.now)
+
+
+def forfeit(tx: Tx, run: Run, task: Task, units: int) -> None:
+    """What was reserved and may have been used is spent."""
+    unreserve(tx, run, task, units)
+    charge(tx, run, units)
+    tx.log(run, Charged, task.step, task.visit, task.branch, call_of(run, task).handler, units, True)
+
+
+def release(tx: Tx, run: Run, task: Task, *, stopped: bool = True) -> None:
+    """Give back the task's declared cost. Its reservations stay until its handler has `stopped`."""
+    if task.pinning:
+        stop_waiting(tx, run, task)
+    if task.reserved and stopped:
+        forfeit(tx, run, task, task.reserved)
+    for account in accounts(tx, run):
+        account.release(task.declared)
+        account.declared -= task.declared
+        account.pinned -= task.pinned
+    task.declared = task.pinned = 0
+
+
+def _shortfall(tx: Tx, run: Run, units: int, beside: Callable[[Account], int] | None = None) -> str | None:
+    """Why `units` more do not fit beside what is spent and, if given, beside a kind of hold."""
+    for account in accounts(tx, run):
+        aside = beside(account) if beside else 0
+        if aside + units > account.left(tx.now):
+            owner = next((owner for owner in _tree_owners(tx, run) if owner.tree is account), None)
+            name = TREE_LIMIT if owner else "max_cost_units"
+            whose = f" of workflow {owner.id}" if owner and owner is not run else ""
+            figures = [f"{account.spent} spent", aside and f"{aside} set aside", units and f"{units} more needed"]
+            total = f"{account.spent + aside + units} ({', '.join(each for each in figures if each)})"
+            return f"{name}{whose} is {account.limit}, and the cost would be {total}."
+    return None
+
+
+def is_limited(run: Run) -> bool:
+    return bool(run.limits or run.origin.caps)
+
+
+def check_cost(tx: Tx, run: Run, units: int) -> None:
+    """Fail the run if `units` more could not be paid even if every hold were released."""
+    if units and is_limited(run) and (reason := _shortfall(tx, run, units)):
+        raise Failure(run, Cause.BUDGET_EXCEEDED, reason)
+
+
+def overspent(tx: Tx, run: Run) -> str | None:
+    return _shortfall(tx, run, 0, _DECLARED)
+
+
+def _pin(tx: Tx, run: Run, task: Task, amount: int) -> None:
+    for account in accounts(tx, run):
+        account.pinned += amount - task.pinned
+    task.pinned = amount
+
+
+def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool | str:
+    """True if `units` fit now, False if they may later, or the reason why they never will.
+
+    `enclosing` is what the reservations around this and the task's other waiting requests still hold.
+    """
+    # Work that declares no cost can still charge, so it does not start either once a limit is passed.
+    if not is_limited(run) or not _shortfall(tx, run, units, _ALL if units else None):
+        return True
+    if reason := _shortfall(tx, run, units):
+        return reason
+    for ancestor, holder in _holders_above(tx, run):
+        _pin(tx, ancestor, holder, holder.declared + holder.reserved)
+        task.pinning = True
+    pin_enclosing(tx, run, task, enclosing)
+    return _shortfall(tx, run, units, _PINNED) or False
+
+
+def pin_enclosing(tx: Tx, run: Run, task: Task, enclosing: int) -> None:
+    _pin(tx, run, task, max(task.pinned, task.declared + min(enclosing, task.reserved)))
+
+
+def _holders_above(tx: Tx, run: Run) -> list[tuple[Run, Task]]:
+    """The running tasks of the ancestors that share a cap with the run."""
+    holders = []
+    ancestor: Run | None = run
+    top = min(run.origin.caps or [run.id])
+    while ancestor and ancestor.parent and ancestor.id != top:
+        if ancestor := tx.find(ancestor.parent):
+            holders += [(ancestor, task) for task in ancestor.claimed.values()]
+    return holders
+
+
+def competes(tx: Tx, run: Run, task: Task, other: Run) -> bool:
+    """Whether the other run could wait for the task's reservations. A descendant pins them instead."""
+    shared = {run.id, *(run.origin.caps or ())}.intersection([other.id, *(other.origin.caps or ())])
+    return bool(shared) and (run, task) not in _holders_above(tx, other)
+
+
+def pin_for_awaited(tx: Tx, run: Run, task: Task, *, reservations: bool) -> None:
+    """The handler waits for other runs, which must not wait for its funds. Its declared cost is as good as spent."""
+    _pin(tx, run, task, max(task.pinned, task.declared + task.reserved * reservations))
+
+
+def stop_waiting(tx: Tx, run: Run, task: Task, stuck: int = 0) -> None:
+    """A request is over, so only what is `stuck` behind the task's other waiting requests stays pinned."""
+    _pin(tx, run, task, min(task.pinned, task.declared + stuck))
+    if task.pinning:
+        task.pinning = False
+        tx.then(_unpin_above, run)
+
+
+def _unpin_above(tx: Tx, run: Run) -> None:
+    """Requests that still wait pin what they need again, each time they ask."""
+    for ancestor, holder in _holders_above(tx, run):
+        _pin(tx, ancestor, holder, min(holder.pinned, holder.declared))

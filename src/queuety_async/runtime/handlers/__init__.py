@@ -1,0 +1,1 @@
+"""Running one call of a handler, and all that the handler can do meanwhile."""

@@ -1,0 +1,202 @@
+"""Calling a handler: its arguments, timeout and middleware, and what its return or exception means."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import logging
+import traceback
+from typing import Any
+
+from pydantic import ValidationError
+
+from queuety_async.core.lifecycle.attempts import Report
+from queuety_async.core.model import memos
+from queuety_async.core.model.errors import AttemptError, Cause
+from queuety_async.core.steps import parallel
+from queuety_async.definition.arguments import CENTURY
+from queuety_async.definition.handlers import REGISTRY, Handler
+from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
+from queuety_async.runtime.handlers import earlier, exceptions
+from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.handlers.context import Context
+from queuety_async.runtime.handlers.parking import Parking
+from queuety_async.runtime.handlers.replay import Replay
+from queuety_async.runtime.handlers.suspects import Suspects
+from queuety_async.runtime.handlers.threads import in_thread
+from queuety_async.values import decode, encode, encode_mapping, explain, has_keys, storable
+
+log = logging.getLogger("queuety_async")
+
+_FINAL = (NonRetryable, BudgetExceeded, InvalidPayload, WaitTimeout)
+
+
+class _Unfit(NonRetryable):
+    """A stored value does not fit the handler's model."""
+
+
+async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Suspects) -> Report:
+    """Run the attempt to its end. Nothing the handler does makes this raise."""
+    process, started_at = attempt.process, attempt.started_at
+    if attempt.interrupted:
+        return Report("released", started_at)
+    timer = None
+    context: Context[Any] | None = None
+    error: BaseException | None = None
+    output = replay = parking = None
+    timeout_handled = False
+    attempt.coroutine = coroutine
+    try:
+        try:
+            if attempt.task.crashes:
+                await suspects.admit(attempt)
+            if timeout := attempt.call.timeout:
+                attempt.overdue = process.loop.create_future()
+                timer = process.loop.call_later(timeout, attempt.interrupt, "timeout")
+            handler = REGISTRY[attempt.call.handler]
+            if process.settings.overrides:
+                handler = process.settings.overrides.get(handler.call.handler, handler)
+            if attempt.past_state:
+                attempt.state = await earlier.state_left(attempt, attempt.past_state)
+            if handler.signature.wants_context or handler.middleware or handler.signature.streams:
+                context = Context(attempt, await earlier.chunks(attempt) if memos.STREAM in attempt.memos else [])
+            if handler.middleware:
+
+                async def call_handler() -> Any:
+                    nonlocal timeout_handled
+                    try:
+                        if attempt.interrupted != "timeout":
+                            result = await _call(attempt, handler, context)
+                        if attempt.interrupted != "timeout":
+                            return result
+                    except BaseException as raised:
+                        if attempt.interrupted != "timeout":
+                            raise
+                        timeout_handled = True
+                        coroutine.uncancel()
+                        raise _timed_out(attempt) from raised
+                    timeout_handled = True
+                    raise _timed_out(attempt)
+
+                call_next: Any = call_handler
+                for middleware in reversed(handler.middleware):
+                    call_next = functools.partial(middleware, context, call_next)
+                output = _encode(attempt, handler, await call_next())
+            else:
+                output = _encode(attempt, handler, await _call(attempt, handler, context))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as raised:
+            error = raised
+        if attempt.parts and (replay := attempt.used(Replay)):
+            if parking := attempt.used(Parking):
+                parking.close()
+            await replay.settle(finish=error is not None)
+            error = replay.diverged or error
+    finally:
+        attempt.coroutine = None
+        if timer:
+            timer.cancel()
+        if attempt.task.crashes:
+            suspects.clear(attempt)
+    if attempt.interrupted == "timeout" and not timeout_handled:
+        cause, error = error, _timed_out(attempt)
+        error.__cause__ = cause
+    if attempt.interrupted and attempt.interrupted != "timeout":
+        report = Report("released", started_at)
+    elif parking and parking.requests and not attempt.interrupted:
+        report = Report("parked", started_at, parking.requests)
+    else:
+        report = Report("ok", started_at, output) if error is None else _failure(attempt, error, started_at)
+    if replay:
+        report.changes = replay.last_changes(error, parked=report.outcome == "parked")
+    return report
+
+
+def _timed_out(attempt: Attempt) -> TimeoutError:
+    return TimeoutError(f"The handler ran longer than its timeout of {attempt.call.timeout:g} s.")
+
+
+async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None) -> Any:
+    signature = handler.signature
+    try:
+        args, kwargs = signature.bind(attempt.state, attempt.arguments, context)
+    except ValidationError as error:
+        raise _Unfit(f"The stored value does not fit {error.title}: {explain(error)}.") from None
+    if signature.is_async:
+        result = handler.function(*args, **kwargs)
+    else:
+        result = await in_thread(attempt, functools.partial(handler.function, *args, **kwargs))
+    if inspect.isawaitable(result):
+        result = await result
+    # Only the result shows whether a decorator has consumed a generator or handed it on.
+    if not (context and inspect.isasyncgen(result)):
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise InvalidPayload(
+                "The handler returned a generator that never ran. Make it a list, or yield from an `async def`."
+            )
+        return result
+    emitted = context._emitted = []
+    async with contextlib.aclosing(result):
+        async for chunk in result:
+            await context.emit(chunk)
+    chunks = [*map(decode, context._continued), *map(decode, emitted)]
+    return chunks if _is_whole_value(attempt) else {attempt.step_name: chunks}
+
+
+def _is_whole_value(attempt: Attempt) -> bool:
+    """Whether the output is one JSON value, rather than a mapping to merge."""
+    task = attempt.task
+    return task.role == "branch" and attempt.run.definition.steps[task.step].kind == "for_each"
+
+
+def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
+    role, capacity = attempt.task.role, attempt.process.settings.capacity
+    if role != "step":
+        # It would pass for true, or for a compensation that was carried out.
+        if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
+            if inspect.iscoroutine(value):
+                value.close()
+            kind = type(value).__name__
+            missing = "An `await`" if inspect.isawaitable(value) else "A loop"
+            raise NonRetryable(f"The handler returned a {kind} that never ran. {missing} is missing.")
+        if role in ("condition", "guard"):
+            return b"true" if value else b"false"
+        if role in ("undo", "hook"):
+            return None
+        if _is_whole_value(attempt):
+            return encode(value, "the branch's output", capacity)
+    if type(value) is not dict and value is not None and attempt.run.definition.form == "job" and not has_keys(value):
+        value = {"result": value}
+    output = encode_mapping(value, "the output", capacity)
+    if (defaults := handler.signature.settle(value, output, attempt.state)) and role == "branch":
+        output[parallel.DEFAULTS] = encode(defaults, "the output", capacity)
+    return output
+
+
+def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Report:
+    error = raised
+    while isinstance(error, BaseExceptionGroup):
+        decisive = error.subgroup((*_FINAL, RetryAfter)) or error
+        if decisive is error and len(error.exceptions) > 1 and not error.subgroup(_FINAL):
+            break
+        error = decisive.exceptions[0]
+    if isinstance(error, StoreUnavailable):  # Not the handler's doing, so it uses no attempt.
+        return Report("released", started_at, delay=1.0)
+    kind = "ValidationError" if isinstance(error, _Unfit) else type(error).__name__
+    attempt.raised = raised
+    # The message may quote state, so it goes to the timeline and not to the log.
+    log.warning(
+        "Workflow %d: attempt %d at step %r raised %s.",
+        attempt.claim.run,
+        attempt.attempt,
+        attempt.step_name,
+        kind,
+    )
+    trace = storable("".join(traceback.format_exception(raised)), 16_000)
+    delay = min(error.seconds, CENTURY) if isinstance(error, RetryAfter) else None
+    described = AttemptError(kind, exceptions.message_of(error), trace)
+    cause = Cause.BUDGET_EXCEEDED if isinstance(error, BudgetExceeded) else None
+    return Report("failed", started_at, error=described, retry=not isinstance(error, _FINAL), delay=delay, cause=cause)

@@ -1,0 +1,445 @@
+"""The record of what an attempt did, and its replay when the handler starts again.
+
+A handler starts again after a wait, a failure or a crash. It then gets the recorded outcome of each `once`, wait,
+dispatch and signal, in the order in which they were committed, and what it emitted and charged before a wait is
+not repeated.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from msgspec.structs import replace
+from pydantic_core import to_json
+
+from queuety_async.core.commands import effects
+from queuety_async.core.model import memos
+from queuety_async.core.model.memos import Change, Note
+from queuety_async.errors import ReplayDiverged, WorkflowFailed
+from queuety_async.runtime.handlers import exceptions
+from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.handlers.blocking import Survey
+from queuety_async.values import decode, fingerprint
+
+R = TypeVar("R")
+E = TypeVar("E", bound=BaseException)
+
+_TURNS_TO_REACT = 8
+"""Turns of the event loop in which a task that awaits another through `wait` or a group has seen it end."""
+_LAST = (math.inf, 0)
+
+
+class Parked(BaseException):
+    """Unwinds a handler that must wait. Not an `Exception`, so that `except Exception` lets it pass."""
+
+
+@dataclass(slots=True, eq=False)
+class Work:
+    """A `once` call or a `reserve` block in flight. It may be paid for, so it finishes before the attempt ends."""
+
+    task: asyncio.Task[Any]
+    outer: Work | None
+    scope: str
+    """The key of the nearest `once`. What is done inside one is skipped along with it."""
+    done: asyncio.Future[None]
+
+    def chain(self) -> Iterator[Work]:
+        yield self
+        if self.outer:
+            yield from self.outer.chain()
+
+
+@dataclass(slots=True, eq=False)
+class _Failure:
+    key: str
+    error: BaseException
+    note: Note
+    value: bytes | None = None
+    """Until it is stored."""
+
+
+@dataclass(slots=True)
+class Repeats:
+    """What a scope has emitted or charged in this start, and what is left of what it had when it last parked."""
+
+    expected: Counter[int]
+    left: int
+    seen: list[int] = field(default_factory=list)
+
+    def is_repeat(self, item: int, *, whatever_it_is: bool = False) -> bool:
+        self.seen.append(item)
+        repeat = self.left > 0 and (whatever_it_is or self.expected[item] > 0)
+        if repeat:
+            self.left -= 1
+            self.expected[item] -= 1
+        return repeat
+
+
+WORK: ContextVar[Work | None] = ContextVar("queuety_work", default=None)
+IN_THREAD: ContextVar[bool] = ContextVar("queuety_in_thread", default=False)
+
+
+def scope() -> str:
+    return work.scope if (work := WORK.get()) else ""
+
+
+def current_task() -> asyncio.Task[Any]:
+    return cast("asyncio.Task[Any]", asyncio.current_task())
+
+
+async def let_others_react() -> None:
+    for _ in range(_TURNS_TO_REACT):
+        await asyncio.sleep(0)
+
+
+class Replay:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._writer = attempt.process.writer
+        self._loop = attempt.process.loop
+        self.memos = dict(attempt.memos)
+        self._places = {key: place for place, key in enumerate(self.memos)}
+        self._notes = {key: note for key in self.memos if (note := memos.note_of(self.memos, key))}
+        self._restarted = bool(self._notes)
+        self._parked_at = note.version if (note := self._notes.get(memos.PARKED)) else 0
+        self.catching_up = bool(self._parked_at)
+        """The handler has yet to get the answer that it parked for, so it should do only what it did before."""
+        self._expected_calls: defaultdict[str, set[str]] = defaultdict(set)
+        for key, note in self._notes.items():
+            if note.kind == "call" and note.version <= self._parked_at and not note.stale:
+                self._expected_calls[note.asked].add(key)
+        self.reserved = Counter(note.reserved for note in self._notes.values() if note.reserved)
+        """How many `once` outcomes still to be replayed came from `reserve` blocks of each size."""
+        self.works: set[Work] = set()
+        self.reached = 0
+        self.activity = 0
+        self.ending: type[BaseException] | None = None
+        """Once the handler is parking or has returned, what anything new raises."""
+        self.diverged: ReplayDiverged | None = None
+        self._calls: defaultdict[str, list[int]] = defaultdict(lambda: [0])
+        self._failed: Counter[str] = Counter()
+        self._failures: list[_Failure] = []
+        self._unpassed: list[_Failure] = []
+        self._under_way: dict[str, asyncio.Future[Any]] = {}
+        """For a key whose caller was cancelled, the call or the commit that went on."""
+        self._repeats: dict[str, Repeats] = {}
+        self._last_words: list[Change] = []
+        self._line: list[tuple[tuple[float, int], int, asyncio.Future[None]]] = []
+        self._tickets = itertools.count()
+        self.usher: asyncio.Task[None] | None = None
+        self._latest: tuple[asyncio.Task[Any], str] | None = None
+        self._children: set[int] = set()
+
+    # Order.
+
+    def is_direct(self) -> bool:
+        """Whether the caller is the handler itself, and not a task that it started."""
+        return IN_THREAD.get() or current_task() is self._attempt.coroutine
+
+    async def in_turn(self, key: str | None) -> None:
+        """Tasks get their outcomes one at a time, by age, so a race ends as it did before. New work comes last."""
+        self.activity += 1
+        if self.is_direct() or (key is None and not self._restarted):
+            return
+        note = self._notes.get(key or "")
+        place = _LAST if key is None else (note.version if note else 0, self._places.get(key, 0))
+        turn = self._loop.create_future()
+        heapq.heappush(self._line, (place, next(self._tickets), turn))
+        self.usher = self.usher or self._loop.create_task(self._usher())
+        await turn
+
+    async def _usher(self) -> None:
+        place: tuple[float, int] = (0, 0)
+        while self._line:
+            if place != _LAST or self._line[0][0] != _LAST:
+                await let_others_react()
+            place, _, turn = heapq.heappop(self._line)
+            if not turn.done():
+                turn.set_result(None)
+        self.usher = None
+
+    def learn(self, found: dict[str, bytes], version: int = 0) -> None:
+        """Take in memos that have just been committed."""
+        for key, value in found.items():
+            self.memos[key] = value
+            self._places[key] = len(self._places)
+            if note := memos.note_of(found, key) or (version and Note("once", version=version)):
+                self._notes[key] = note
+
+    def mark(self, label: str) -> None:
+        latest = self._latest = (current_task(), label)
+
+        def clear() -> None:
+            if self._latest is latest:
+                self._latest = None
+
+        self._loop.call_soon(clear)
+
+    def just_after(self) -> str | None:
+        """What this task last marked, if it has awaited nothing since, and so has paid for nothing."""
+        return self._latest[1] if self._latest and self._latest[0] is current_task() else None
+
+    # Work in flight.
+
+    def admit(self) -> None:
+        """Refuse new work once the attempt is ending. What is part of work in flight may go on."""
+        if self.diverged:
+            raise self.diverged
+        if self.ending is Parked or (self.ending and not WORK.get()):
+            raise self.ending
+
+    @contextlib.contextmanager
+    def working(self, key: str | None = None) -> Iterator[None]:
+        outer = WORK.get()
+        work = Work(current_task(), outer, key or scope(), self._loop.create_future())
+        self.works.add(work)
+        WORK.set(work)
+        try:
+            yield
+        finally:
+            WORK.set(outer)
+            self.works.remove(work)
+            self.activity += 1
+            work.done.set_result(None)
+            if key and self.ending is not Parked:
+                self._repeats.pop(memos.CHUNKS + key, None)
+                self._repeats.pop(memos.CHARGES + key, None)
+
+    async def settle(self, *, finish: bool) -> None:
+        """The handler has ended. Let work in flight `finish`, unless the attempt is interrupted; cancel the rest."""
+        self.ending = self.ending or asyncio.CancelledError
+        with contextlib.suppress(asyncio.CancelledError):
+            while self.works and finish and not self._attempt.interrupted:
+                await asyncio.wait([work.done for work in self.works])
+        # A block of the handler's own task that is still open belongs to a generator which was dropped.
+        if works := [work for work in self.works if work.task is not current_task()]:
+            for task in {work.task for work in works}:
+                if not task.cancelling():  # A second cancellation would cut its `finally` short.
+                    task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work.done for work in works])
+
+    # Failures.
+
+    def failed(self, key: str, error: E, value: bytes | None = None, note: Note | None = None) -> E:
+        """Note a failure that reaches the handler. It is replayed only if the handler gets past it."""
+        failure = _Failure(key, error, note or self._notes.get(key) or Note("failure", passed=True), value)
+        self._failures.append(failure)
+        if failure.note.kind == "failure" and not failure.note.passed:
+            self._unpassed.append(failure)
+        return error
+
+    def passing(self, failures: Sequence[_Failure] | None = None) -> list[Change]:
+        """What to store along with a success, for the failures that came before its call began."""
+        passed = [each for each in (self._unpassed if failures is None else failures) if not each.note.passed]
+        for failure in passed:
+            failure.note = replace(failure.note, passed=True)
+        self._unpassed = [each for each in self._unpassed if not each.note.passed]
+        return [Change(each.key, each.value, each.note) for each in passed]
+
+    async def _store_failures(self) -> list[_Failure]:
+        """Before a call that may take a failed one's place, or a crash during it could lead to both."""
+        before, claim = [*self._unpassed], self._attempt.claim
+        if changes := [Change(each.key, each.value, each.note) for each in before if each.value]:
+            await self._writer.call_with_retry(claim.run, effects.remember, claim, changes)
+            for failure in before:
+                failure.value = None
+        return before
+
+    def diverge(self, keys: Sequence[str], before: str, now: str) -> ReplayDiverged:
+        """It fails the attempt even if the handler catches it."""
+        self._last_words += [Change(key, None, replace(self._notes[key], stale=True)) for key in keys]
+        self.diverged = ReplayDiverged(
+            f"The handler started again and took another path: it had {before:.600}, and now {now:.600}. Compute "
+            "such values inside ctx.once, so that they stay the same. retry_workflow goes on with the new path."
+        )
+        return self.diverged
+
+    def check(self, key: str, kind: str, asked: str, *, same: Callable[[str, str], bool] = str.__eq__) -> bool:
+        """Whether there is a memo for the key. One that was made for something else raises."""
+        note = self._notes.get(key)
+        if note and key in self.memos and not (note.kind == kind and same(note.asked, asked)):
+            if not note.stale:
+                raise self.diverge([key], _asking(note.kind, key, note.asked), _asking(kind, key, asked))
+            del self.memos[key], self._notes[key]
+            claim = self._attempt.claim
+            self._writer.call_with_retry(
+                claim.run, effects.remember, claim, [Change(key)]
+            ).cancel()  # It still commits.
+        return key in self.memos
+
+    # `once`.
+
+    async def once(self, key: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> bytes:
+        """The value of the call, from the record if it is there. `reserved` is the size of the block around it."""
+        failure_key = f"{memos.OWN}{self._failed[key]}:{key}"
+        if failure_key in self.memos:
+            await self.in_turn(failure_key)
+            self._failed[key] += 1
+            self.reserved[reserved] -= 1
+            raise self.failed(failure_key, exceptions.rebuild(self.memos[failure_key]))
+        try:
+            if earlier := self._under_way.get(key):
+                await asyncio.wait([earlier])
+            if self.check(key, "once", ""):
+                self.reserved[reserved] -= 1
+                self.reached += 1
+            else:
+                await self.in_turn(None)
+                self.admit()
+                make = self._make(key, call, reserved)
+                await (make if self.is_direct() else self._apart(key, make))
+        except Exception as error:
+            if error is not self.diverged:
+                self._failed[key] += 1
+                note = Note("failure", reserved=reserved, version=self._attempt.run.version + 1)
+                self.failed(failure_key, error, exceptions.store(error), note)
+            raise
+        await self.in_turn(key)
+        self.mark(key)
+        return self.memos[key]
+
+    async def _make(self, key: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> None:
+        claim = self._attempt.claim
+        with self.working(key):
+            failures = await self._store_failures()
+            value = await call()
+            self.reached += 1
+            changes = [*self.passing(failures), Change(key, value, Note("once", reserved=reserved))]
+            commit = self._writer.call_with_retry(claim.run, effects.memoise, claim, key, changes, self.reached)
+            self._under_way[key] = commit
+
+            def committed(_: object) -> None:
+                del self._under_way[key]
+                if not commit.exception():
+                    self.learn({key: value}, self._attempt.run.version)
+
+            commit.add_done_callback(committed)
+            await asyncio.shield(commit)
+
+    async def _apart(self, key: str, make: Any) -> None:
+        """In a task of its own, the call outlives the cancellation that a sibling's failure sends its caller."""
+        task = self._loop.create_task(make)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            handler = self._attempt.coroutine
+            if handler and not self._attempt.interrupted and Survey().follow(handler).aborting:
+                self._under_way.setdefault(key, task)
+            else:
+                task.cancel()
+                while not task.done():
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.wait([task])
+            raise
+        task.result()
+
+    # Answers, calls and repeats.
+
+    async def answer(self, key: str) -> bytes:
+        """Hand the handler the answer to a wait."""
+        await self.in_turn(key)
+        self.reached += 1
+        note = self._notes.get(key)
+        if self.catching_up and note and note.version >= self._parked_at:
+            self.catching_up = False
+            if self.is_direct() and not self.works:  # So all that follows is new.
+                for prefix in (memos.CHUNKS, memos.CHARGES):
+                    self.repeats(prefix).left = 0
+        return self.memos[key]
+
+    async def call(
+        self,
+        what: str,
+        details: bytes | None,
+        command: Callable[..., R],
+        send: Callable[[Callable[..., R]], Awaitable[R]],
+    ) -> R:
+        """Have `send` commit a command such as a dispatch, unless this is the nth equal call and one is recorded.
+
+        It has no `details` if it has an idempotency key of its own.
+        """
+        if details is None:
+            if self.ending is Parked:
+                raise Parked
+            return await send(command)
+        asked = f"{what} inside once({scope()!r})" if scope() else what
+        identity, number = self._number(what, details)
+        key = f"{memos.OWN}{identity}:{number}"
+        try:
+            self._expected_calls[asked].discard(key)
+            await self.in_turn(key if key in self.memos else None)
+            if key in self.memos:
+                return cast(R, decode(self.memos[key]))
+            self.admit()
+            if self.catching_up and (expected := self._expected_calls[asked]):
+                raise self.diverge([*expected], f"made {asked}", f"makes it with other data: {details.decode()}")
+            changes = [Change(each.key, each.value, replace(each.note, passed=True)) for each in self._unpassed]
+            failures = [*self._unpassed]
+            result = await send(
+                functools.partial(effects.recording, self._attempt.claim, key, Note("call", asked), changes, command)
+            )
+        except BaseException:
+            heapq.heappush(self._calls[identity], number)  # The handler may try the same call again.
+            raise
+        self.passing(failures)
+        self._children.update(result if isinstance(result, list) else ())
+        return result
+
+    def _number(self, what: str, details: bytes) -> tuple[str, int]:
+        """Names a call among the attempt's: a digest, and the lowest number that no equal call has."""
+        identity = fingerprint(b"[%b,%b]" % (to_json([scope(), what]), details))[:32]
+        free = self._calls[identity]
+        number = heapq.heappop(free)
+        if not free:
+            free.append(number + 1)
+        return identity, number
+
+    def key_for(self, what: str, details: bytes) -> str:
+        """An idempotency key that the same call has each time the handler starts."""
+        return "{}-{}-{}".format(self._attempt.idempotency_key, *self._number(what, details))
+
+    def may_retry(self, run_id: int) -> bool:
+        """Whether a run that the handler awaits is one whose failure may have ended an earlier attempt."""
+        retrying = memos.CHILD_FAILED in self.memos or (self._attempt.run.retried and self._attempt.attempt == 1)
+        known = run_id in self._children or f"{memos.OWN}run:{run_id}" in self.memos
+        self._children.add(run_id)
+        return retrying and not known
+
+    def awaited_run_failed(self, error: WorkflowFailed) -> None:
+        self.failed(f"{memos.OWN}run:{error.workflow_id}", error, b"1", Note("failure"))
+
+    def repeats(self, prefix: str) -> Repeats:
+        key = prefix + scope()
+        if key not in self._repeats:
+            before = decode(self.memos.get(key, b"[]"))
+            self._repeats[key] = Repeats(Counter(before), len(before))
+        return self._repeats[key]
+
+    def last_changes(self, error: BaseException | None, *, parked: bool) -> list[Change]:
+        """What the attempt's report stores."""
+        if parked:
+            lists = [Change(key, to_json(each.seen)) for key, each in self._repeats.items() if each.seen]
+            return [*self.passing(), *lists, Change(memos.PARKED, b"1", Note("mark"))]
+        if error is None:
+            return []
+        escaped = {*map(id, exceptions.causes(error))}
+        forgotten = [Change(each.key) for each in self._failures if id(each.error) in escaped or not each.note.passed]
+        by_child = any(isinstance(each, WorkflowFailed) for each in exceptions.causes(error, context=True))
+        return [*self._last_words, *forgotten, Change(memos.CHILD_FAILED, b"1" if by_child else None)]
+
+
+def _asking(kind: str, key: str, asked: str) -> str:
+    forms = {"decision": f"asked for a decision on {asked}", "signal": f"waited for the signal {asked!r}"}
+    return f"{forms.get(kind, 'called once')} under the key {key!r}"

@@ -1,0 +1,175 @@
+"""Recording and reserving a handler's real spend. `Context` says what each call promises."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from queuety_async.core.commands import charges, effects
+from queuety_async.core.model import memos
+from queuety_async.core.model.tx import Tx
+from queuety_async.definition.arguments import UNITS, check
+from queuety_async.errors import BudgetExceeded, ClaimLost, RetryAfter
+from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.handlers.exceptions import leaves
+from queuety_async.runtime.handlers.replay import Parked, Replay
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
+_ENTERED = ""
+"""The mark of a block that has just been entered. That of a `once` is its key."""
+
+
+@dataclass(slots=True, eq=False)
+class _Reservation:
+    attempt: Attempt
+    units: int
+    left: int = 0
+    deferred: bool = False
+    """The block was paid for before the handler started again, so it asks for funds only if it does something new."""
+    accounted: bool = False
+    """Something has said what it cost, so raising does not forfeit it."""
+    final: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    around: list[_Reservation]
+    verdict: bool | str | None = None
+
+
+_OPEN: ContextVar[tuple[_Reservation, ...]] = ContextVar("queuety_reservations", default=())
+
+
+class Spending:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._replay = attempt.part(Replay)
+        self._requests: set[_Request] = set()
+
+    def _reservations(self) -> list[_Reservation]:
+        return [each for each in _OPEN.get() if each.attempt is self._attempt]
+
+    def innermost_reservation(self) -> int:
+        return blocks[-1].units if (blocks := self._reservations()) else 0
+
+    async def charge(self, units: int, final: bool) -> None:
+        units = check(UNITS, units, "units")
+        attempt, replay, blocks = self._attempt, self._replay, self._reservations()
+        for reservation in blocks:
+            reservation.accounted = True
+        if final and blocks:
+            blocks[-1].final = True
+        claim, after = attempt.claim, replay.just_after()
+        key = f"{memos.OWN}charge:{units}:{after}"
+        # A block that has awaited something which is not recorded has paid for that again.
+        repeated = replay.repeats(memos.CHARGES).is_repeat(units) and (after is not None or not blocks)
+        if after and replay.memos.pop(key, None):
+            return
+        if repeated or not units:
+            return
+        drawn = 0
+        for reservation in reversed(blocks):
+            taken = min(reservation.left, units - drawn)
+            reservation.left -= taken
+            drawn += taken
+        attempt.charged += units
+
+        def command(tx: Tx) -> str | None:
+            breach = charges.charge(tx, claim, units, drawn, attempt.call.handler)
+            if after:
+                with contextlib.suppress(ClaimLost):
+                    effects.remember(tx, claim, [memos.Change(key, b"1")])
+            return breach
+
+        if breach := await attempt.process.writer.call_with_retry(claim.run, command):
+            raise BudgetExceeded(breach)
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, units: int) -> AsyncIterator[None]:
+        units = check(UNITS, units, "units")
+        attempt, replay = self._attempt, self._replay
+        reservation = _Reservation(attempt, units, deferred=replay.reserved[units] > 0)
+        if not reservation.deferred:
+            replay.admit()
+            await self._fund(reservation, self._reservations())
+        outer = _OPEN.get()
+        _OPEN.set((*outer, reservation))
+        forfeited = cancelled = False
+        try:
+            with replay.working():
+                replay.mark(_ENTERED)
+                yield
+        except BaseException as error:
+            cancelled = isinstance(error, asyncio.CancelledError | GeneratorExit)
+            free = replay.ending is Parked or all(isinstance(each, RetryAfter) for each in leaves(error))
+            forfeited = not (free or reservation.final) and (cancelled or not reservation.accounted)
+            for each in outer if reservation.left and not cancelled else ():
+                each.accounted = True  # The same failure is not paid for twice.
+            raise
+        finally:
+            _OPEN.set(outer)
+            left, reservation.left = reservation.left, 0
+            if left:
+                claim = attempt.claim
+                closing = attempt.process.writer.call_with_retry(
+                    claim.run, charges.close_reservation, claim, left, forfeited
+                )
+                attempt.charged += left * forfeited
+                if cancelled:
+                    closing.cancel()  # It still commits.
+                else:
+                    await closing
+
+    async def _fund(self, reservation: _Reservation, around: list[_Reservation]) -> None:
+        try:
+            await self._admit(reservation.units, around)
+        except BudgetExceeded:
+            for each in around:
+                each.accounted = True
+            raise
+        reservation.left, reservation.deferred = reservation.units, False
+
+    async def admit_deferred(self) -> None:
+        blocks = self._reservations()
+        for depth, reservation in enumerate(blocks):
+            if reservation.deferred:
+                reservation.deferred = False
+                await self._fund(reservation, blocks[:depth])
+
+    async def _admit(self, units: int, around: list[_Reservation]) -> None:
+        """Return once the units are set aside. A caller that is cancelled first has spent nothing."""
+        attempt = self._attempt
+        claim, writer = attempt.claim, attempt.process.writer
+        request = _Request(around)
+
+        def ask(tx: Tx) -> bool | str:
+            # Decided from how things stand now, since several requests of one handler may share a batch.
+            others = {r for o in self._requests if o is not request and o.verdict is False for r in o.around}
+            enclosing = sum(each.left for each in request.around if each not in others)
+            request.verdict = charges.reserve(tx, claim, units, enclosing, sum(each.left for each in others))
+            return request.verdict
+
+        def withdraw(tx: Tx) -> None:
+            if request.verdict is True:
+                charges.close_reservation(tx, claim, units, False)
+            else:
+                charges.withdraw_request(tx, claim)
+
+        self._requests.add(request)
+        try:
+            if not await writer.call_with_retry(claim.run, ask):
+                async with attempt.slot_lent():
+                    pause = _FIRST_PAUSE
+                    while not await writer.call_with_retry(claim.run, ask):
+                        await asyncio.sleep(pause)
+                        pause = min(2 * pause, _LONGEST_PAUSE)
+        except asyncio.CancelledError:
+            writer.call_with_retry(claim.run, withdraw).cancel()  # It still commits, after the request.
+            raise
+        finally:
+            self._requests.remove(request)
+        if isinstance(request.verdict, str):
+            raise BudgetExceeded(request.verdict)

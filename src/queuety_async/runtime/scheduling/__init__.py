@@ -1,0 +1,1 @@
+"""Which stored work this process takes up, and the tasks that carry it out."""

@@ -1,0 +1,224 @@
+"""Which stored work this process takes up next: claims, timers, due records and dead workers' runs.
+
+It keeps the head of each lane, learnt from this process's commits and from surveys. A head may be stale,
+which costs one query that finds nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from queuety_async.core.commands import timers, workers
+from queuety_async.core.journal import Changes
+from queuety_async.core.model import lanes
+from queuety_async.core.model.records import POLICY, decode_record
+from queuety_async.core.model.tx import Slots, Tx
+from queuety_async.definition.handlers import REGISTRY
+from queuety_async.runtime.process import Process
+from queuety_async.runtime.scheduling.lane_order import LaneOrder
+from queuety_async.store.deciding import Command
+from queuety_async.store.interface import Row
+
+_ROUND = 128
+"""The most runs of one kind taken up in one transaction."""
+_LANES_PER_ROUND = 32
+_SMALLEST_APPETITE = 3
+_NO_LANE = ("", lanes.NO_RANK)
+_NONE_FREE = -(2**30)
+"""So far below zero that the slots which finishing handlers give back do not count either."""
+
+
+class Scheduler:
+    def __init__(self, process: Process) -> None:
+        self._settings = process.settings
+        self._store = process.store
+        self._slots = process.slots
+        self._worker = process.worker
+        self._kick = process.writer.kick
+        self.active = process.settings.worker
+        self._order = LaneOrder(self.serves)
+        self.next_timer: int | None = None
+        self.records_due: dict[str, float] = {}
+        self._written: dict[str, tuple[Any, ...]] = {}
+        """The records written here since the last survey began, which that survey may have missed."""
+        self._appetite: dict[str, int] = {}
+        """How many rows to ask of a limit's lane: about twice what it admitted last time."""
+        self._asked: dict[str, list[int]] = {}
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = 0.0
+        self.dead: set[str] = set()
+        self.wants_survey = False
+
+    def serves(self, queue: str, handler: str) -> bool:
+        queues = self._settings.queues
+        return handler in REGISTRY and (queues is None or queue in queues or queue == lanes.ANY_QUEUE)
+
+    def slots(self, now: float) -> Slots:
+        """What this process offers to run."""
+        if not self.active:
+            return Slots(self._worker, _NONE_FREE)
+        return Slots(self._worker, self._slots.free, self.serves, self._first(now)[1])
+
+    def _first(self, now: float) -> tuple[str, int]:
+        return next(iter(self._order.best(1, now).items()), _NO_LANE) if self._order.ranks else _NO_LANE
+
+    def _timer_due(self, now: float) -> bool:
+        return self.next_timer is not None and self.next_timer <= lanes.time_rank(now)
+
+    def has_chores(self, now: float) -> bool:
+        if not self.active:
+            return False
+        if self.dead or self._timer_due(now) or (self.records_due and min(self.records_due.values()) <= now):
+            return True
+        return self._first(now) is not _NO_LANE and self.slots(now).free > 0
+
+    async def chores(self, tx: Tx) -> list[Command]:
+        tx.slots = self.slots(tx.now)
+        free = min(tx.slots.free, _ROUND)
+        most = {
+            lane: min(free + 1, self._appetite.get(lane, _SMALLEST_APPETITE)) if lane[0] == lanes.LIMITED else free + 1
+            for lane in self._order.best(min(free, _LANES_PER_ROUND), tx.now)
+        }
+        wanted = [(lane, lanes.NO_RANK, count) for lane, count in most.items()]
+        wanted += [(lanes.WORKER + worker, lanes.NO_RANK, _ROUND) for worker in self.dead]
+        if timers_due := self._timer_due(tx.now):
+            wanted.append((lanes.TIMER, lanes.time_rank(tx.now), _ROUND))
+        rows = await self._store.due(wanted) if wanted else []
+
+        commands = self._takeovers([row for row in rows if row[0][0] == lanes.WORKER])
+        commands += self._claims(tx, most, [row for row in rows if row[0] in most], free)
+        ticks = [Command(timers.tick, (row[2],), row[2]) for row in rows if row[0] == lanes.TIMER]
+        if timers_due and len(ticks) < _ROUND:
+            self.next_timer = None
+            self.wants_survey = True
+        for name in [name for name, due in self.records_due.items() if due <= tx.now]:
+            del self.records_due[name]
+            ticks.append(Command(timers.tick_record, (name,), record=name))
+            self.wants_survey = True
+        return commands + ticks
+
+    def _takeovers(self, rows: list[Row]) -> list[Command]:
+        commands = [Command(workers.recover, (run, lane[1:]), run) for lane, _, run in rows]
+        for worker in self.dead - {row[0][1:] for row in rows}:
+            self.dead.remove(worker)
+            commands.append(Command(workers.retire, (worker,)))
+        return commands
+
+    def _claims(self, tx: Tx, most: dict[str, int], rows: list[Row], free: int) -> list[Command]:
+        rows.sort(key=lambda row: (row[1], row[2]))
+        taken = rows[: max(free, 0)]
+        self._asked = {lane: [] for lane in most}
+        for lane, _, run in taken:
+            self._asked[lane].append(run)
+        following = {row[0]: row[1] for row in taken if len(self._asked[row[0]]) == most[row[0]]}
+        following |= {row[0]: row[1] for row in reversed(rows[len(taken) :])}
+        for lane in most:
+            self._order.move(lane, following.get(lane))
+        tx.slots.backlog = self._first(tx.now)[1]
+        # Each run gets one slot before any gets more, so a huge fan-out cannot crowd out small runs.
+        runs = {run: lanes.route(lane).limit if lane[0] != lanes.READY else None for lane, _, run in taken}
+        shares = (1, lanes.NO_RANK) if len(runs) < free else (1,)
+        return [
+            Command(workers.claim, (run, share), run, record=limit) for share in shares for run, limit in runs.items()
+        ]
+
+    def _note_lane(self, lane: str, rank: int) -> None:
+        if lane == lanes.TIMER:
+            self.next_timer = rank if self.next_timer is None else min(rank, self.next_timer)
+        elif lane[0] not in (lanes.WORKER, lanes.GATE) and rank < self._order.ranks.get(lane, lanes.NO_RANK):
+            self._order.move(lane, rank)
+
+    def _note_record(self, name: str, due: float | None, closed_until: float | None, value: str) -> None:
+        if name == POLICY.name:
+            with contextlib.suppress(ValueError):  # A damaged policy counts as absent.
+                self._order.pause(decode_record(name, value or "{}").paused)
+        self.records_due.pop(name, None)
+        if due is not None and (len(self.records_due) < 2 * _ROUND or due < min(self.records_due.values())):
+            self.records_due[name] = due
+        if closed_until is None:
+            self._order.open(name)
+        else:
+            self._order.close(name, closed_until)
+
+    def committed(self, tx: Tx, changes: Changes) -> None:
+        if not self.active:
+            return
+        if self._asked:
+            self._review_round(tx, changes)
+        for lane, rank, _ in changes.lanes_added:
+            self._note_lane(lane, rank)
+        written = [(name, due, until, value) for name, _, value, due, until in changes.record_puts]
+        for row in [*written, *[(name, None, None, "") for name in changes.record_deletes]]:
+            self._written[row[0]] = row
+            self._note_record(*row)
+        self.set_alarm(tx.now)
+
+    def _review_round(self, tx: Tx, changes: Changes) -> None:
+        claimed = {run.id for run, _ in tx.claims}
+        moved = {row[0] for row in changes.lanes_removed}
+        for lane, runs in self._asked.items():
+            limit = tx.records.get(lanes.route(lane).limit)
+            if limit and limit.closed_until and limit.closed_until > tx.now:
+                self._order.close(limit.name, limit.closed_until)
+            elif runs and lane not in moved and not (limit and limit.name in tx.reopened):
+                self._order.move(lane, None)  # Nothing came of it, so leave it to the next survey and do not spin.
+                self._appetite.pop(lane, None)
+                continue
+            for run_id in tx.runs.keys() & runs:
+                if (rank := tx.runs[run_id].stored_lanes.get(lane)) is not None:
+                    self._note_lane(lane, rank)
+            if lane in self._order.ranks and lane[0] == lanes.LIMITED:
+                self._appetite[lane] = _SMALLEST_APPETITE + 2 * len(claimed.intersection(runs))
+            else:
+                self._appetite.pop(lane, None)
+        self._asked = {}
+
+    def abandoned(self) -> None:
+        """The transaction was not committed, so what `chores` crossed off must be found again."""
+        self._asked = {}
+        self.wants_survey = True
+
+    def begin_survey(self) -> None:
+        self.wants_survey = False
+        self._written = {}
+
+    def surveyed(self, heads: Sequence[Row], records: Sequence[Row], now: float) -> None:
+        self._order.reconsider()
+        for lane, rank in heads:
+            if rank is not None:
+                self._note_lane(lane, rank)
+        self.records_due = {}
+        for row in (*records, *self._written.values()):
+            self._note_record(*row)
+        self.set_alarm(now)
+        self._kick()
+
+    def next_time(self, now: float) -> float | None:
+        """When something next falls due, as far as is known."""
+        times = [*self.records_due.values()]
+        if (opening := self._order.next_opening(now)) is not None:
+            times.append(opening)
+        if self.next_timer is not None:
+            times.append(self.next_timer / 1e6)
+        return min(times) if times else None
+
+    def set_alarm(self, now: float) -> None:
+        at = self.next_time(now) if self.active else None
+        if self._alarm and (at != self._alarm_at or self._alarm_at <= now):
+            self._alarm.cancel()
+            self._alarm = None
+        if at is not None and not self._alarm:
+            self._alarm_at = at
+            self._alarm = asyncio.get_running_loop().call_later(at - now, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        now = self._settings.clock()
+        if self._alarm_at > now:  # The loop's clock and ours do not tick together.
+            self._alarm = asyncio.get_running_loop().call_later(max(0.001, self._alarm_at - now), self._ring)
+        elif not self.has_chores(now):
+            self.set_alarm(now)
+        self._kick()

@@ -1,0 +1,55 @@
+"""A thread that notices when the event loop is blocked, and names the handler that is blocking it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Mapping
+
+from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.process import Process
+
+log = logging.getLogger("queuety_async")
+
+
+class Watchdog:
+    def __init__(self, process: Process, coroutines: Mapping[asyncio.Task[None], Attempt]) -> None:
+        self._coroutines = coroutines
+        self._process = process
+        self._patience = min(0.5, process.settings.lease / 4)
+        self._stop = threading.Event()
+        self._answered = threading.Event()
+        threading.Thread(target=self._watch, name="queuety-watchdog", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def _still_running(self, task: object) -> bool:
+        """A loop that is late because of many short handlers is not the fault of the one that happens to be on."""
+        return not self._answered.wait(self._patience / 4) and asyncio.current_task(self._process.loop) is task
+
+    def _watch(self) -> None:
+        process = self._process
+        with contextlib.suppress(RuntimeError):  # The loop was closed without a `stop`.
+            while not self._stop.is_set():
+                self._answered.clear()
+                process.loop.call_soon_threadsafe(self._answered.set)
+                warned = False
+                while (
+                    not self._stop.wait(self._patience) and not self._answered.is_set() and not process.loop.is_closed()
+                ):
+                    task = asyncio.current_task(process.loop)
+                    if task is not process.writer.task:
+                        process.store.stalled()
+                    attempt = self._coroutines.get(task) if task and not warned else None
+                    if attempt and self._still_running(task):
+                        warned = True
+                        log.warning(
+                            "Step %r of workflow %d is blocking the event loop. Await its I/O, or make "
+                            "handler %r a plain def so that it runs in a thread.",
+                            attempt.step_name,
+                            attempt.claim.run,
+                            attempt.call.handler,
+                        )

@@ -1,0 +1,1 @@
+"""Work beside the handlers: retention, webhooks, telemetry and logs."""
