@@ -90,9 +90,9 @@ async def start_runs(
     command: Callable[[Tx, Sequence[NewRun], int | None], list[int]] = dispatch_commands.dispatch,
     what: str | None = None,
 ) -> list[int]:
-    """Commit the orders under one dispatch span.
+    """Commit the new runs under one dispatch span.
 
-    A handler that starts again gets the same ids: for equal orders, or for the same `what` if that is given.
+    A handler that starts again gets the same ids: for equal runs, or for the same `what` if that is given.
     """
     commit, attempt = engine.settings.commit_dispatch or commit_runs, engine.executor.caller()
     if attempt is None:

@@ -31,8 +31,8 @@ async def commit(store: Store, now: float, capacity: Capacity, function: Callabl
             if command.error:
                 raise command.error
             await store.commit(journal.collect(tx))
-        except PartlyApplied as spoiled:
-            raise spoiled.error from None
+        except PartlyApplied as failed:
+            raise failed.error from None
         except Conflict:
             if newer := await store.read(schema.OUTDATED):
                 raise schema.newer("The database", newer[0][0]) from None
