@@ -159,6 +159,7 @@ class Fleet:
         self._calm[0] = 1
         asyncio.get_running_loop().add_reader(self._reading, self._listen)
         witness, traffic = Witness("user", self.random, self.notes.append), Traffic(self.random)
+        logging.basicConfig(handlers=[Reporter(witness.note)], force=True)
         async with Queuety(self.database, worker=False) as q:
             read = functools.partial(internals.read, q)
             moved_at, last = time.monotonic(), None
