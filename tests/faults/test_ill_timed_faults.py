@@ -1,5 +1,7 @@
 """A refusal, an outage or a lost lock at the worst moment must cost the run nothing."""
 
+import asyncio
+
 import pytest
 
 from queuety_async import Queuety, StoreUnavailable, WorkflowFailed, handler
@@ -63,3 +65,46 @@ async def test_call_is_not_blamed_for_rows_that_moved_after_its_locks_were_lost(
     async with Queuety(database, worker=False) as other:
         monkeypatch.setattr(engine.cache, "refresh", overtaken)
         assert await engine.writer.call(run_id, needs_the_latest) == "decided"
+
+
+async def test_signal_that_arrives_while_the_handler_is_parking_wakes_it(q):
+    unwinding, sent = asyncio.Event(), asyncio.Event()
+
+    @handler
+    async def listen(ctx):
+        try:
+            return {"heard": await ctx.wait_for_signal("word", "word")}
+        finally:
+            unwinding.set()
+            await sent.wait()
+
+    run_id = await q.dispatch(listen)
+    await unwinding.wait()
+    await q.signal(run_id, "word", "hello")
+    sent.set()
+
+    assert await q.result(run_id) == {"heard": "hello"}
+
+
+async def test_result_that_the_database_refuses_gives_up_its_place_and_lets_hooks_run(q, monkeypatch):
+    commit, hooked = q._engine.store.commit, []
+
+    async def picky(changes):
+        if "unstorable" in repr(changes.journal):
+            raise ValueError("The database cannot store this.")
+        await commit(changes)
+
+    @handler(concurrency_limit=1)
+    async def answer(state):
+        return {"answer": "unstorable" if state["bad"] else "fine"}
+
+    @handler
+    async def hook():
+        hooked.append(True)
+
+    monkeypatch.setattr(q._engine.store, "commit", picky)
+    with pytest.raises(WorkflowFailed, match="InternalError"):
+        await q.result(await q.dispatch(q.workflow("bad").then(answer).on_failure(hook), {"bad": True}), timeout=10)
+
+    assert hooked == [True]
+    assert (await q.result(await q.dispatch(answer, {"bad": False}), timeout=10))["answer"] == "fine"

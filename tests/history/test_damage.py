@@ -244,3 +244,60 @@ async def test_damaged_file_is_called_damaged(database, sql, table):
     with pytest.raises(DamagedData, match="is damaged"):
         async with Queuety(database, worker=False) as q:
             await q.list_workflows()
+
+
+@contextlib.asynccontextmanager
+async def damaged_for_a_while(sql, run):
+    ((head,),) = await sql("SELECT head FROM queuety_runs WHERE id = RUN", run)
+    await sql(DAMAGE["header"], run)
+    yield
+    await sql(HEAD.format(f"'{head}'"), run)
+
+
+async def test_restored_run_hears_what_its_children_did_meanwhile(database, sql):
+    child = Queuety.workflow("child").wait_for_signal("go")
+    parent = Queuety.workflow("parent").max_tree_cost_units(5).start_agents("kids", child).wait_for_agent_group()
+    async with Queuety(database, worker=False) as client:
+        run = await client.dispatch(parent, {"kids": [{}]})
+        (kid,) = (await client.workflow_status(run)).state["agent_workflow_ids"]
+    async with damaged_for_a_while(sql, run), Queuety(database, worker=False) as client:
+        await client.signal(kid, "go")
+
+    async with Queuety(database) as q:
+        await q.result(run, timeout=10)
+        assert await q.purge(0) == 2
+
+
+async def test_cancelling_a_damaged_child_frees_what_it_held_of_the_tree_cap(database, sql):
+    child = Queuety.workflow("child").then(alone, cost_units=5)
+    parent = Queuety.workflow("parent").max_tree_cost_units(5).start_agents("kids", child).wait_for_signal("go")
+    async with Queuety(database, shutdown_grace=0) as worker:
+        run = await worker.dispatch(parent.then(work), {"kids": [{"hang": True}]})
+        (kid,) = (await worker.workflow_status(run)).state["agent_workflow_ids"]
+        await sql(DAMAGE["header"], kid)
+        async with Queuety(database, worker=False) as client:
+            await client.cancel_workflow(kid)
+            await client.signal(run, "go")
+
+        assert (await worker.result(run, timeout=10))["done"]
+
+
+async def test_attempt_that_ends_while_its_run_is_damaged_is_reported_once_it_is_restored(database, sql):
+    began, go_on = asyncio.Event(), asyncio.Event()
+
+    @handler
+    async def slow():
+        began.set()
+        await go_on.wait()
+        return {"done": True}
+
+    async with Queuety(database, concurrency=1) as q, Queuety(database, worker=False) as client:
+        run = await q.dispatch(slow)
+        await began.wait()
+        await client.signal(run, "noise")
+        async with damaged_for_a_while(sql, run):
+            q._engine.cache.runs.pop(run)
+            go_on.set()
+            await q.result(await q.dispatch(work), timeout=10)
+
+        assert await client.result(run, timeout=10) == {"done": True}

@@ -22,6 +22,7 @@ _LANES: Final = "SELECT run, lane, rank FROM queuety_lanes WHERE run IN_INTS($1)
 _MAY_WAIT: Final = """
     SELECT id FROM queuety_runs r WHERE status IN ('waiting_for_workflows', 'paused')
     AND EXISTS (SELECT 1 FROM queuety_journal j WHERE j.run = r.id AND j.seq >= r.base AND j.events LIKE $1)"""
+_MAY_BE_UNDER: Final = "SELECT id FROM queuety_runs WHERE id > $1 AND origin LIKE $2"
 
 
 class Salvage:
@@ -33,6 +34,7 @@ class Salvage:
         self._loader = cache.loader
         self._locked = locked
         self._set_aside: set[int] = set()
+        self._noted: set[int] = set()
         self._cancelled: set[int] = set()
         self._emptied: set[int] = set()
         """The runs whose claims are given up."""
@@ -43,6 +45,10 @@ class Salvage:
         damaged = [run for run in self._tx.runs.values() if isinstance(run, DamagedRun)]
         aside = [run for run in damaged if run.id in called_for and run.id not in self._set_aside and not run.events]
         cancelled = [run for run in damaged if run.events and run.id not in self._cancelled]
+        for run in damaged:
+            if not run.outcome and run.id not in self._noted:
+                self._noted.add(run.id)
+                self._tx.then(salvage.note_missed, run)
         if not (aside or cancelled):
             return
         await self._find_lanes([*aside, *cancelled])
@@ -83,6 +89,9 @@ class Salvage:
         # Those of this transaction may not be stored as waiting yet.
         waiters += [other.id for other in self._tx.runs.values() if other.waits]
         self._tx.then(salvage.rejoin, run, [*waiters, *filter(None, [run.parent])])
+        for owner in [*(run.origin.caps or ()), *([run.id] if run.tree else ())]:
+            stored = [row[0] for row in await self._loader.fetch(_MAY_BE_UNDER, owner, f"%{owner}%")]
+            self._tx.then(salvage.recount_tree, owner, sorted({*stored, *self._tx.runs}))
 
     async def _free_places(self) -> None:
         records = await self._loader.records_under(LIMIT)

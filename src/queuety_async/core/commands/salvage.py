@@ -29,6 +29,12 @@ def set_aside(tx: Tx, run: DamagedRun) -> None:
     _note(tx, run.id, SetAside(run.reason, not run.kept_lanes))
 
 
+def note_missed(tx: Tx, run: DamagedRun) -> None:
+    """What other runs have just told it is dropped, so it must be taken up if it is restored."""
+    if run.id not in (tx.record(SET_ASIDE).value or ()):
+        _note(tx, run.id, SetAside(run.reason, False))
+
+
 def review(tx: Tx) -> list[int]:
     """Which of the runs that were set aside can be read again."""
     listed = [*(tx.record(SET_ASIDE).value or ())]
@@ -47,6 +53,21 @@ def free_places(tx: Tx, leaked: Mapping[str, int]) -> None:
         if (record := limits.record_of(tx, name)).value:
             limits.view(record).release(units)
             limits.reopen(tx, record)
+
+
+def recount_tree(tx: Tx, owner_id: int, candidates: Sequence[int]) -> None:
+    """Count a tree's account again from its runs. What purged runs had spent stays in it."""
+    tx.need([owner_id, *candidates])
+    owner = tx.find(owner_id)
+    if not (owner and owner.tree):
+        return
+    members = [run for run in map(tx.find, candidates) if run and owner_id in (run.origin.caps or ())]
+    tree, costs = owner.tree, [run.cost for run in (owner, *members)]
+    owner.tree_live = sum(not run.finished for run in members)
+    tree.spent = max(tree.spent, sum(cost.spent for cost in costs))
+    tree.held = sum(cost.held for cost in costs)
+    tree.declared = sum(cost.declared for cost in costs)
+    tree.pinned = sum(cost.pinned for cost in costs)
 
 
 def _rejoin(tx: Tx, run: Run, waiter_id: int) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from queuety_async.core.damage import DamagedRun
 from queuety_async.core.lifecycle import attempts, tasks
 from queuety_async.core.lifecycle.attempts import Claim, Report
 from queuety_async.core.model.records import ROSTER, WORKER, Worker
 from queuety_async.core.model.tx import Tx
+from queuety_async.errors import DamagedData
 
 
 def claim(tx: Tx, run_id: int, most: int) -> None:
@@ -25,6 +27,8 @@ def put_on_trial(tx: Tx, claim: Claim, on_trial: bool) -> None:
 def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:
     """An attempt of this process has ended."""
     found = attempts.find(tx, claim)
+    if not found and isinstance(run := tx.find(claim.run), DamagedRun) and not run.outcome:
+        raise DamagedData(run.reason)  # The claim may stand again once the run is restored.
     tx.slots.free += frees_slot
     if found:
         attempts.settle(tx, *found, result)

@@ -79,10 +79,10 @@ def park(tx: Tx, run: Run, task: Task, requests: Sequence[Request]) -> None:
     """Set a task aside, with no slot, until one of its waits is answered."""
     task.parks += 1
     close_waits(tx, run, task, but={request.key for request in requests})
-    if open_waits(tx, run, task, requests):
+    run.idle.append(task)  # First, because a signal that is already kept resumes it from there.
+    if open_waits(tx, run, task, requests) and task in run.idle:
+        run.idle.remove(task)
         tasks.make_ready(tx, run, task)
-    else:
-        run.idle.append(task)
 
 
 def give_up(tx: Tx, run: Run, task: Task, key: str) -> None:

@@ -12,8 +12,10 @@ from queuety_async.core.commands import workers
 from queuety_async.core.lifecycle import cleanup
 from queuety_async.core.lifecycle.attempts import Claim, Report
 from queuety_async.core.model import codec, memos
+from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.model.kinds import KINDS, call_of
 from queuety_async.core.model.run import Run, Task
+from queuety_async.errors import DamagedData, QueuetyError
 from queuety_async.runtime.handlers import calls
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt, caller
 from queuety_async.runtime.handlers.suspects import Suspects
@@ -27,6 +29,7 @@ _FEWEST_HUNG = 32
 """Threads that have outlived their timeouts give their slots back, up to this many or the concurrency if higher."""
 _LAST_WORDS = 1.0
 """Seconds that handlers cancelled by `stop` get for their `finally` blocks."""
+_DAMAGED_PAUSE = 2.0
 _NO_MEMOS: Mapping[str, bytes] = MappingProxyType({})
 
 
@@ -148,6 +151,19 @@ class Executor:
             self._telemetry.attempt_committed(attempt, self._process.cache.runs.get(run_id, attempt.run))
         if self._emptied and not self.by_run:
             self._emptied.set()
+        if command.error:
+            self._report_again(command)
+
+    def _report_again(self, refused: Command) -> None:
+        """Nobody takes a claim over from a live worker, so one whose report was refused would stand for ever."""
+        (claim, report, _), error = refused.args, refused.error
+        if isinstance(error, DamagedData):
+            again = Command(workers.report, (claim, report, False), claim.run, self._report_again)
+            self._process.loop.call_later(_DAMAGED_PAUSE, self._process.writer.submit, again)
+        elif error and not isinstance(error, QueuetyError):
+            cause = AttemptError(Cause.INTERNAL_ERROR.value, "The attempt's report could not be stored.", "")
+            bare = Report("failed", report.started_at, error=cause, retry=False, cause=Cause.INTERNAL_ERROR)
+            self._process.writer.submit(Command(workers.report, (claim, bare, False), claim.run))
 
     def reconcile(self, run: Run | None, run_id: int) -> None:
         """Cancel the handlers whose claims no longer stand."""
