@@ -28,7 +28,7 @@ SQUEEZES = {
 UNFINISHED = "SELECT id, status FROM queuety_runs WHERE ended_at IS NULL ORDER BY id"
 ANYTHING_OPEN = """
     SELECT 1 FROM queuety_runs WHERE ended_at IS NULL UNION SELECT 1 FROM queuety_lanes
-    UNION SELECT 1 FROM queuety_records WHERE name LIKE 'schedule:%'"""
+    UNION SELECT 1 FROM queuety_records WHERE name LIKE 'schedule:%' OR name = 'damaged'"""
 
 
 class Runtime(Queuety):

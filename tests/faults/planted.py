@@ -1,19 +1,25 @@
 """Faults to plant in the engine, to show that the audit can fail. A stand-in gets the real function first."""
 
+import asyncio
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
 import click
 
-from queuety_async.core.commands import signals
-from queuety_async.core.lifecycle import tasks
+from queuety_async.core.commands import control, dispatch, effects, purging, schedules, signals
+from queuety_async.core.lifecycle import deliveries, tasks
 from queuety_async.core.model import state
-from queuety_async.core.spending import budgets, limits
+from queuety_async.core.model.data import Data
+from queuety_async.core.spending import budgets, limits, periods
 from queuety_async.core.steps.then import ThenKind
-from queuety_async.runtime.handlers.replay import Replay
+from queuety_async.core.waiting import deadlocks, dependencies
+from queuety_async.runtime import engine
+from queuety_async.runtime.handlers.replay import Repeats, Replay
 from queuety_async.runtime.scheduling.poller import Poller
+from queuety_async.store.writer import Writer
 
 
 class Fault(NamedTuple):
@@ -22,6 +28,8 @@ class Fault(NamedTuple):
     stand_in: Callable
     verdict: str
     """Words from the audit's report of it."""
+    story: str | None = None
+    """The story that shows it, if random traffic does not."""
 
 
 def _drop_early_signals(send, tx, run_id, *rest):
@@ -60,6 +68,39 @@ def _ignoring_budget(ignored):
     return lambda check, run, name, *rest: name == ignored or check(run, name, *rest)
 
 
+def _nothing(*_, **__):
+    pass
+
+
+def _stale_snapshot(snapshot, data, now):
+    taken = snapshot(data, now)
+    taken.spaces[""] |= dict.fromkeys(taken.spaces[""].keys() & {"tenant"}, '"b"')
+    return taken
+
+
+def _forget_calls(recording, claim, key, note, also, command, tx, *args):
+    return command(tx, *args)
+
+
+def _repeat_everything(is_repeat, *args, **options):
+    return False
+
+
+def _forget_failures(failed, replay, key, error, *rest, **options):
+    return error
+
+
+def _fail_the_whole_batch(isolate, writer, error, chores):
+    for command in [*writer._batch]:
+        writer._reject(command, error)
+    return asyncio.sleep(0, True)
+
+
+def _warn(pause, *args):
+    warnings.warn("Something is deprecated.", DeprecationWarning, stacklevel=1)
+    pause(*args)
+
+
 FAULTS = {
     "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
     "repeated-step": Fault(ThenKind, "result", _repeat_first_step, "claimed again after it had committed"),
@@ -73,6 +114,20 @@ FAULTS = {
     "no-child-limit": Fault(budgets, "check", _ignoring_budget("max_started_workflows"), "with max_started_workflows"),
     "no-cost-cap": Fault(budgets, "_shortfall", lambda *_, **__: None, "with max_cost_units"),
     "no-tree-cap": Fault(budgets, "fits", _fits_its_own_run, "under a cap of"),
+    "unlogged-failure": Fault(engine, "log_failures", _nothing, "were not logged"),
+    "stray-warning": Fault(control, "pause", _warn, "Unexpected warning"),
+    "stale-snapshot": Fault(Data, "snapshot", _stale_snapshot, "another state than its timeline"),
+    "eager-purge": Fault(purging, "_is_needed", _nothing, "Kept", "purge"),
+    "lost-webhook": Fault(deliveries, "notify", _nothing, "webhook messages"),
+    "unrecorded-call": Fault(effects, "recording", _forget_calls, "One dispatch"),
+    "repeated-chunk": Fault(Repeats, "is_repeat", _repeat_everything, "emitted its chunk"),
+    "forgotten-failure": Fault(Replay, "failed", _forget_failures, "gave two values"),
+    "unseen-cycle": Fault(dependencies, "check_cycle", _nothing, "A run in a cycle", "cycle"),
+    "unseen-deadlock": Fault(deadlocks, "_limits_in_the_way", lambda *_: set(), "never ended", "deadlock"),
+    "shared-keys": Fault(dispatch, "check_same_work", _nothing, "KeyConflict", "keys_and_names"),
+    "no-period-budget": Fault(periods, "fits", lambda *_: True, "whole budget", "period_budget"),
+    "clock-not-followed": Fault(schedules, "follow_clock", _nothing, "never ended", "fast_clock"),
+    "no-isolation": Fault(Writer, "_isolate", _fail_the_whole_batch, "shared a commit", "bad_command"),
 }
 
 option = click.option("--plant", type=click.Choice(FAULTS), help="Break the engine on purpose: the run should fail.")
@@ -82,6 +137,6 @@ def planted(name):
     """A context in which the engine has the named fault, if any."""
     if name is None:
         return contextlib.nullcontext()
-    owner, attribute, stand_in, _ = FAULTS[name]
+    owner, attribute, stand_in, *_ = FAULTS[name]
     real = getattr(owner, attribute)
     return mock.patch.object(owner, attribute, lambda *args, **options: stand_in(real, *args, **options))

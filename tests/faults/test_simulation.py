@@ -17,7 +17,7 @@ def test_no_seed_breaks_a_guarantee_and_every_step_kind_and_fault_is_met():
 
     wanted = {
         *FAULTS,
-        *("outage", "restart", "fast clock", "damaged record", "small cache"),
+        *("outage", "restart", "fast clock", "damaged record", "damaged run", "small cache"),
         *("tree caps", "ticks", "snapshots", "copies", "purged runs"),
         *(f"steps {kind}" for kind in KINDS),
         *(f"attempts {outcome}" for outcome in ("ok", "failed", "parked", "released", "crashed", "revoked")),
@@ -51,7 +51,7 @@ def test_planted_fault_is_caught(name):
     with planted.planted(name):
         for seed in range(0, 1000, 2):
             try:
-                simulate(seed)
+                simulate(seed, story=planted.FAULTS[name].story)
             except Broken as broken:
                 if planted.FAULTS[name].verdict in str(broken):
                     return

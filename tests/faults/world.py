@@ -149,7 +149,12 @@ class World:
         self.database.damage_records(pattern)
 
     async def _damage_something(self):
-        self.damage_records(self.random.choice(("limit:running:%", "roster", "activity:%")))
+        if self.random.random() < 0.3:
+            self.damage_records(self.random.choice(("limit:running:%", "roster", "activity:%")))
+            return
+        restore = self.damage(self.random.choice(self.traffic.runs), self.random.choice(("head", "origin")))
+        await asyncio.sleep(self.random.choice((0.1, 1, 3)))
+        restore()
 
     async def _disturb(self):
         random, traffic = self.random, self.traffic
