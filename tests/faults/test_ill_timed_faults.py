@@ -108,3 +108,11 @@ async def test_result_that_the_database_refuses_gives_up_its_place_and_lets_hook
 
     assert hooked == [True]
     assert (await q.result(await q.dispatch(answer, {"bad": False}), timeout=10))["answer"] == "fine"
+
+
+async def test_failure_is_logged_even_if_a_retry_shares_its_commit(q, caplog):
+    run_id = await q.dispatch(q.workflow("gated").wait_for_approval())
+
+    await asyncio.gather(q.reject_workflow(run_id), q.retry_workflow(run_id))
+
+    assert [record.error_type for record in caplog.records if record.levelname == "ERROR"] == ["Rejected"]

@@ -210,8 +210,7 @@ class Engine(Process):
                 waiters.show(run, run_id)
             if telemetry.enabled:
                 telemetry.committed(run)
-            if run.outcome and run.outcome != "completed":
-                log_failures(run, executor.raised.get(run_id))
+            log_failures(run, executor.raised.get(run_id))  # Whatever its status: it may have been retried already.
             run.events = []
         executor.raised.clear()
         if changes.began_waiting:

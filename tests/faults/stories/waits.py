@@ -206,3 +206,17 @@ async def batch_callbacks(q, world):
     batch = await q.create_batch([(give, {"seconds": 30})])
     await q.cancel_workflow(batch)
     await ends(q, await children(q, batch), "cancelled", "The job of a cancelled batch")
+
+
+@story
+async def undoing_fails(q, world):
+    """The other compensations still run, the parent shows the failure, and it is logged once."""
+    world.calm()
+    inner = flow().then(give).compensate_with(handlers.hook).then(give).compensate_with(broken)
+    run_id = await q.dispatch(flow().run_workflow(inner).wait_for_signal("go"))
+    await q.wait_for_status(run_id, "waiting_for_signal")
+    await q.cancel_workflow(run_id)
+    info, (nested,) = await q.wait_for_status(run_id, "completed"), await children(q, run_id)
+    expect([failure.type for failure in info.cleanup_failures], ["OSError"], "The failures of undoing")
+    expect((await events(q, nested, "attempt"))[-1].details["handler"], "faults.hook", "The last compensation")
+    expect(world.notes.count(["world", "logged cleanup", nested, "OSError"]), 1, "Its records in the log")
