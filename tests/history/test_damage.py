@@ -220,7 +220,7 @@ async def test_damaged_records_are_kept_aside_and_count_as_absent(database, sql,
         for name in ("bad", "good"):
             await client.schedules.add(name, work, every=3600)
     await sql(f"UPDATE queuety_records SET value = '{value}', due = 1 WHERE name = 'schedule:bad'")
-    for name in ("limit:running:handler:damage.alone", "unique:once", "worker:gone"):
+    for name in ("limit:running:handler:damage.alone", "unique:once", "worker:gone", "policy"):
         await sql(f"INSERT INTO queuety_records VALUES ('{name}', 1, '{value}', NULL, NULL)")
     async with Queuety(database) as q:
         await q.result(await q.dispatch(alone, unique="once"), timeout=30)

@@ -94,6 +94,26 @@ async def test_completed_run_is_replayed_paused_and_completes_on_resume(q):
     assert await q.result(run) == state
 
 
+@handler(name="export.replay")
+async def replay(state):
+    return {"copy": await Queuety.replay_workflow(state["export"])}
+
+
+async def test_replay_of_a_completed_run_completes_when_its_parent_is_retried(q):
+    original = await q.dispatch(count, {"n": 1})
+    state = await q.result(original)
+    flow = Queuety.workflow("replaying").then(replay)
+    flow = flow.wait_for_workflows("copy", result_key="copies", cancel_remaining=True, timeout=0)
+    parent = await q.dispatch(flow, {"export": await q.export_workflow(original)})
+    with pytest.raises(WorkflowFailed, match="WaitTimeout"):
+        await q.result(parent)
+    copy = (await q.workflow_status(parent)).state["copy"]
+    assert (await q.workflow_status(copy)).status == "cancelled"
+    await q.retry_workflow(parent)
+    assert (await q.wait_for_status(copy, "completed", timeout=5)).state == state
+    assert (await q.result(parent))["copies"] == {str(copy): state}
+
+
 @pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 async def test_file_reads_the_same_however_it_was_saved(q, encoding):

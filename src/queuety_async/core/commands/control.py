@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from queuety_async.core.lifecycle import attempts, endings, retries, starts, tasks
+from queuety_async.core.lifecycle import attempts, endings, retries, tasks
 from queuety_async.core.model import memos
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Paused, Resumed
@@ -59,10 +59,7 @@ def resume(tx: Tx, run_id: int) -> None:
         tx.then(_steer_nested, run.nested, False)
     if run.held_back:
         run.wake_at = None
-        if run.step == len(run.definition.steps):  # A completed run that was replayed.
-            endings.end(tx, run, "completed")
-        else:
-            starts.proceed(tx, run)
+        endings.proceed_or_complete(tx, run)
         return
     for wait in run.waits:
         if not isinstance(wait, HandlerWait):

@@ -67,6 +67,15 @@ def end(tx: Tx, run: Run, outcome: Outcome, error: RunError | None = None, *, ov
         tx.then(clean_up, run)
 
 
+def proceed_or_complete(tx: Tx, run: Run) -> None:
+    """The replay of a completed run stands past its last step, where there is nothing to begin."""
+    if run.step == len(run.definition.steps):
+        run.held_back = False
+        end(tx, run, "completed")
+    else:
+        starts.proceed(tx, run)
+
+
 def clean_up(tx: Tx, run: Run) -> None:
     """Start the next compensation or hook, or finish the run."""
     if not run.outcome or run.finished or run.claimed or run.ready or run.idle:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from queuety_async.core.lifecycle import endings, starts
+from queuety_async.core.lifecycle import endings
 from queuety_async.core.model.events import LimitsChanged, Retried
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import CALLED_OFF, CANCELLED_REMAINING, CHILDREN, HOOKS, UNDO, UNDONE
@@ -46,7 +46,7 @@ def _retry_awaited(tx: Tx, run: Run, turn: int) -> None:
         if child.parent == run.id:
             take_up_again(tx, child, even_cancelled=str(child.id) in called_off)
     run.data.drop(CANCELLED_REMAINING)
-    starts.proceed(tx, run)
+    endings.proceed_or_complete(tx, run)
 
 
 def take_up_again(tx: Tx, run: Run, *, even_cancelled: bool) -> bool:

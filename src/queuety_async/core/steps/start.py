@@ -15,7 +15,7 @@ from queuety_async.core.model.spaces import COLLECTED, GROUPS, declare
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.spending import budgets
 from queuety_async.definition.models import Start
-from queuety_async.values import Encoded, encode_again, public, raised_by, split
+from queuety_async.values import Encoded, decode, encode_again, public, raised_by, split
 
 STARTED: Final = declare("started:", tuple[int, int], "run", forked=True)
 """For each start step, the ranges of ids that it started. They stay the run's own when it is rewound."""
@@ -26,11 +26,11 @@ def _inherited(run: Run, step: Start) -> Encoded:
     if step.inherit_state is not True:
         return {key: shared[key] for key in step.inherit_state or () if key in shared}
     # Handing each generation the results of the one before would grow the state exponentially in a loop.
-    ranges = run.data.all(STARTED[step.name]).values()
+    ranges = run.data.raw(STARTED[step.name]).values()  # A long loop has many, and usually only the last is read.
     own = {
         key
         for key, source in run.data.all(COLLECTED).items()
-        if any(low <= source <= high for low, high in reversed(ranges))
+        if any(low <= source <= high for low, high in map(decode, reversed(ranges)))
     }
     return {
         key: value for key, value in shared.items() if key not in {step.items_key, step.result_key} and key not in own

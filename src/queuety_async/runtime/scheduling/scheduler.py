@@ -11,6 +11,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import DecodeError
+
 from queuety_async.core.commands import timers, workers
 from queuety_async.core.journal import Changes
 from queuety_async.core.model import lanes
@@ -133,7 +135,7 @@ class Scheduler:
 
     def _note_record(self, name: str, due: float | None, closed_until: float | None, value: str) -> None:
         if name == POLICY.name:
-            with contextlib.suppress(ValueError):  # A damaged policy counts as absent.
+            with contextlib.suppress(DecodeError, UnicodeDecodeError):  # A damaged policy counts as absent.
                 self._order.pause(decode_record(name, value or "{}").paused)
         self.records_due.pop(name, None)
         if due is not None and (len(self.records_due) < 2 * _ROUND or due < min(self.records_due.values())):
