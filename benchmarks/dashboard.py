@@ -86,10 +86,10 @@ async def fill_week(q):
     """Give every handler counts in every bar of every window, through the command that workers use."""
     now = time.time()
     starts = {interval * ring.width for ring in metrics.RINGS for interval in ring.intervals(now, ring.window)}
-    tallies = {
+    counted = {
         start // metrics.RINGS[0].width: {f"task-{n}": made_up_counts() for n in range(HANDLERS)} for start in starts
     }
-    await q._engine.writer.call(None, metrics.fold, tallies)
+    await q._engine.writer.call(None, metrics.fold, counted)
     week = (await q.handler_activity(7 * 86400)).handlers[f"task-{HANDLERS - 1}"]
     check(all(bucket.succeeded for bucket in week.buckets[:-1]), True)
 

@@ -90,7 +90,7 @@ def _forget_failures(failed, replay, key, error, *rest, **options):
     return error
 
 
-def _fail_the_whole_batch(isolate, writer, error, chores):
+def _fail_the_whole_batch(isolate, writer, error, due_work):
     for command in [*writer._batch]:
         writer._reject(command, error)
     return asyncio.sleep(0, True)

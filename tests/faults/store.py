@@ -126,8 +126,8 @@ class SimulatedStore(Store):
             self._database.stores.remove(self)
         self.stalled()
 
-    async def open(self, *, create, on_news):
-        self._on_news = on_news
+    async def open(self, *, create, on_notification):
+        self._on_notification = on_notification
         self._database.stores.append(self)
 
     async def close(self):
@@ -189,7 +189,7 @@ class SimulatedStore(Store):
             if other is not self:
                 other._news_at = 0.0
                 if not self._database.strikes("lost notification"):
-                    asyncio.get_running_loop().call_later(0.01, other._on_news)
+                    asyncio.get_running_loop().call_later(0.01, other._on_notification)
 
     async def unlock(self):
         self._ids_given = 0
@@ -205,12 +205,12 @@ class SimulatedStore(Store):
         self._unheard = set()
         return self._landed
 
-    async def has_news(self):
+    async def take_notification(self):
         await self._call(lambda cursor: None)
         now = asyncio.get_running_loop().time()
         if now < self._news_at:
             return False
-        # PostgreSQL looks now and then even without news, because a skipped row's holder may commit nothing.
+        # PostgreSQL looks now and then even without a notification, because a skipped row's holder may commit nothing.
         self._news_at = math.inf if self._database.turn else now + 0.9
         return True
 

@@ -17,7 +17,7 @@ async def pair(database):
     stores = [PostgresStore(database, 15), PostgresStore(database, 15)]
     for store in stores:
         store.hinted = asyncio.Event()
-        await store.open(create=True, on_news=store.hinted.set)
+        await store.open(create=True, on_notification=store.hinted.set)
     await stores[0].commit(creating(await stores[0].new_ids(3)))
     yield stores
     for store in stores:
@@ -121,11 +121,11 @@ async def test_hints_reach_the_other_process_also_after_a_restart(pair, cluster,
             await asyncio.sleep(0.15)
 
     for version in (2, 3):
-        await asyncio.wait_for(receiver.hinted.wait(), 30)  # Connecting counts as news.
+        await asyncio.wait_for(receiver.hinted.wait(), 30)  # Connecting counts as a notification.
         await quiet()
         await sender.commit(writing(1, version))
         await asyncio.wait_for(receiver.hinted.wait(), 30)
-        assert await receiver.has_news()
+        assert await receiver.take_notification()
         if store == "pgbouncer" or version == 3:
             break
         await quiet()

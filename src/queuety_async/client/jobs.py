@@ -1,4 +1,4 @@
-"""Batches, chains, queues and schedules."""
+"""Batches and chains."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ async def create_batch(
 
     A job that fails or is cancelled cancels the rest, runs `catch` and fails the batch. With `allow_failures`
     the rest go on, and `catch` runs before `then` once all have ended. `finally_` always runs last. The
-    callbacks are handlers whose state is the batch's tally; like any handler, a crash may repeat one.
+    callbacks are handlers whose state is the batch's counts of jobs; like any handler, a crash may repeat one.
     """
     name = "batch" if name is None else name
     definition = _batch_definition(name, allow_failures, catch=catch, then=then, finally_=finally_)
@@ -124,14 +124,14 @@ async def batch_status(engine: Engine, batch_id: int) -> BatchInfo:
     run = await load(engine, batch_id)
     if run.definition.form != "batch":
         raise ValueError(f"Workflow {batch_id} is not a batch. Use workflow_status.")
-    tally = batch.progress(run)
-    ended = tally["completed"] + tally["failed"] + tally["cancelled"]
+    counts = batch.progress(run)
+    ended = counts["completed"] + counts["failed"] + counts["cancelled"]
     return BatchInfo(
-        **tally,
+        **counts,
         name=run.definition.name,
         status=WorkflowStatus(run.status),
-        pending=tally["total"] - ended,
-        progress=ended / tally["total"] if tally["total"] else 1.0,
+        pending=counts["total"] - ended,
+        progress=ended / counts["total"] if counts["total"] else 1.0,
         error=error_of(run),
         created_at=datetime.fromtimestamp(run.created_at, UTC),
         ended_at=moment(run.ended_at),

@@ -187,7 +187,7 @@ class Gate(Waiting):
 
 
 class Batch(Step):
-    """Waits for the jobs of a batch and stores their tally."""
+    """Waits for the jobs of a batch and stores their counts."""
 
     kind: Literal["batch"]
     allow_failures: bool = False

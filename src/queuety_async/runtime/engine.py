@@ -76,7 +76,7 @@ class Engine(Process):
         try:
             if self.settings.worker:
                 guard.enter_context(exits.guarding(self.loop))
-            await self.store.open(create=self.settings.create, on_news=self.poller.hint)
+            await self.store.open(create=self.settings.create, on_notification=self.poller.hint)
             if self.settings.worker:
                 await self.store.enlist(self.worker)
                 self.poller.announce()
@@ -185,11 +185,11 @@ class Engine(Process):
             self.cache.records,
         )
 
-    def has_chores(self) -> bool:
-        return self.scheduler.has_chores(self.settings.clock())
+    def has_due_work(self) -> bool:
+        return self.scheduler.has_due_work(self.settings.clock())
 
-    async def chores(self, tx: Tx) -> list[Command]:
-        return await self.scheduler.chores(tx)
+    async def due_work(self, tx: Tx) -> list[Command]:
+        return await self.scheduler.due_work(tx)
 
     def abandon(self) -> None:
         self.scheduler.abandoned()

@@ -44,13 +44,13 @@ class PartlyApplied(Exception):
 
 
 async def decide(
-    tx: Tx, cache: Cache, commands: Sequence[Command], chores: Sequence[Command] = (), *, locked: bool = True
+    tx: Tx, cache: Cache, commands: Sequence[Command], due_work: Sequence[Command] = (), *, locked: bool = True
 ) -> None:
     """Give each command its result or its refusal. Neither counts until the transaction commits."""
     if POLICY.name not in cache.records:
         await cache.refresh(tx, (), [POLICY.name, SET_ASIDE.name])  # The second saves a starting worker a query.
     tx.open()
-    commands = [*chores, *commands]
+    commands = [*due_work, *commands]
     await _drain(tx, cache, [(command, command.function, command.args, True) for command in commands])
     reviews = [command for command in commands if command.function is review and command.result]
     if not (cache.damaged or reviews):
@@ -58,8 +58,8 @@ async def decide(
     salvage = Salvage(tx, cache, locked=locked)
     for command in reviews:
         await salvage.take_up(command.result)
-    called_for = {chore.run_id for chore in chores if chore.run_id}
-    dead = {chore.args[1] for chore in chores if chore.function is workers.recover}
+    called_for = {each.run_id for each in due_work if each.run_id}
+    dead = {each.args[1] for each in due_work if each.function is workers.recover}
     while True:
         await salvage.settle(called_for, dead)
         if not tx.follow_ups:

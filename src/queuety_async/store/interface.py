@@ -1,7 +1,7 @@
 """What the engine needs from a database.
 
 Correctness rests on `commit` alone: it is atomic, fully synced, and refused if anything it read has moved.
-Locks and news only keep a process from losing that race again and again, or from finding out late.
+Locks and notifications only keep a process from losing that race again and again, or from finding out late.
 
 Shared SQL numbers its parameters (`$1`) and has three macros, which each store expands:
 
@@ -37,10 +37,10 @@ class Store(ABC):
     """
 
     @abstractmethod
-    async def open(self, *, create: bool, on_news: Callable[[], None]) -> None:
+    async def open(self, *, create: bool, on_notification: Callable[[], None]) -> None:
         """Connect, and create or migrate the tables; or raise `IncompatibleDatabase` and change nothing.
 
-        `on_news` is called on the event loop when another process may have committed.
+        `on_notification` is called on the event loop when another process may have committed.
         """
 
     @abstractmethod
@@ -84,7 +84,7 @@ class Store(ABC):
         """After `OutcomeUnknown`: whether that commit went through. If not, it now never will."""
 
     @abstractmethod
-    async def has_news(self) -> bool:
+    async def take_notification(self) -> bool:
         """Whether another process may have committed since this was last asked."""
 
     @abstractmethod

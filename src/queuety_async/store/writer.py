@@ -45,10 +45,10 @@ class Host(Protocol):
 
     def begin(self) -> Tx: ...
 
-    def has_chores(self) -> bool:
+    def has_due_work(self) -> bool:
         """Whether stored work is due for this process: claims, timers or takeovers."""
 
-    async def chores(self, tx: Tx) -> list[Command]:
+    async def due_work(self, tx: Tx) -> list[Command]:
         """The commands that do that work. Called with locks held."""
 
     def abandon(self) -> None:
@@ -130,7 +130,7 @@ class Writer:
         if self._next_review <= (now := time.monotonic()):
             self._next_review = now + _REVIEW_EVERY
             self._waiting.append(Command(salvage.review, ()))
-        return bool(self._waiting or self.halted) or self._host.has_chores()
+        return bool(self._waiting or self.halted) or self._host.has_due_work()
 
     async def serve(self) -> None:
         waiting, self.task = self._waiting, asyncio.current_task()
@@ -163,18 +163,18 @@ class Writer:
             if self._cache.damaged:
                 self._cache.forget_damaged()
             tx = self._host.begin()
-            chores: list[Command] = []
-            has_chores = self._host.has_chores()
-            locked = has_chores or self._locked_batches > 0
+            due_work: list[Command] = []
+            has_due_work = self._host.has_due_work()
+            locked = has_due_work or self._locked_batches > 0
             try:
                 if locked:
                     runs.update(command.run_id for command in self._batch if command.run_id)
                     await self._store.lock(runs, records)
-                    chores = await self._host.chores(tx) if has_chores else []
-                    runs.update(command.run_id for command in chores if command.run_id)
-                    records.update(command.record for command in chores if command.record)
+                    due_work = await self._host.due_work(tx) if has_due_work else []
+                    runs.update(command.run_id for command in due_work if command.run_id)
+                    records.update(command.record for command in due_work if command.record)
                     await self._cache.refresh(tx, runs, records)
-                await decide(tx, self._cache, self._batch, chores, locked=locked)
+                await decide(tx, self._cache, self._batch, due_work, locked=locked)
                 changes = journal.collect(tx)
                 self._cache.omit_stored_definitions(changes)
                 await self._write(changes)
@@ -186,7 +186,7 @@ class Writer:
                 fresh = locked and touched.keys() <= runs and tx.records.keys() <= records
                 stale = isinstance(error, PartlyApplied) and not (fresh and await self._unmoved(tx, touched))
                 await self._store.unlock()
-                if has_chores:
+                if has_due_work:
                     self._host.abandon()
                 if stale or isinstance(error, Conflict):
                     self._locked_batches = _LOCKED_BATCHES
@@ -197,10 +197,10 @@ class Writer:
                         pause = await self._wait_out(fault, pause)
                 elif isinstance(error, StoreUnavailable):
                     pause = await self._wait_out(error, pause)
-                elif not await self._isolate(error, chores):
+                elif not await self._isolate(error, due_work):
                     return
         if self._locked_batches:
-            self._note_shared(tx, chores)
+            self._note_shared(tx, due_work)
         if self.fault:
             log.warning("The database is available again.")
             self.fault = None
@@ -221,13 +221,13 @@ class Writer:
             return False
         return True
 
-    async def _isolate(self, error: Exception, chores: list[Command]) -> bool:
+    async def _isolate(self, error: Exception, due_work: list[Command]) -> bool:
         """Come closer to failing only the command at fault. Returns whether to go on with the batch."""
         if isinstance(error, PartlyApplied):
             self._reject(error.command, error.error)
-            if error.command not in chores:
+            if error.command not in due_work:
                 return True
-            self._requeue(0)  # So that the failure of the chore's run is committed before it is tried again.
+            self._requeue(0)  # So that the failure of its run is committed before it is tried again.
             if not error.command.run_id:
                 await asyncio.sleep(_LONGEST_PAUSE)
             return False
@@ -241,11 +241,11 @@ class Writer:
             return False
         return True
 
-    def _note_shared(self, tx: Tx, chores: list[Command]) -> None:
+    def _note_shared(self, tx: Tx, due_work: list[Command]) -> None:
         """Parents, tree roots and limits are reached through other runs, so the next batch will want them too."""
         self._locked_batches -= 1
         reached = {run_id for run_id, run in tx.runs.items() if run.version}
-        reached.difference_update(command.run_id for command in (*chores, *self._batch))
+        reached.difference_update(command.run_id for command in (*due_work, *self._batch))
         kept = _SHARED_KEPT if self._locked_batches else 0
         self._shared_runs, self._shared_records = sorted(reached)[:kept], [*tx.records][:kept]
 

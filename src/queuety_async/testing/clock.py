@@ -86,7 +86,7 @@ class Clock:
                 if timer == previous == lanes.time_rank(self.now):
                     self.now = math.nextafter(self.now, math.inf)
             previous = timer
-            if not engine.has_chores() and await self._is_quiet(engine, patience):
+            if not engine.has_due_work() and await self._is_quiet(engine, patience):
                 return math.inf if due is None else due
 
     async def _is_quiet(self, engine: Engine, patience: float) -> bool:

@@ -82,9 +82,9 @@ async def _read(reader: Loader, now: float, window: float) -> Activity:
     intervals = ring.intervals(now, window)
     records = await reader.records([*map(ring.record, intervals)])
     handlers: dict[str, list[Counts]] = defaultdict(lambda: [{}] * len(intervals))
-    for interval, tallies in (record.value for record in records.values() if record.value):
+    for interval, by_handler in (record.value for record in records.values() if record.value):
         if interval in intervals:
-            for name, counts in tallies.items():
+            for name, counts in by_handler.items():
                 handlers[name][interval - intervals.start] = counts
     return Activity(
         since=datetime.fromtimestamp(intervals.start * ring.width, UTC),

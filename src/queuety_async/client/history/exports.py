@@ -15,7 +15,7 @@ from queuety_async.client.history.timeline import TimelineEvent
 from queuety_async.client.runs.info import describe
 from queuety_async.client.runs.inspecting import load
 from queuety_async.client.runs.workers import workers
-from queuety_async.core.commands.restarts import Outset, acted, begin_at
+from queuety_async.core.commands.restarts import StartingPoint, acted, begin_at
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.spaces import GROUPS, LAPS, PRUNING, Space
@@ -40,7 +40,7 @@ _REPORTED = {
     *("created_at", "ended_at"),
 }
 
-_Tally = Annotated[int, Field(strict=True, ge=0, le=2**53)]
+_Counter = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 
 
 def _export(run: Run, events: Sequence[TimelineEvent]) -> dict[str, Any]:
@@ -73,10 +73,10 @@ def _check_shape(definition: Definition) -> None:
 class _Budget(Limits):
     model_config = ConfigDict(extra="ignore")
 
-    transitions: _Tally = 0
-    cost_units: _Tally = 0
-    started_workflows: _Tally = 0
-    tree_cost_units: _Tally | None = None
+    transitions: _Counter = 0
+    cost_units: _Counter = 0
+    started_workflows: _Counter = 0
+    tree_cost_units: _Counter | None = None
 
 
 class Export(BaseModel):
@@ -86,14 +86,14 @@ class Export(BaseModel):
 
     definition: Definition
     definition_hash: str
-    current_step: _Tally
+    current_step: _Counter
     state: dict[str, Any]
     budget: _Budget
     priority: Priority
     queue: Name | None = None
     max_attempts: Count | None = None
-    pruning: dict[str, _Tally] = {}
-    laps: dict[Name, _Tally] = {}
+    pruning: dict[str, _Counter] = {}
+    laps: dict[Name, _Counter] = {}
     groups: dict[Name, list[Count]] = {}
     acted: bool = False
 
@@ -119,7 +119,7 @@ class Export(BaseModel):
                 f"no live worker has the handlers {', '.join(map(repr, unknown[:10]))}; start one that imports them"
             )
 
-    def plan(self, capacity: Capacity) -> tuple[NewRun, Outset]:
+    def plan(self, capacity: Capacity) -> tuple[NewRun, StartingPoint]:
         # A state grown over many steps may be larger and deeper than any one payload.
         whole = capacity.model_copy(update={"value_bytes": capacity.state_bytes, "depth": wait_runs.DEEPEST})
         payload = encode_mapping(self.state, "the export's state", whole)
@@ -130,8 +130,8 @@ class Export(BaseModel):
         origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts)
         spaces = {space.name: split(getattr(self, field)) for field, space in _SPACES.items()}
         used = self.budget.model_dump(exclude_none=True)
-        outset = Outset(self.current_step, spaces, acted=self.acted, paused=True, used=used)
-        return NewRun(self.definition, payload, origin, limits), outset
+        point = StartingPoint(self.current_step, spaces, acted=self.acted, paused=True, used=used)
+        return NewRun(self.definition, payload, origin, limits), point
 
 
 def _refusal(cause: str) -> InvalidPayload:
@@ -175,5 +175,5 @@ async def replay_workflow(engine: Engine, data: Mapping[str, Any] | str | bytes)
     export = _parse(data)
     if live := await workers(engine):
         export.require_handlers({*REGISTRY, *(name for worker in live for name in worker.handlers)})
-    new, outset = export.plan(engine.settings.capacity)
-    return (await start_runs(engine, [new], command=partial(begin_at, outset)))[0]
+    new, point = export.plan(engine.settings.capacity)
+    return (await start_runs(engine, [new], command=partial(begin_at, point)))[0]

@@ -1,4 +1,4 @@
-"""The newest part of a run's journal, read backwards within a fixed allowance of work."""
+"""The newest part of a run's journal, read backwards with a bounded amount of work."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class RecentEvents(Model):
 
 
 async def _backwards(reader: Loader, run_id: int, last: int) -> AsyncGenerator[tuple[int, list[Event]]]:
-    """A run's entries from `last` down, each with its events, while the allowance lasts."""
+    """A run's entries from `last` down, each with its events, as far as the bounds allow."""
     entries, size, page = 0, 0, 4
     while last > 0 and entries < _MOST_ENTRIES and size < _MOST_BYTES:
         rows = await reader.entry_page(run_id, last - page + 1, last)
@@ -80,7 +80,7 @@ def _shortened(op: Op) -> Op:
     return replace(op, value=comma + _excerpt(opening + text.removeprefix(comma))[1:])
 
 
-def _is_news(event: Event) -> bool:
+def _is_shown(event: Event) -> bool:
     if isinstance(event, DataChanged):
         return any(map(timeline.is_public, event.ops))
     return not isinstance(event, Snapshot | Emitted)
@@ -116,7 +116,7 @@ async def _read(reader: Loader, run: Run, end: past.Position, limit: int, chunks
                 event = events[index]
                 if count < limit:
                     reached = (seq, index)
-                    if isinstance(event, Emitted) if chunks else _is_news(event):
+                    if isinstance(event, Emitted) if chunks else _is_shown(event):
                         found.append((reached, event))
                         count += len(event.chunks) if isinstance(event, Emitted) else 1
             if count >= limit:

@@ -62,6 +62,6 @@ async def fork_workflow(
         {name: run.limits.get(name) for name in Limits.model_fields},
         [int(target) for target in run.data.raw(AFTER)],
     )
-    outset = restarts.Outset(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
+    point = restarts.StartingPoint(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
     what = f"a fork of workflow {run.id} at {at_step!r} with {fingerprint(join(overrides))}"
-    return (await start_runs(engine, [new], None, partial(restarts.begin_at, outset), what))[0]
+    return (await start_runs(engine, [new], None, partial(restarts.begin_at, point), what))[0]

@@ -51,7 +51,7 @@ class WorkflowInfo(Model):
     queue: str
     priority: Priority
     progress: dict[str, Any] | None = None
-    """What a handler last passed to `ctx.progress`, or the tally of a fan-out under way."""
+    """What a handler last passed to `ctx.progress`, or the counts of a fan-out under way."""
     cleanup_pending: int = 0
     """Compensations and hooks that have yet to run."""
     cleanup_failures: list[ErrorInfo] = Field(default_factory=list)

@@ -31,7 +31,7 @@ async def submit(engine: Engine, workflow_id: int, command: Callable[..., R], *a
 async def submit_once(
     engine: Engine, workflow_id: int, what: str, details: bytes | None, command: Callable[..., None], *args: Any
 ) -> None:
-    """Like `_command`, but a handler that starts again does not repeat an equal call."""
+    """Like `submit`, but a handler that starts again does not repeat an equal call."""
 
     async def send(command: Callable[..., None]) -> None:
         await submit(engine, workflow_id, command, *args)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from queuety_async.client.history import past
 from queuety_async.client.streams.chunks import Chunk, announcement
 from queuety_async.client.streams.cursor import START, Cursor, Position, Span
-from queuety_async.client.streams.watching import Head, Watcher
+from queuety_async.client.streams.watching import RunView, Watcher
 from queuety_async.core.model.events import Emitted, Event, Finished, Started
 from queuety_async.definition.arguments import run_id as checked_id
 from queuety_async.errors import DamagedData, WorkflowNotFound
@@ -23,8 +23,8 @@ _SETTLED = 60
 """Seconds by which a cursor's horizon trails the clock: more than a commit takes, or than workers' clocks differ."""
 
 
-def _stamp(head: Head) -> int:
-    return int(head.created_at * 1e6) % 2**24
+def _stamp(view: RunView) -> int:
+    return int(view.created_at * 1e6) % 2**24
 
 
 class _Reader:
@@ -35,16 +35,16 @@ class _Reader:
         self._cursor, self._unchecked = (
             (Cursor(root, descendants), []) if after is None else Cursor.parse(after, root, descendants)
         )
-        self._root: Head | None = None
+        self._root: RunView | None = None
         self._next: dict[int, Position] = {}
         """Where to read on in each open run. The cursor moves only when it must, which keeps it short."""
         self._finishes: dict[int, int] = {}
         """How often each descendant that was read from its start has finished."""
-        self._lingering: dict[int, Head] = {}
+        self._lingering: dict[int, RunView] = {}
         """Descendants that are listed only until the horizon passes their ending."""
         self._unsought = self._cursor.failures
 
-    async def open(self) -> Head:
+    async def open(self) -> RunView:
         if self._root is None:
             cursor = self._cursor
             root = (await self._watcher.read([cursor.root])).get(cursor.root)
@@ -91,74 +91,74 @@ class _Reader:
         self._cursor.move(run_id, None)
         self._watcher.forget(run_id)
 
-    async def _entries(self, head: Head, first: int) -> AsyncIterator[tuple[int, list[Event]]]:
-        if head.damage:
-            raise DamagedData(head.damage)
+    async def _entries(self, view: RunView, first: int) -> AsyncIterator[tuple[int, list[Event]]]:
+        if view.damage:
+            raise DamagedData(view.damage)
         reader, patiently = self._engine.reader, self._watcher.patiently
-        for start in range(first, head.version + 1, _ENTRIES):
-            last = min(head.version, start + _ENTRIES - 1)
-            page = await patiently(reader.entry_page, head.id, start, last)
+        for start in range(first, view.version + 1, _ENTRIES):
+            last = min(view.version, start + _ENTRIES - 1)
+            page = await patiently(reader.entry_page, view.id, start, last)
             if len(page) <= last - start:
-                raise await patiently(past.gap, reader, head.id)
+                raise await patiently(past.gap, reader, view.id)
             for seq, entry in page:
-                yield seq, past.decoded(head.id, entry)
+                yield seq, past.decoded(view.id, entry)
 
-    async def _history(self, head: Head) -> AsyncIterator[tuple[Position, Event]]:
+    async def _history(self, view: RunView) -> AsyncIterator[tuple[Position, Event]]:
         """Each event with the position just after it, as far as they can be read."""
         with contextlib.suppress(DamagedData, WorkflowNotFound):
-            async for seq, events in self._entries(head, 1):
+            async for seq, events in self._entries(view, 1):
                 count = 0
                 for event in events:
                     count += len(event.chunks) if isinstance(event, Emitted) else 1
                     yield (seq, count), event
 
-    async def _seek_failures(self, root: Head) -> None:
+    async def _seek_failures(self, root: RunView) -> None:
         """Find again the failed descendants that the cursor has passed, and where it left each."""
         pending = [root]
         while pending:
-            head = pending.pop()
-            listed, reached, failed = self._next.get(head.id), None, False
+            view = pending.pop()
+            listed, reached, failed = self._next.get(view.id), None, False
             started: list[tuple[Position, list[int]]] = []
-            async for position, event in self._history(head):
+            async for position, event in self._history(view):
                 if isinstance(event, Started):
                     started.append((position, [*event.workflow_ids]))
                 elif isinstance(event, Finished) and not listed and (not reached or event.at <= self._cursor.horizon):
                     reached, failed = position, event.status == "failed"
             if reached and failed:
-                self._next[head.id] = reached
+                self._next[view.id] = reached
             for position, ids in started:
                 if position <= (listed or reached or START):
-                    pending += await self._own_children(head, ids)
+                    pending += await self._own_children(view, ids)
 
-    async def _rest(self, head: Head) -> None:
+    async def _rest(self, view: RunView) -> None:
         """Take a descendant that has been read to its end off the list, if a resumed stream can tell as much."""
-        if (head.ended_at or 0) > self._cursor.horizon:
-            if head.id not in self._finishes:
-                self._finishes[head.id] = sum([isinstance(event, Finished) async for _, event in self._history(head)])
-            if self._finishes[head.id] > 1:
-                self._enter(head.id, self._next[head.id])
-                self._lingering[head.id] = head
-                self._watcher.watch(head.id)
+        if (view.ended_at or 0) > self._cursor.horizon:
+            if view.id not in self._finishes:
+                self._finishes[view.id] = sum([isinstance(event, Finished) async for _, event in self._history(view)])
+            if self._finishes[view.id] > 1:
+                self._enter(view.id, self._next[view.id])
+                self._lingering[view.id] = view
+                self._watcher.watch(view.id)
                 return
-        if head.outcome == "failed":  # It may yet be retried.
+        if view.outcome == "failed":  # It may yet be retried.
             self._cursor.failures = True
-            self._cursor.move(head.id, None)
-            self._watcher.watch(head.id)
+            self._cursor.move(view.id, None)
+            self._watcher.watch(view.id)
         else:
-            self._leave(head.id)
+            self._leave(view.id)
 
-    async def _survey(self) -> dict[int, Head | None]:
-        """Every open descendant's head, asked of the store. That lets the horizon move up."""
+    async def _survey(self) -> dict[int, RunView | None]:
+        """Every open descendant as the store has it. That lets the horizon move up."""
         cursor = self._cursor
         horizon = int(self._engine.settings.clock()) - _SETTLED
         ids = self._next.keys() - {cursor.root}
-        heads = await self._watcher.read(ids)
-        for head in heads.values():
-            if self._next[head.id][0] <= head.version:
-                self._enter(head.id, self._next[head.id])
+        views = await self._watcher.read(ids)
+        for view in views.values():
+            if self._next[view.id][0] <= view.version:
+                self._enter(view.id, self._next[view.id])
         if cursor.descendants:
             cursor.horizon = max(cursor.horizon, horizon)
-        return dict.fromkeys(ids) | heads
+        return dict.fromkeys(ids) | views
 
     def _lingered_enough(self) -> bool:
         oldest = next(iter(self._lingering.values()), None)
@@ -166,7 +166,7 @@ class _Reader:
 
     async def follow(self) -> AsyncGenerator[Chunk]:
         root = await self.open()
-        moved: dict[int, Head | None] | None = None
+        moved: dict[int, RunView | None] | None = None
         with contextlib.closing(self._watcher):
             if self._unsought:
                 await self._seek_failures(root)
@@ -174,11 +174,11 @@ class _Reader:
                 # Once the root has ended, so that all that descendants committed before that is read.
                 if moved is None or root.outcome or self._lingered_enough():
                     moved = await self._survey()
-                for run_id in [run_id for run_id, head in moved.items() if head is None]:
+                for run_id in [run_id for run_id, view in moved.items() if view is None]:
                     self._leave(run_id)
                 # A stack, because a chain of runs can be deeper than Python's. The root goes last: it tells of
                 # what its descendants have done.
-                stack = [self._read_all([*(head for _, head in sorted(moved.items()) if head), root])]
+                stack = [self._read_all([*(view for _, view in sorted(moved.items()) if view), root])]
                 while stack:
                     async for item in stack[-1]:
                         if isinstance(item, Chunk):
@@ -196,67 +196,67 @@ class _Reader:
                     raise WorkflowNotFound(root.id)
                 root = latest
 
-    async def _read_all(self, heads: Iterable[Head]) -> AsyncIterator[Chunk | list[Head]]:
-        """Each run's items up to its head. A list is of children, to be read before their parent goes on."""
-        for head in heads:
-            if head.id not in self._next:
+    async def _read_all(self, views: Iterable[RunView]) -> AsyncIterator[Chunk | list[RunView]]:
+        """Each run's items up to the version in view. A list is of children, to be read before their parent goes on."""
+        for view in views:
+            if view.id not in self._next:
                 continue
-            self._lingering.pop(head.id, None)
-            is_root = head.id == self._cursor.root
+            self._lingering.pop(view.id, None)
+            is_root = view.id == self._cursor.root
             try:
-                async for seq, events in self._entries(head, self._next[head.id][0]):
-                    async for item in self._read_entry(head, seq, events):
+                async for seq, events in self._entries(view, self._next[view.id][0]):
+                    async for item in self._read_entry(view, seq, events):
                         yield item
-                    self._next[head.id] = (seq + 1, 0)
+                    self._next[view.id] = (seq + 1, 0)
             except (DamagedData, WorkflowNotFound) as error:
                 if is_root:
                     raise
                 if isinstance(error, DamagedData):
-                    self._engine.reader.complain(str(error), head.id)
-                self._leave(head.id)
+                    self._engine.reader.complain(str(error), view.id)
+                self._leave(view.id)
                 continue
-            if head.outcome and not is_root:
-                await self._rest(head)
+            if view.outcome and not is_root:
+                await self._rest(view)
             else:
-                self._watcher.watch(head.id)
+                self._watcher.watch(view.id)
 
-    async def _read_entry(self, head: Head, seq: int, events: list[Event]) -> AsyncIterator[Chunk | list[Head]]:
-        resume_seq, passed = self._next[head.id]
+    async def _read_entry(self, view: RunView, seq: int, events: list[Event]) -> AsyncIterator[Chunk | list[RunView]]:
+        resume_seq, passed = self._next[view.id]
         passed = passed if seq == resume_seq else 0
         count = 0
         for event in events:
             if isinstance(event, Emitted):
-                step = head.definition.step_name(event.step)
+                step = view.definition.step_name(event.step)
                 place = {"step": step, "visit": event.visit, "branch": event.branch, "attempt": event.attempt}
                 for text in event.chunks:
                     count += 1
                     if count > passed:
-                        yield self._chunk(head, (seq, count), kind="chunk", data=decode(text), **place)
+                        yield self._chunk(view, (seq, count), kind="chunk", data=decode(text), **place)
                 continue
             count += 1
             if count <= passed:
                 continue
-            if isinstance(event, Finished) and head.id in self._finishes:
-                self._finishes[head.id] += 1
+            if isinstance(event, Finished) and view.id in self._finishes:
+                self._finishes[view.id] += 1
             if isinstance(event, Started) and self._cursor.descendants:
-                children = await self._own_children(head, [*event.workflow_ids])
+                children = await self._own_children(view, [*event.workflow_ids])
                 children = [child for child in children if child.id not in self._next]
                 for child in children:
                     self._enter(child.id, START)
                     self._finishes[child.id] = 0
-                self._cursor.move(head.id, (seq, count))
+                self._cursor.move(view.id, (seq, count))
                 yield children
-            elif self._events and (told := announcement(event, head.definition)):
-                yield self._chunk(head, (seq, count), **told)
+            elif self._events and (told := announcement(event, view.definition)):
+                yield self._chunk(view, (seq, count), **told)
 
-    async def _own_children(self, parent: Head, ids: Sequence[int]) -> list[Head]:
+    async def _own_children(self, parent: RunView, ids: Sequence[int]) -> list[RunView]:
         """A forked or replayed run's history also names children that belong to another run."""
-        heads = await self._watcher.read(ids)
-        return [child for _, child in sorted(heads.items()) if child.parent == parent.id]
+        views = await self._watcher.read(ids)
+        return [child for _, child in sorted(views.items()) if child.parent == parent.id]
 
-    def _chunk(self, head: Head, position: Position, **told: Any) -> Chunk:
-        self._cursor.move(head.id, position)
-        return Chunk(cursor=str(self._cursor), workflow_id=head.id, **told)
+    def _chunk(self, view: RunView, position: Position, **told: Any) -> Chunk:
+        self._cursor.move(view.id, position)
+        return Chunk(cursor=str(self._cursor), workflow_id=view.id, **told)
 
 
 class Stream:

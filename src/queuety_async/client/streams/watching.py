@@ -18,7 +18,7 @@ T = TypeVar("T")
 _PAUSE = 0.25
 
 
-class Head(NamedTuple):
+class RunView(NamedTuple):
     """A run at one commit."""
 
     id: int
@@ -33,18 +33,18 @@ class Head(NamedTuple):
     """Why the run cannot be read."""
 
     @classmethod
-    def of(cls, run: Run) -> Head:
+    def of(cls, run: Run) -> RunView:
         outcome, damage = run.outcome if run.finished else None, run.reason if isinstance(run, DamagedRun) else None
         return cls(run.id, run.version, outcome, run.definition, run.parent, run.created_at, run.ended_at, damage)
 
 
 class Watcher:
-    """Keeps only the latest head of each watched run, so nothing piles up behind a stalled reader."""
+    """Keeps only the latest view of each watched run, so nothing piles up behind a stalled reader."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._watches: dict[int, asyncio.Future[None]] = {}
-        self._moved: dict[int, Head | None] = {}
+        self._moved: dict[int, RunView | None] = {}
         self._heard: dict[int, int] = {}
         self._changed = asyncio.Event()
 
@@ -63,10 +63,10 @@ class Watcher:
             except StoreUnavailable:
                 await asyncio.sleep(_PAUSE)
 
-    async def read(self, ids: Collection[int]) -> dict[int, Head]:
-        """The heads of those of the runs that exist."""
+    async def read(self, ids: Collection[int]) -> dict[int, RunView]:
+        """Views of those of the runs that exist."""
         runs = await self.patiently(self._engine.reader.runs, ids, {}, data=False)
-        return {run_id: Head.of(run) for run_id, run in runs.items() if run}
+        return {run_id: RunView.of(run) for run_id, run in runs.items() if run}
 
     def watch(self, run_id: int) -> None:
         if run_id not in self._watches:
@@ -77,9 +77,9 @@ class Watcher:
             self._engine.poller.observe(run_id)
 
     def _hear(self, run: Run) -> None:
-        if self._heard.get(run.id) != run.version:  # A commit that only read the run is no news.
+        if self._heard.get(run.id) != run.version:  # A commit that only read the run has not moved it.
             self._heard[run.id] = run.version
-            self._moved[run.id] = Head.of(run)
+            self._moved[run.id] = RunView.of(run)
             self._changed.set()
 
     def _lose(self, run_id: int, watch: asyncio.Future[None]) -> None:
@@ -93,8 +93,8 @@ class Watcher:
             self._heard.pop(run_id, None)
             self._engine.waiters.remove(run_id, watch)
 
-    async def moved(self) -> dict[int, Head | None]:
-        """Wait for news of watched runs. `None` stands for a run that was purged."""
+    async def moved(self) -> dict[int, RunView | None]:
+        """Wait until a watched run moves. `None` stands for a run that was purged."""
         self._check_running()
         if not self._moved:
             self._changed.clear()

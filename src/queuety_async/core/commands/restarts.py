@@ -21,7 +21,7 @@ from queuety_async.values import Encoded
 
 
 @dataclass(slots=True)
-class Outset:
+class StartingPoint:
     """Where a new run begins, and what it takes over from another."""
 
     step: int
@@ -61,8 +61,8 @@ def rewind(tx: Tx, run_id: int, step: int, past: Data) -> None:
     transitions.enter(tx, run, step)
 
 
-def begin_at(outset: Outset, tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> list[int]:
-    """A command once given its `outset`. Create the one run, part of the way through."""
+def begin_at(point: StartingPoint, tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> list[int]:
+    """A command once given its starting point. Create the one run, part of the way through."""
     (new,) = new_runs
     parent = tx.find(parent_id) if parent_id else None
     tx.need(new.origin.caps or ())
@@ -70,17 +70,17 @@ def begin_at(outset: Outset, tx: Tx, new_runs: Sequence[NewRun], parent_id: int 
     with refusing():
         run = starts.prepare(tx, new, parent)
     ids = tx.new_ids(1)
-    for name, values in outset.spaces.items():
+    for name, values in point.spaces.items():
         run.data.replace(name, values)
     run.data.flag(COPIED)
-    if outset.acted:
+    if point.acted:
         run.data.put(machine.VISIT, "acted", 1)
-    run.step, run.paused = outset.step, outset.paused
-    run.transitions = outset.used.get("transitions", 0)
-    run.started = outset.used.get("started_workflows", 0)
-    run.cost.spent = outset.used.get("cost_units", 0)
+    run.step, run.paused = point.step, point.paused
+    run.transitions = point.used.get("transitions", 0)
+    run.started = point.used.get("started_workflows", 0)
+    run.cost.spent = point.used.get("cost_units", 0)
     if run.tree:
-        run.tree.spent = outset.used.get("tree_cost_units", run.cost.spent)
+        run.tree.spent = point.used.get("tree_cost_units", run.cost.spent)
     starts.launch(tx, [run], ids, parent)
     if run.paused:
         tx.log(run, Paused)

@@ -26,7 +26,7 @@ def _inherited(run: Run, step: Start) -> Encoded:
     if step.inherit_state is not True:
         return {key: shared[key] for key in step.inherit_state or () if key in shared}
     # Handing each generation the results of the one before would grow the state exponentially in a loop.
-    ranges = run.data.raw(STARTED[step.name]).values()  # A long loop has many, and usually only the last is read.
+    ranges = run.data.spaces.get(STARTED[step.name].name, {}).values()  # Left encoded: a long loop has many.
     own = {
         key
         for key, source in run.data.all(COLLECTED).items()

@@ -25,7 +25,7 @@ from queuety_async.store import schema
 from queuety_async.store.deciding import Command
 from queuety_async.store.interface import Row
 from queuety_async.store.queries import pages, runs
-from queuety_async.store.queries.lanes import lane_heads, notable_records
+from queuety_async.store.queries.lanes import first_ranks, notable_records
 
 log = logging.getLogger("queuety_async")
 
@@ -49,7 +49,7 @@ class Poller:
         self._announced = -1
         self._started_at = 0.0
         self._workers: set[str] = set()
-        self._unseen_news = True
+        self._notified = True
         self._reach: dict[str, float] = {}
         """For each record that is dated ahead, how far ahead it may rightly be."""
 
@@ -68,17 +68,17 @@ class Poller:
     async def _look(self) -> float:
         """Returns how long to rest."""
         process = self._process
-        self._unseen_news = await process.store.has_news() or self._unseen_news
+        self._notified = await process.store.take_notification() or self._notified
         periodic = time.monotonic() >= self._next_round
         if periodic and (self._scheduler.active or process.writer.fault):
             await self._check_format()
         rows = 0
         self._telemetry.refresh()
-        if self._scheduler.active and (self._unseen_news or self._scheduler.wants_survey or periodic):
+        if self._scheduler.active and (self._notified or self._scheduler.wants_survey or periodic):
             rows += await self.survey()
-        if self._unseen_news:
+        if self._notified:
             rows += await self._check_runs()
-        self._unseen_news = False
+        self._notified = False
         if periodic and self._scheduler.active:
             self._next_round = time.monotonic() + _ROUND * 0.8
             await self._check_workers()
@@ -92,23 +92,23 @@ class Poller:
             self._process.writer.halt(schema.newer("The database", newer[0][0]))
 
     async def survey(self) -> int:
-        """Find the head of every lane, and the records that matter to the scheduler."""
+        """Find the first rank of every lane, and the records that matter to the scheduler."""
         process = self._process
         self._scheduler.begin_survey()
         try:
-            heads = await lane_heads(process.store.read)
+            ranks = await first_ranks(process.store.read)
             records = await notable_records(process.store.read, process.settings.clock())
         except BaseException:
             self._scheduler.wants_survey = True
             raise
-        self._workers = {row[0][1:] for row in heads if row[0][0] == lanes.WORKER}
+        self._workers = {row[0][1:] for row in ranks if row[0][0] == lanes.WORKER}
         self._workers |= {row[0].removeprefix(WORKER.name) for row in records if row[0].startswith(WORKER.name)}
         self._workers.discard(process.worker)
-        self._scheduler.surveyed(heads, records, process.settings.clock())
+        self._scheduler.surveyed(ranks, records, process.settings.clock())
         self._check_dates(records)
         if self._announced and not any(row[0] == WORKER.name + process.worker for row in records):
             self._announced = -1  # Others took this worker for dead.
-        return len(heads) + len(records)
+        return len(ranks) + len(records)
 
     def _check_dates(self, records: Sequence[Row]) -> None:
         """Have the writer look at the records that a fast clock, in any process, may have dated."""

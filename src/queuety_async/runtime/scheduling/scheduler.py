@@ -1,6 +1,6 @@
 """Which stored work this process takes up next: claims, timers, due records and dead workers' runs.
 
-It keeps the head of each lane, learnt from this process's commits and from surveys. A head may be stale,
+It keeps the first rank of each lane, learnt from this process's commits and from surveys. One may be stale,
 which costs one query that finds nothing.
 """
 
@@ -27,7 +27,7 @@ from queuety_async.store.interface import Row
 _ROUND = 128
 """The most runs of one kind taken up in one transaction."""
 _LANES_PER_ROUND = 32
-_SMALLEST_APPETITE = 3
+_FEWEST_ROWS = 3
 _NO_LANE = ("", lanes.NO_RANK)
 _NONE_FREE = -(2**30)
 """So far below zero that the slots which finishing handlers give back do not count either."""
@@ -46,7 +46,7 @@ class Scheduler:
         self.records_due: dict[str, float] = {}
         self._written: dict[str, tuple[Any, ...]] = {}
         """The records written here since the last survey began, which that survey may have missed."""
-        self._appetite: dict[str, int] = {}
+        self._rows_to_ask: dict[str, int] = {}
         """How many rows to ask of a limit's lane: about twice what it admitted last time."""
         self._asked: dict[str, list[int]] = {}
         self._alarm: asyncio.TimerHandle | None = None
@@ -70,18 +70,18 @@ class Scheduler:
     def _timer_due(self, now: float) -> bool:
         return self.next_timer is not None and self.next_timer <= lanes.time_rank(now)
 
-    def has_chores(self, now: float) -> bool:
+    def has_due_work(self, now: float) -> bool:
         if not self.active:
             return False
         if self.dead or self._timer_due(now) or (self.records_due and min(self.records_due.values()) <= now):
             return True
         return self._first(now) is not _NO_LANE and self.slots(now).free > 0
 
-    async def chores(self, tx: Tx) -> list[Command]:
+    async def due_work(self, tx: Tx) -> list[Command]:
         tx.slots = self.slots(tx.now)
         free = min(tx.slots.free, _ROUND)
         most = {
-            lane: min(free + 1, self._appetite.get(lane, _SMALLEST_APPETITE)) if lane[0] == lanes.LIMITED else free + 1
+            lane: min(free + 1, self._rows_to_ask.get(lane, _FEWEST_ROWS)) if lane[0] == lanes.LIMITED else free + 1
             for lane in self._order.best(min(free, _LANES_PER_ROUND), tx.now)
         }
         wanted = [(lane, lanes.NO_RANK, count) for lane, count in most.items()]
@@ -167,19 +167,19 @@ class Scheduler:
                 self._order.close(limit.name, limit.closed_until)
             elif runs and lane not in moved and not (limit and limit.name in tx.reopened):
                 self._order.move(lane, None)  # Nothing came of it, so leave it to the next survey and do not spin.
-                self._appetite.pop(lane, None)
+                self._rows_to_ask.pop(lane, None)
                 continue
             for run_id in tx.runs.keys() & runs:
                 if (rank := tx.runs[run_id].stored_lanes.get(lane)) is not None:
                     self._note_lane(lane, rank)
             if lane in self._order.ranks and lane[0] == lanes.LIMITED:
-                self._appetite[lane] = _SMALLEST_APPETITE + 2 * len(claimed.intersection(runs))
+                self._rows_to_ask[lane] = _FEWEST_ROWS + 2 * len(claimed.intersection(runs))
             else:
-                self._appetite.pop(lane, None)
+                self._rows_to_ask.pop(lane, None)
         self._asked = {}
 
     def abandoned(self) -> None:
-        """The transaction was not committed, so what `chores` crossed off must be found again."""
+        """The transaction was not committed, so what `due_work` crossed off must be found again."""
         self._asked = {}
         self.wants_survey = True
 
@@ -187,9 +187,9 @@ class Scheduler:
         self.wants_survey = False
         self._written = {}
 
-    def surveyed(self, heads: Sequence[Row], records: Sequence[Row], now: float) -> None:
+    def surveyed(self, ranks: Sequence[Row], records: Sequence[Row], now: float) -> None:
         self._order.reconsider()
-        for lane, rank in heads:
+        for lane, rank in ranks:
             if rank is not None:
                 self._note_lane(lane, rank)
         self.records_due = {}
@@ -221,6 +221,6 @@ class Scheduler:
         now = self._settings.clock()
         if self._alarm_at > now:  # The loop's clock and ours do not tick together.
             self._alarm = asyncio.get_running_loop().call_later(max(0.001, self._alarm_at - now), self._ring)
-        elif not self.has_chores(now):
+        elif not self.has_due_work(now):
             self.set_alarm(now)
         self._kick()

@@ -124,7 +124,7 @@ class Connection:
     async def _connect(self) -> asyncpg.Connection[Any]:
         self.drop()
         address = self._address
-        timeout = max(address.connect_timeout, 3 * crowding.allowance())
+        timeout = max(address.connect_timeout, 3 * crowding.round_trip())
         try:
             async with asyncio.timeout(timeout):
                 if not self._closed:
@@ -163,7 +163,7 @@ class Connection:
         if driver is None or driver.is_closed():
             driver = await self._connect()
         try:
-            async with asyncio.timeout(max(timeout, crowding.allowance())):
+            async with asyncio.timeout(max(timeout, crowding.round_trip())):
                 return await work(driver)
         except DRIVER_ERRORS as error:
             fault = sort_error(error, self._address.label)
@@ -191,7 +191,7 @@ class Connection:
         async def work(driver: asyncpg.Connection[Any]) -> Any:
             if timeout <= self._cut_off or driver.is_in_transaction():
                 return await run(driver)
-            await driver.execute(self._beginning(max(timeout / 2, crowding.allowance())))
+            await driver.execute(self._beginning(max(timeout / 2, crowding.round_trip())))
             try:
                 rows = await run(driver)
             except asyncpg.PostgresError as error:
@@ -261,7 +261,7 @@ class Pool:
 
     async def read(self, sql: str, parameters: Sequence[Any]) -> Sequence[Row]:
         try:
-            async with asyncio.timeout(max(PATIENCE, crowding.allowance())), self._free:
+            async with asyncio.timeout(max(PATIENCE, crowding.round_trip())), self._free:
                 connection = self._idle.pop()
                 try:
                     return await connection.read(sql, parameters)

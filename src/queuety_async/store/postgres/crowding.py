@@ -15,18 +15,18 @@ _TURNS = 40
 _LUCK = 10
 """How much shorter than usual the measured wait may have been."""
 
-_allowance = 0.0
+_round_trip = 0.0
 _until = 0.0
 
 
 def note(late: float) -> None:
     """A thread woke this many seconds late. The number of threads bounds how much of that the GIL explains."""
-    global _allowance, _until
+    global _round_trip, _until
     needed = _TURNS * min(_LUCK * late, threading.active_count() * sys.getswitchinterval())
-    if needed >= allowance():
-        _allowance, _until = needed, time.monotonic() + needed
+    if needed >= round_trip():
+        _round_trip, _until = needed, time.monotonic() + needed
 
 
-def allowance() -> float:
+def round_trip() -> float:
     """Seconds that one round trip may need at present. Next to nothing in a process that is not crowded."""
-    return _allowance if time.monotonic() < _until else 0.0
+    return _round_trip if time.monotonic() < _until else 0.0

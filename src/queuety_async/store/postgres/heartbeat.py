@@ -63,7 +63,7 @@ class Heartbeat:
 
     async def _beat(self, connection: Connection, timeout: float) -> None:
         """Says how long to wait for the next, which in a crowded process may be longer than the lease."""
-        lease = min(max(self._lease, crowding.allowance()), _LONGEST_LEASE)
+        lease = min(max(self._lease, crowding.round_trip()), _LONGEST_LEASE)
         await connection.query(self._sql, (self.worker, lease), timeout)
 
     def _rest(self, seconds: float) -> bool:

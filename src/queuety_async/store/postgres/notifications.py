@@ -37,19 +37,19 @@ _WHILE_LISTENING = 2.0
 """Seconds between reads of the counter that only set the clock and show that the listening connection works."""
 _AFTER_FAULT = 0.25
 _WITHOUT_HINTS = 0.9
-"""Seconds after which there is taken to be news anyway: a process may die between its commit and its hint."""
+"""Seconds after which a commit is assumed anyway: a process may die between its commit and its hint."""
 
 
-class News:
+class Notifications:
     def __init__(
-        self, address: Address, schema: str, sender: str, on_news: Callable[[], None], clock: ServerClock
+        self, address: Address, schema: str, sender: str, on_notification: Callable[[], None], clock: ServerClock
     ) -> None:
         self._clock = clock
         self._connection = Connection(address)
         self._schema = schema
         self._channel = "queuety_" + hashlib.sha256(schema.encode()).hexdigest()[:32]
         self._sender = sender
-        self._on_news = on_news
+        self._on_notification = on_notification
         self._wake = asyncio.Event()
         self._counter = -1
         self._unsent = False
@@ -57,10 +57,10 @@ class News:
         self._due_at = 0.0
         self._transactions: set[int] = set()
         self._stopping = False
-        self._task = asyncio.create_task(self._serve(), name="queuety-news")
+        self._task = asyncio.create_task(self._serve(), name="queuety-notifications")
 
     def take(self) -> bool:
-        """Whether there may be news since this last said so."""
+        """Whether another process may have committed since this last said so."""
         now = time.monotonic()
         if now < self._due_at:
             return False
@@ -96,7 +96,7 @@ class News:
     def _heard(self) -> None:
         self._gap = _SHORTEST_GAP
         self._due_at = 0.0
-        self._on_news()
+        self._on_notification()
 
     def _notified(self, connection: object, pid: int, channel: str, sender: object) -> None:
         if sender != self._sender:

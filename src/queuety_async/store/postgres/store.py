@@ -17,7 +17,7 @@ from queuety_async.store.interface import PATIENCE, Conflict, Row, Store
 from queuety_async.store.postgres import address, callers, dialect, heartbeat, setup, writing
 from queuety_async.store.postgres.clock import ServerClock
 from queuety_async.store.postgres.connection import DRIVER_ERRORS, Connection, Lost, Pool, Refused, Silent, sort_error
-from queuety_async.store.postgres.notifications import News
+from queuety_async.store.postgres.notifications import Notifications
 
 DUE: Final = f"""
     SELECT found.* FROM unnest($1::text[], $2::text::int8[], $3::text::int8[]) wanted(lane, rank, most), LATERAL (
@@ -47,7 +47,7 @@ _DEFINITIONS_KEPT = 2048
 
 class PostgresStore(Store):
     _schema: str
-    _news: News
+    _notifications: Notifications
 
     def __init__(self, url: str, lease: float) -> None:
         self._address = address.parse(url)
@@ -65,7 +65,7 @@ class PostgresStore(Store):
         self._definitions: dict[str, float] = {}
         """Until when each definition stored for a caller's transaction is taken to be still there."""
 
-    async def open(self, *, create: bool, on_news: Callable[[], None]) -> None:
+    async def open(self, *, create: bool, on_notification: Callable[[], None]) -> None:
         try:
             self._schema = await setup.prepare(self._writer, self._address, create=create)
             await self._clock.ask(self._writer, "SELECT 1")
@@ -73,7 +73,7 @@ class PostgresStore(Store):
             raise IncompatibleDatabase(f"{refusal} Check the URL and the role's rights.") from None
         except Conflict:
             raise StoreUnavailable(f"Another transaction is changing {self._address.label}. Try again.") from None
-        self._news = News(self._address, self._schema, self._id, on_news, self._clock)
+        self._notifications = Notifications(self._address, self._schema, self._id, on_notification, self._clock)
         self._opened = True
 
     async def close(self) -> None:
@@ -87,7 +87,7 @@ class PostgresStore(Store):
             self._writer.close()
             self._readers.close()
             if opened:
-                await self._news.close()
+                await self._notifications.close()
 
     async def _leave(self) -> None:
         if self._heartbeat:
@@ -98,7 +98,7 @@ class PostgresStore(Store):
         # A row that has fenced a batch stays: that batch may still be on its way.
         if self._batch and not self._unresolved:
             await self.fetch(_FORGET_WRITER, self._id)
-        await self._news.flush()
+        await self._notifications.flush()
 
     def now(self) -> float:
         return self._clock.now()
@@ -122,7 +122,7 @@ class PostgresStore(Store):
             elif lane not in blocked:
                 rows.append((lane, rank, run))
         if blocked:
-            self._news.expect()
+            self._notifications.expect()
         return rows
 
     async def new_ids(self, count: int) -> Sequence[int]:
@@ -161,7 +161,7 @@ class PostgresStore(Store):
             raise
         self._unresolved = False
         if accepted:
-            self._news.announce()
+            self._notifications.announce()
         return bool(accepted)
 
     async def unlock(self) -> None:
@@ -176,11 +176,11 @@ class PostgresStore(Store):
         except Conflict:
             raise StoreUnavailable(f"{self._address.label} is still working on the commit.") from None
         self._unresolved = False
-        self._news.announce()
+        self._notifications.announce()
         return bool(rows[0][0])
 
-    async def has_news(self) -> bool:
-        return self._news.take()
+    async def take_notification(self) -> bool:
+        return self._notifications.take()
 
     async def enlist(self, worker: str) -> None:
         await self.fetch(_FORGET_THE_LONG_GONE)
@@ -262,7 +262,7 @@ class _Borrowed(PostgresStore):
                 raise OutcomeUnknown(str(lost)) from None
         if not accepted:
             raise Conflict
-        self._news.announce_after(transaction)
+        self._notifications.announce_after(transaction)
 
     async def _in_savepoint(self, sql: str, parameters: Sequence[Any], timeout: float) -> Row:
         accepted = False

@@ -10,7 +10,7 @@ from queuety_async.core.model.records import POLICY, WORKER
 from queuety_async.store.interface import Fetch, Row
 
 # Hops from lane to lane along the index, so the cost does not depend on how long the lanes are.
-LANE_HEADS: Final = """
+FIRST_RANKS: Final = """
     WITH RECURSIVE found(lane) AS (
         SELECT (SELECT lane FROM queuety_lanes WHERE lane > '' ORDER BY lane LIMIT 1)
         UNION ALL
@@ -30,9 +30,9 @@ _NOTABLE_RECORDS: Final = f"""
 _GATED: Final = "SELECT run FROM queuety_lanes WHERE lane = $2 ORDER BY rank, run LIMIT $1"
 
 
-async def lane_heads(fetch: Fetch) -> Sequence[Row]:
+async def first_ranks(fetch: Fetch) -> Sequence[Row]:
     """Each lane with its first rank."""
-    return await fetch(LANE_HEADS)
+    return await fetch(FIRST_RANKS)
 
 
 async def notable_records(fetch: Fetch, now: float) -> Sequence[Row]:

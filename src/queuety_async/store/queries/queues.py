@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from queuety_async.core.model import lanes
 from queuety_async.store.interface import Fetch, Row
-from queuety_async.store.queries.lanes import LANE_HEADS
+from queuety_async.store.queries.lanes import FIRST_RANKS
 
 
 def _under(prefix: str) -> str:
@@ -25,8 +25,8 @@ def _newest(status: str, column: str) -> str:
 # Each reads index ranges of unfinished or failed runs, so completed ones cost nothing however many there are.
 _READY = f"""
     SELECT lane, (
-        SELECT count(*) FROM (SELECT 1 FROM queuety_lanes l WHERE l.lane = heads.lane ORDER BY rank LIMIT $1) few
-    ) FROM ({LANE_HEADS}) heads WHERE {_WANTING_A_SLOT}"""
+        SELECT count(*) FROM (SELECT 1 FROM queuety_lanes l WHERE l.lane = ranks.lane ORDER BY rank LIMIT $1) few
+    ) FROM ({FIRST_RANKS}) ranks WHERE {_WANTING_A_SLOT}"""
 _STOPPED = " UNION ALL ".join(
     f"SELECT '{status}', queue, count(*) FROM {_newest(status, 'queue')} GROUP BY queue"
     for status in ("failed", *_WAITING)

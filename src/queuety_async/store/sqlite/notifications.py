@@ -15,7 +15,7 @@ from queuety_async.store.sqlite.connection import Connection
 
 _ALONE = 0.02
 _IN_COMPANY = 0.002
-"""Seconds between polls: for a process that has the database to itself, and after news of another."""
+"""Seconds between polls: for a process that has the database to itself, and after another has committed."""
 _COMPANY_LASTS = 2.0
 
 
@@ -23,7 +23,7 @@ def _data_version(cursor: sqlite3.Cursor) -> int:
     return int(cursor.execute("PRAGMA data_version").fetchall()[0][0])
 
 
-class News:
+class Notifications:
     def __init__(self) -> None:
         self._seen = -1
         self._company_until = 0.0
@@ -51,7 +51,7 @@ class News:
                         if seen != (seen := _data_version(cursor)):
                             loop.call_soon_threadsafe(on_commit)
 
-        thread = threading.Thread(target=poll, name="queuety-news", daemon=True)
+        thread = threading.Thread(target=poll, name="queuety-notifications", daemon=True)
         thread.start()
         try:
             yield

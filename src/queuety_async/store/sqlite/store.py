@@ -15,7 +15,7 @@ from queuety_async.store import migrations
 from queuety_async.store.interface import Row, Store
 from queuety_async.store.sqlite import locks, setup, writing
 from queuety_async.store.sqlite.connection import Connection
-from queuety_async.store.sqlite.notifications import News
+from queuety_async.store.sqlite.notifications import Notifications
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class SqliteStore(Store):
         self._last_id: int | None = None
         """The highest id as last seen; `commit` finds out if another process has moved on."""
         self._ids_given = 0
-        self._news = News()
+        self._notifications = Notifications()
 
     async def _connect(self, uri: str) -> Connection:
         try:
@@ -50,7 +50,7 @@ class SqliteStore(Store):
         self._resources.push_async_callback(connection.close)
         return connection
 
-    async def open(self, *, create: bool, on_news: Callable[[], None]) -> None:
+    async def open(self, *, create: bool, on_notification: Callable[[], None]) -> None:
         label = self._label
         if self._location == ":memory:":
             self._writer = self._reader = await self._connect("file::memory:")
@@ -78,7 +78,7 @@ class SqliteStore(Store):
             await self._in_turn(lambda cursor: setup.prepare(cursor, label))
         await migrations.upgrade(setup.Upgrade(self._writer, self._in_turn, directory, label))
         self._reader = await self._connect(path.as_uri())
-        self._resources.enter_context(self._news.watching(path, on_news))
+        self._resources.enter_context(self._notifications.watching(path, on_notification))
 
     def _close_turn(self) -> None:
         if self._turn:
@@ -146,8 +146,8 @@ class SqliteStore(Store):
     async def landed(self) -> bool:
         return False  # A commit here either reports success or has been rolled back.
 
-    async def has_news(self) -> bool:
-        return await self._news.take(self._writer)
+    async def take_notification(self) -> bool:
+        return await self._notifications.take(self._writer)
 
     async def enlist(self, worker: str) -> None:
         if directory := self._locks:

@@ -26,7 +26,7 @@ def _update(width: int) -> str:
     return f"UPDATE queuety_runs SET {columns} FROM ({{}}) v WHERE id = v.column1 AND version = v.column2 - 1"
 
 
-UPDATE_HEADS, UPDATE_RUNS = _update(5), _update(9)
+UPDATE_HEADERS, UPDATE_RUNS = _update(5), _update(9)
 # Without the casts SQLite searches by lane alone, and reads all of it.
 REMOVE_LANES = """
     DELETE FROM queuety_lanes WHERE (lane, rank, run) IN (
@@ -62,7 +62,7 @@ def verify(cursor: sqlite3.Cursor, changes: Changes) -> None:
 
 
 def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
-    for template, rows in ((UPDATE_HEADS, changes.updates), (UPDATE_RUNS, changes.moves)):
+    for template, rows in ((UPDATE_HEADERS, changes.updates), (UPDATE_RUNS, changes.moves)):
         if rows and _execute(cursor, template, rows) != len(rows):
             raise Conflict
     if changes.inserts:
