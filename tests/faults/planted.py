@@ -127,6 +127,7 @@ FAULTS = {
     "shared-keys": Fault(dispatch, "check_same_work", _nothing, "KeyConflict", "keys_and_names"),
     "no-period-budget": Fault(periods, "fits", lambda *_: True, "whole budget", "period_budget"),
     "clock-not-followed": Fault(schedules, "follow_clock", _nothing, "never ended", "fast_clock"),
+    "bunched-suspects": Fault(limits, "start_late", lambda *_: 0, "started within", "suspects_under_a_rate"),
     "no-isolation": Fault(Writer, "_isolate", _fail_the_whole_batch, "shared a commit", "bad_command"),
 }
 

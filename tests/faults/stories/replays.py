@@ -124,6 +124,18 @@ async def suspect(q, world):
     await ends(q, bystanders, "completed", "A step that ran beside a killer")
 
 
+@story
+async def suspects_under_a_rate(q, world):
+    """Waiting for a trial must not bunch the starts of a handler with a rate limit, which the audit checks."""
+    world.calm()
+    ids = await q.dispatch_many(handlers.rated, [{}] * 30)
+    for _ in range(8):
+        await asyncio.sleep(world.random.uniform(0.3, 0.9))
+        for process in [*world.processes]:
+            process.crash()
+    await ends(q, ids, "completed", "A rated job")
+
+
 async def tardy(state, ctx):
     return await give(state, ctx)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.lifecycle import attempts, tasks
 from queuety_async.core.lifecycle.attempts import Claim, Report
+from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.records import ROSTER, WORKER, Worker
 from queuety_async.core.model.tx import Tx
+from queuety_async.core.spending import limits
 from queuety_async.errors import DamagedData
 
 
@@ -22,6 +24,12 @@ def put_on_trial(tx: Tx, claim: Claim, on_trial: bool) -> None:
     _, task = attempts.require(tx, claim)
     task.tried, task.on_trial = True, on_trial
     task.blames *= on_trial
+
+
+def start_late(tx: Tx, claim: Claim, admitted_at: float) -> float:
+    """A handler with a rate limit has waited for suspects. Returns how much longer it must wait."""
+    run, task = attempts.require(tx, claim)
+    return limits.start_late(tx, run, call_of(run, task), admitted_at)
 
 
 def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:

@@ -58,6 +58,10 @@ def scope_of(run: Run, call: Call, *, strict: bool = False) -> str:
     return f"handler:{call.handler}"
 
 
+def _rate_name(scope: str, period: float) -> str:
+    return record_name(f"rate{period:g}", scope)
+
+
 def applying(tx: Tx, run: Run, task: Task, call: Call, queue: str) -> list[Limit] | None:
     """The shared limits on a task."""
     if not (call.concurrency_group or call.concurrency_limit or call.rate_limit or tx.policy.budgets):
@@ -70,7 +74,7 @@ def applying(tx: Tx, run: Run, task: Task, call: Call, queue: str) -> list[Limit
         found.append(Limit(record_name("running", scope), call.concurrency_limit or 1, 1, None))
     if call.rate_limit:
         count, period = call.rate_limit
-        found.append(Limit(record_name(f"rate{period:g}", scope), count, 1, period))
+        found.append(Limit(_rate_name(scope, period), count, 1, period))
     for budgeted in (f"queue:{queue}", scope) if budgets and not run.outcome else ():
         capacity, per = budgets.get(budgeted, (None, None))
         if capacity and call.cost_units:
@@ -150,6 +154,19 @@ def admit(tx: Tx, task: Task, shared: list[Limit]) -> bool:
         elif limit.weight:
             charge(tx, record, limit.weight, limit.period)
     return True
+
+
+def start_late(tx: Tx, run: Run, call: Call, admitted_at: float) -> float:
+    """Count again the start of a call that was held up after it was admitted. Returns the seconds until its turn."""
+    assert call.rate_limit
+    count, period = call.rate_limit
+    record = record_of(tx, _rate_name(scope_of(run, call), period))
+    account = view(record, count)
+    still_counted = tx.now < admitted_at + period
+    turn = tx.now if still_counted else account.time_to_shed(1 - account.room(tx.now), tx.now) or tx.now
+    until = max([turn + period, *(each.counts_until for each in account.window)])
+    set_window(record, [*account.window, Spend(until, 1)], period)
+    return turn - tx.now
 
 
 def holder(run: Run, task: Task) -> str:
