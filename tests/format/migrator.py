@@ -33,7 +33,7 @@ async def main(database, pages=sys.maxsize):
 
     upgrading._PAGE_ROWS, upgrading._convert = PAGE, counted
     for rewrite in format_1.MIGRATION.rewrites:
-        rewrite.columns.update({name: marking(function) for name, function in rewrite.columns.items()})
+        rewrite.convert = marking(rewrite.convert)
     print("ready")
     input()
     async with Queuety(database, worker=False) as q:

@@ -43,8 +43,8 @@ async def opened(database):
 
 
 def mark_headers(monkeypatch):
-    columns = format_1.MIGRATION.rewrites[0].columns
-    monkeypatch.setitem(columns, "head", marking(columns["head"]))
+    headers = format_1.MIGRATION.rewrites[0]
+    monkeypatch.setattr(headers, "convert", marking(headers.convert))
 
 
 async def times_rewritten(database):
@@ -120,7 +120,7 @@ async def test_page_of_large_rows_is_short(restore, monkeypatch):
     convert, pages = upgrading._convert, []
 
     def measured(rewrite, page):
-        pages.append([sum(map(len, tuple(row)[len(rewrite.key) :])) for row in page])
+        pages.append([len(text) for _, text in page])
         return convert(rewrite, page)
 
     monkeypatch.setattr(upgrading, "_convert", measured)
@@ -151,7 +151,7 @@ async def test_rows_with_damaged_keys_hide_no_others(restore, monkeypatch):
     database = await restore(1)
     await sql(database, "INSERT INTO queuety_definitions VALUES (x'00', 0, '[]'), (x'01', 0, '[]'), (x'02', 0, '[]')")
     monkeypatch.setattr(upgrading, "_PAGE_ROWS", 2)
-    monkeypatch.setitem(format_1.MIGRATION.rewrites[-1].columns, "body", lambda text, _: text + " ")
+    monkeypatch.setattr(format_1.MIGRATION.rewrites[-1], "convert", lambda text, _: text + " ")
     left = await sql(await opened(database), "SELECT body FROM queuety_definitions WHERE body NOT LIKE '% '")
     assert left == [("[]",)] * 3
 

@@ -10,7 +10,7 @@ from queuety_async.core import damage, journal
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.events import Dispatched, Event, Rewound, Snapshot, Stepped
 from queuety_async.core.model.run import Run
-from queuety_async.errors import DamagedData, InvalidTransition, WorkflowNotFound
+from queuety_async.errors import InvalidTransition
 from queuety_async.store.queries import Loader
 
 Position: TypeAlias = tuple[int, int]
@@ -21,27 +21,14 @@ _REPLAYED_AT_ONCE = 1000
 
 async def events(reader: Loader, run: Run, first: int = 1) -> AsyncGenerator[tuple[Position, Event]]:
     """The events from entry `first` up to the version at which `run` was loaded."""
-    expected = first
     async for seq, entry in reader.entries(run.id, first, run.version):
-        if seq != expected:
-            break
-        expected += 1
         for index, event in enumerate(decoded(run.id, entry)):
             yield (seq, index), event
-    if expected <= run.version:
-        raise await gap(reader, run.id)
 
 
 def decoded(run_id: int, entry: str) -> list[Event]:
     with damage.reading(run_id, "journal"):
         return [*journal.events([entry])]
-
-
-async def gap(reader: Loader, run_id: int) -> Exception:
-    """The error for an entry that is not there."""
-    if await reader.exists(run_id):
-        return DamagedData(damage.reason(run_id, "journal", "an entry is missing"))
-    return WorkflowNotFound(run_id)  # Purged while it was being read.
 
 
 async def data_after(reader: Loader, run: Run, is_wanted: Callable[[Position, Event], bool]) -> Data | None:

@@ -14,6 +14,7 @@ from queuety_async.core.model.events import Emitted, Event, Finished, Started
 from queuety_async.definition.arguments import run_id as checked_id
 from queuety_async.errors import DamagedData, WorkflowNotFound
 from queuety_async.runtime.engine import Engine
+from queuety_async.store.queries import Loader
 from queuety_async.store.queries import runs as queries
 from queuety_async.values import decode
 
@@ -32,6 +33,7 @@ class _Reader:
         self._engine = engine
         self._events = events
         self._watcher = Watcher(engine)
+        self._loader = Loader(self._watcher.fetch)
         self._cursor, self._unchecked = (
             (Cursor(root, descendants), []) if after is None else Cursor.parse(after, root, descendants)
         )
@@ -64,15 +66,13 @@ class _Reader:
 
     async def _adopt(self, span: Span, family: set[int | None]) -> None:
         """A cursor may come from a browser, so what it names is followed only if it descends from the root."""
-        fetch, first = self._engine.reader.fetch, span.first
-        while first <= span.last and (
-            rows := await self._watcher.patiently(queries.parents_between, fetch, first, span.last)
-        ):
+        fetch, first = self._watcher.fetch, span.first
+        while first <= span.last and (rows := await queries.parents_between(fetch, first, span.last)):
             ids = [*rows]
             family.update(ids)
             above = {*rows.values()} - family
             while above:
-                found = await self._watcher.patiently(queries.parents, fetch, [*filter(None, above)])
+                found = await queries.parents(fetch, [*filter(None, above)])
                 if len(found) < len(above):
                     raise ValueError(f"This cursor names runs that do not descend from workflow {self._cursor.root}.")
                 family.update(above)
@@ -94,14 +94,8 @@ class _Reader:
     async def _entries(self, view: RunView, first: int) -> AsyncIterator[tuple[int, list[Event]]]:
         if view.damage:
             raise DamagedData(view.damage)
-        reader, patiently = self._engine.reader, self._watcher.patiently
-        for start in range(first, view.version + 1, _ENTRIES):
-            last = min(view.version, start + _ENTRIES - 1)
-            page = await patiently(reader.entry_page, view.id, start, last)
-            if len(page) <= last - start:
-                raise await patiently(past.gap, reader, view.id)
-            for seq, entry in page:
-                yield seq, past.decoded(view.id, entry)
+        async for seq, entry in self._loader.entries(view.id, first, view.version, _ENTRIES):
+            yield seq, past.decoded(view.id, entry)
 
     async def _history(self, view: RunView) -> AsyncIterator[tuple[Position, Event]]:
         """Each event with the position just after it, as far as they can be read."""

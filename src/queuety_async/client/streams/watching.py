@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,6 +44,7 @@ class Watcher:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.fetch = functools.partial(self._patiently, engine.store.read)
         self._watches: dict[int, asyncio.Future[None]] = {}
         self._moved: dict[int, RunView | None] = {}
         self._heard: dict[int, int] = {}
@@ -52,7 +54,7 @@ class Watcher:
         if self._engine.closed:
             raise NotRunning("The runtime stopped. Resume the stream from its last cursor.")
 
-    async def patiently(self, read: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
+    async def _patiently(self, read: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
         """Read, waiting out storage faults for as long as the runtime runs."""
         while True:
             self._check_running()
@@ -65,7 +67,7 @@ class Watcher:
 
     async def read(self, ids: Collection[int]) -> dict[int, RunView]:
         """Views of those of the runs that exist."""
-        runs = await self.patiently(self._engine.reader.runs, ids, {}, data=False)
+        runs = await self._patiently(self._engine.reader.runs, ids, {}, data=False)
         return {run_id: RunView.of(run) for run_id, run in runs.items() if run}
 
     def watch(self, run_id: int) -> None:

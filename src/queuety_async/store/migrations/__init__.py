@@ -6,7 +6,7 @@ with a bookmark, and only if the bookmark has not moved. So any number of proces
 every row is rewritten once. No process starts work while there is a bookmark.
 """
 
-from queuety_async.store.migrations.model import BOOKMARK, Database, Migration, Rewrite
+from queuety_async.store.migrations.model import MOVE_BOOKMARK, REMOVE_BOOKMARK, Migration, Rewrite
 from queuety_async.store.migrations.upgrading import log, refusal, upgrade
 
-__all__ = ["BOOKMARK", "Database", "Migration", "Rewrite", "log", "refusal", "upgrade"]
+__all__ = ["MOVE_BOOKMARK", "REMOVE_BOOKMARK", "Migration", "Rewrite", "log", "refusal", "upgrade"]

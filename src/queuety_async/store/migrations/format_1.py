@@ -96,8 +96,8 @@ MIGRATION: Final = Migration(
     heartbeat_column="seen_at",
     resets_grants=True,
     rewrites=[
-        Rewrite("queuety_runs", {"id": int}, {"head": _header}),
-        Rewrite("queuety_records", {"name": str}, {"value": _record}),
-        Rewrite("queuety_definitions", {"hash": str}, {"body": _definition}),
+        Rewrite("queuety_runs", "id", int, "head", _header),
+        Rewrite("queuety_records", "name", str, "value", _record),
+        Rewrite("queuety_definitions", "hash", str, "body", _definition),
     ],
 )

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, Protocol
 
 from queuety_async.store.interface import Row
 
 BOOKMARK: Final = "migration"
 """The record that says how far the rewriting has come. It exists only while there is some left."""
+MOVE_BOOKMARK: Final = f"UPDATE queuety_records SET value = $2 WHERE name = '{BOOKMARK}' AND value = $1 RETURNING 1"
+REMOVE_BOOKMARK: Final = f"DELETE FROM queuety_records WHERE name = '{BOOKMARK}' AND value = $1"
 
 
-class Rewrite(NamedTuple):
+@dataclass(slots=True)
+class Rewrite:
     table: str
-    key: Mapping[str, type]
-    """The columns of the primary key, each `int` or `str`."""
-    columns: Mapping[str, Callable[..., str]]
-    """For each column, a pure function of its text and the row's key. If it raises, the text stays."""
+    key: str
+    """The column that is its primary key."""
+    key_type: type[int | str]
+    column: str
+    convert: Callable[[str, Any], str]
+    """A pure function of the column's text and the row's key. If it raises, the text stays."""
 
 
 class Migration(NamedTuple):
@@ -54,10 +60,7 @@ class Database(Protocol):
         """Commit its first transaction, unless another process has. Raises `refusal` if a worker is alive."""
 
     async def advance(self, old: str, new: str, rewrite: Rewrite, rows: Sequence[Row]) -> bool:
-        """Move the bookmark and update the rows, or do neither and return false if it is not at `old`.
-
-        A row is its key and then its columns, with `None` for one that stays.
-        """
+        """Move the bookmark and store each `(key, text)`, or do neither and return false if it is not at `old`."""
 
     async def finish(self, bookmark: str) -> None:
         """Remove the bookmark, if this is where it is."""

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import anyio.to_thread
 
@@ -34,7 +34,7 @@ _REPORT_EVERY = 2.0
 class _Bookmark(NamedTuple):
     table: int = 0
     """An index into the migration's rewrites."""
-    after: Sequence[Any] = ()
+    after: int | str | None = None
     """The key of the last row done in that table."""
     done: int = 0
     unreadable: int = 0
@@ -65,7 +65,7 @@ async def upgrade(database: Database) -> None:
 async def _rewrite(database: Database, migration: Migration) -> None:
     target = migration.source + 1
     log.info("%s is being migrated to format %d.", database.label, target)
-    total = sum([(await database.fetch(_counting(rewrite)))[0][0] for rewrite in migration.rewrites])
+    total = sum([(await database.fetch(f"SELECT count(*) {_source(each)}"))[0][0] for each in migration.rewrites])
     at, limit, report_at = _Bookmark(), _PAGE_ROWS, time.monotonic() + _REPORT_EVERY
     while True:
         ((stored, text),) = await database.fetch(_STATE)
@@ -83,7 +83,7 @@ async def _rewrite(database: Database, migration: Migration) -> None:
             # Among large rows, this keeps from measuring many more than fit.
             limit = min(2 * len(page), _PAGE_ROWS)
         changed, unreadable = await anyio.to_thread.run_sync(_convert, rewrite, page)
-        table, after = (at.table, [*page[-1]][: len(rewrite.key)]) if page else (at.table + 1, [])
+        table, after = (at.table, page[-1][0]) if page else (at.table + 1, None)
         following = _Bookmark(table, after, at.done + len(page), at.unreadable + unreadable)
         if not await database.advance(text, json.dumps(following), rewrite, changed):
             await asyncio.sleep(_GIVING_WAY)
@@ -97,40 +97,28 @@ def _source(rewrite: Rewrite) -> str:
     return f"FROM {rewrite.table} WHERE {others}"
 
 
-def _counting(rewrite: Rewrite) -> str:
-    return f"SELECT count(*) {_source(rewrite)}"
-
-
-async def _page(database: Database, rewrite: Rewrite, after: Sequence[Any], limit: int, skip: int = 0) -> list[Row]:
-    """The next rows, each as its key and then its columns."""
-    key = ", ".join(rewrite.key)
-    beyond = f"AND ({key}) > ({', '.join(f'${n + 3}' for n in range(len(after)))})" if after else ""
-    rest = f"{_source(rewrite)} {beyond} ORDER BY {key} LIMIT $1 OFFSET $2"
-    size = " + ".join(f"length({column})" for column in rewrite.columns)
-    sizes = await database.fetch(f"SELECT {size} {rest}", limit, skip, *after)
+async def _page(database: Database, rewrite: Rewrite, after: int | str | None, limit: int, skip: int = 0) -> list[Row]:
+    """The next rows, as `(key, text)`."""
+    key, bound = rewrite.key, () if after is None else (after,)
+    rest = f"{_source(rewrite)} {f'AND {key} > $3' if bound else ''} ORDER BY {key} LIMIT $1 OFFSET $2"
+    sizes = await database.fetch(f"SELECT length({rewrite.column}) {rest}", limit, skip, *bound)
     fitting = sum(before < _PAGE_CHARACTERS for before in accumulate((row[0] for row in sizes[:-1]), initial=0))
-    rows = await database.fetch(f"SELECT {key}, {', '.join(rewrite.columns)} {rest}", fitting, skip, *after)
+    rows = await database.fetch(f"SELECT {key}, {rewrite.column} {rest}", fitting, skip, *bound)
     # SQLite can hold anything in a key. The engine never finds such a row, and a bookmark could not name it.
-    page = [row for row in rows if all(map(isinstance, row, rewrite.key.values()))]
+    page = [row for row in rows if isinstance(row[0], rewrite.key_type)]
     return page if page or not rows else await _page(database, rewrite, after, limit, skip + len(rows))
 
 
 def _convert(rewrite: Rewrite, page: Sequence[Row]) -> tuple[list[Row], int]:
-    """The rows that change, as `Database.advance` takes them, and how many could not be read."""
-    width = len(rewrite.key)
+    """The rows that change, with their new texts, and how many could not be read."""
     changed: list[Row] = []
     unreadable = 0
-    for row in map(tuple, page):
-        key, texts, damaged = row[:width], [], False
-        for function, old in zip(rewrite.columns.values(), row[width:], strict=True):
-            try:
-                if not isinstance(old, str):
-                    raise TypeError("not text")
-                new = function(old, *key)
-            except Exception:
-                new, damaged = old, True
-            texts.append(None if new == old else new)
-        unreadable += damaged
-        if any(text is not None for text in texts):
-            changed.append((*key, *texts))
+    for key, old in page:
+        try:
+            if not isinstance(old, str):
+                raise TypeError("not text")
+            if (new := rewrite.convert(old, key)) != old:
+                changed.append((key, new))
+        except Exception:
+            unreadable += 1
     return changed, unreadable

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from queuety_async.errors import IncompatibleDatabase, StoreUnavailable
 from queuety_async.store import migrations, schema
 from queuety_async.store.interface import PATIENCE, Conflict, Row
-from queuety_async.store.migrations import BOOKMARK, Migration, Rewrite
+from queuety_async.store.migrations import MOVE_BOOKMARK, REMOVE_BOOKMARK, Migration, Rewrite
 from queuety_async.store.postgres import dialect, privacy
 from queuety_async.store.postgres.address import Address
 from queuety_async.store.postgres.connection import Connection, Refused
@@ -188,20 +188,14 @@ class _Upgrade:
         return statements
 
     async def advance(self, old: str, new: str, rewrite: Rewrite, rows: Sequence[Row]) -> bool:
-        kinds = {**rewrite.key, **dict.fromkeys(rewrite.columns, str)}
-        columns = [[row[n] for row in rows] for n in range(len(kinds))]
-        values = [
-            dialect.numbers(each) if kind is int else each for kind, each in zip(kinds.values(), columns, strict=True)
-        ]
-        arrays = (f"${n}::text{'::int8[]' if kind is int else '[]'}" for n, kind in enumerate(kinds.values(), 3))
+        keys, texts = [row[0] for row in rows], [row[1] for row in rows]
+        array, given = ("text::int8[]", dialect.numbers(keys)) if rewrite.key_type is int else ("text[]", keys)
         sql = f"""
-            WITH moved AS (UPDATE queuety_records SET value = $2 WHERE name = '{BOOKMARK}' AND value = $1 RETURNING 1),
-            written AS (
-                UPDATE {rewrite.table} t SET {", ".join(f"{c} = coalesce(v.{c}, t.{c})" for c in rewrite.columns)}
-                FROM unnest({", ".join(arrays)}) v({", ".join(kinds)})
-                WHERE {" AND ".join(f"t.{c} = v.{c}" for c in rewrite.key)} AND EXISTS (SELECT FROM moved))
+            WITH moved AS ({MOVE_BOOKMARK}), written AS (
+                UPDATE {rewrite.table} t SET {rewrite.column} = v.text FROM unnest($3::{array}, $4::text[]) v(key, text)
+                WHERE t.{rewrite.key} = v.key AND EXISTS (SELECT FROM moved))
             SELECT FROM moved"""
-        return len(await self.fetch(sql, old, new, *values)) > 0
+        return len(await self.fetch(sql, old, new, given, texts)) > 0
 
     async def finish(self, bookmark: str) -> None:
-        await self.fetch(f"DELETE FROM queuety_records WHERE name = '{BOOKMARK}' AND value = $1", bookmark)
+        await self.fetch(REMOVE_BOOKMARK, bookmark)

@@ -16,7 +16,7 @@ from queuety_async.core.model import lanes
 from queuety_async.core.model.records import NO_POLICY, POLICY, UNREADABLE, Policy, Record, RecordKind
 from queuety_async.core.model.run import Run
 from queuety_async.definition.models import Definition
-from queuety_async.errors import DamagedData
+from queuety_async.errors import DamagedData, WorkflowNotFound
 from queuety_async.store.interface import Fetch, Row
 
 T = TypeVar("T")
@@ -192,8 +192,16 @@ class Loader:
         """`(seq, events)` of a run's journal entries from `first` to `last`."""
         return await self.fetch(ENTRY_PAGE, run_id, first, last)
 
-    async def entries(self, run_id: int, first: int, last: int) -> AsyncIterator[tuple[int, str]]:
-        """A run's journal entries from `first` to `last`, a page at a time: an open cursor stalls checkpoints."""
-        for start in range(first, last + 1, _PAGE):
-            for seq, events in await self.entry_page(run_id, start, min(last, start + _PAGE - 1)):
+    async def entries(self, run_id: int, first: int, last: int, size: int = _PAGE) -> AsyncIterator[tuple[int, str]]:
+        """Every entry from `first` to `last`, a page at a time: an open cursor stalls checkpoints."""
+        while first <= last:
+            page = await self.entry_page(run_id, first, min(last, first + size - 1))
+            if not page or page[0][0] != first:
+                if not await self.exists(run_id):
+                    raise WorkflowNotFound(run_id)  # Purged while it was being read.
+                raise DamagedData(damage.reason(run_id, "journal", "an entry is missing"))
+            for seq, events in page:
+                if seq != first:
+                    break
                 yield seq, events
+                first += 1

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import aiosqlite
@@ -48,6 +49,15 @@ def query(cursor: sqlite3.Cursor, sql: str, *parameters: Any) -> list[Any]:
         return cursor.execute(translate(sql), bound).fetchall()
     finally:
         cursor.connection.text_factory = str
+
+
+@contextlib.contextmanager
+def transaction(cursor: sqlite3.Cursor) -> Iterator[None]:
+    with cursor.connection:  # It rolls back after an error.
+        cursor.execute("BEGIN IMMEDIATE")
+        yield
+        # As SQL: after a full disk has rolled the transaction back, `commit()` would report success.
+        cursor.execute("COMMIT")
 
 
 def _text_or_bytes(stored: bytes) -> str | bytes:

@@ -11,9 +11,9 @@ from typing import Any
 from queuety_async.errors import IncompatibleDatabase
 from queuety_async.store import migrations, schema
 from queuety_async.store.interface import PATIENCE, Row
-from queuety_async.store.migrations import BOOKMARK, Migration, Rewrite
+from queuety_async.store.migrations import MOVE_BOOKMARK, REMOVE_BOOKMARK, Migration, Rewrite
 from queuety_async.store.sqlite import locks
-from queuety_async.store.sqlite.connection import Connection
+from queuety_async.store.sqlite.connection import Connection, query, transaction
 
 TYPES = {"text": "TEXT", "int": "INTEGER", "float": "REAL", "bytes": "BLOB", "index_only": " WITHOUT ROWID"}
 
@@ -73,8 +73,7 @@ def is_ready(cursor: sqlite3.Cursor, label: str, *, create: bool) -> bool:
 def prepare(cursor: sqlite3.Cursor, label: str) -> None:
     """The caller has the turn to write."""
     _use_wal(cursor)
-    with cursor.connection:
-        cursor.execute("BEGIN IMMEDIATE")
+    with transaction(cursor):
         for statement in () if stored_format(cursor, label, create=True) else schema.creation(TYPES):
             cursor.execute(statement)
 
@@ -97,16 +96,6 @@ class Upgrade:
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
         return await self._connection.fetch(sql, *parameters)
 
-    async def _transaction(self, work: Callable[[sqlite3.Cursor], bool]) -> bool:
-        def atomically(cursor: sqlite3.Cursor) -> bool:
-            with cursor.connection:
-                cursor.execute("BEGIN IMMEDIATE")
-                result = work(cursor)
-                cursor.execute("COMMIT")
-            return result
-
-        return bool(await self._in_turn(atomically))
-
     async def begin(self, migration: Migration) -> None:
         def is_due(cursor: sqlite3.Cursor) -> bool:
             # Listed before the format is read, so that none can be a worker of this release.
@@ -117,30 +106,24 @@ class Upgrade:
                 raise migrations.refusal(self.label, migration, alive)
             return True
 
-        def change_tables(cursor: sqlite3.Cursor) -> bool:
-            due = is_due(cursor)
-            for statement in migration.beginning(TYPES) if due else ():
-                cursor.execute(statement)
-            return due
+        def change_tables(cursor: sqlite3.Cursor) -> None:
+            with transaction(cursor):
+                for statement in migration.beginning(TYPES) if is_due(cursor) else ():
+                    cursor.execute(statement)
 
         # First without the turn, which a frozen worker may be holding.
         if await self._connection.run(is_due):
-            await self._transaction(change_tables)
+            await self._in_turn(change_tables)
 
     async def advance(self, old: str, new: str, rewrite: Rewrite, rows: Sequence[Row]) -> bool:
-        key = " AND ".join(f"{name} = ?{n}" for n, name in enumerate(rewrite.key, 1))
-        numbered = enumerate(rewrite.columns, len(rewrite.key) + 1)
-        columns = ", ".join(f"{name} = coalesce(?{n}, {name})" for n, name in numbered)
-
         def write(cursor: sqlite3.Cursor) -> bool:
-            cursor.execute("UPDATE queuety_records SET value = ? WHERE name = ? AND value = ?", (new, BOOKMARK, old))
-            if not cursor.rowcount:
-                return False
-            cursor.executemany(f"UPDATE {rewrite.table} SET {columns} WHERE {key}", rows)
-            return True
+            with transaction(cursor):
+                if moved := query(cursor, MOVE_BOOKMARK, old, new):
+                    update = f"UPDATE {rewrite.table} SET {rewrite.column} = ?2 WHERE {rewrite.key} = ?1"
+                    cursor.executemany(update, rows)
+            return bool(moved)
 
-        return await self._transaction(write)
+        return bool(await self._in_turn(write))
 
     async def finish(self, bookmark: str) -> None:
-        removal = "DELETE FROM queuety_records WHERE name = ? AND value = ?"
-        await self._transaction(lambda cursor: cursor.execute(removal, (BOOKMARK, bookmark)).rowcount > 0)
+        await self._in_turn(lambda cursor: query(cursor, REMOVE_BOOKMARK, bookmark))

@@ -16,7 +16,7 @@ from typing import Any
 from queuety_async.core.journal import Changes, RunRow
 from queuety_async.store import queries, schema
 from queuety_async.store.interface import Conflict
-from queuety_async.store.sqlite.connection import query
+from queuety_async.store.sqlite.connection import query, transaction
 
 _ROWS = 128
 
@@ -95,14 +95,9 @@ def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
 
 
 def commit(cursor: sqlite3.Cursor, changes: Changes) -> None:
-    cursor.execute("BEGIN IMMEDIATE")
     try:
-        verify(cursor, changes)
-        _write(cursor, changes)
-        # As SQL: after a full disk has rolled the transaction back, `commit()` would report success.
-        cursor.execute("COMMIT")
+        with transaction(cursor):
+            verify(cursor, changes)
+            _write(cursor, changes)
     except sqlite3.IntegrityError:
         raise Conflict from None
-    finally:
-        if cursor.connection.in_transaction:
-            cursor.connection.rollback()
