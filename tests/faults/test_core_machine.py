@@ -11,11 +11,11 @@ from faults import workflows
 from queuety_async import Capacity
 from queuety_async.core import journal
 from queuety_async.core.commands import charges, control, dispatch, effects, signals, timers, workers
-from queuety_async.core.journal import RunRow
 from queuety_async.core.lifecycle.attempts import Claim, Report
 from queuety_async.core.lifecycle.parking import Request
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import lanes, memos
+from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.errors import AttemptError
 from queuety_async.core.model.records import Record
 from queuety_async.core.model.run import Origin

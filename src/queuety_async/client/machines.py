@@ -37,7 +37,12 @@ from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.values import encode_mapping, join
 
-_REFUSALS = {Cause(error.__name__): error for error in (EventRejected, BudgetExceeded, InvalidPayload, TimeoutError)}
+_REFUSALS = {
+    Cause.EVENT_REJECTED: EventRejected,
+    Cause.BUDGET_EXCEEDED: BudgetExceeded,
+    Cause.INVALID_PAYLOAD: InvalidPayload,
+    Cause.TIMEOUT_ERROR: TimeoutError,
+}
 _VERDICT_MARGIN = 60.0
 """Seconds that a verdict is kept after its sender's timeout, for a slow database or a different clock."""
 _SENDERS: WeakValueDictionary[tuple[str, int], asyncio.Lock] = WeakValueDictionary()

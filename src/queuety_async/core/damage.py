@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from msgspec import field
 
+from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.events import Event
 from queuety_async.core.model.records import Record
 from queuety_async.core.model.run import Run
@@ -42,9 +43,8 @@ class DamagedRun(Run, kw_only=True):
     A cancel is the only change that is stored. Any other event is refused, and bookkeeping is dropped.
     """
 
-    reason: str = ""
-    row: Any = None
-    """Its `RunRow`."""
+    reason: str
+    row: RunRow
     kept_lanes: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -52,7 +52,7 @@ class DamagedRun(Run, kw_only=True):
 
     @property
     def status(self) -> str:
-        return self.outcome or str(self.row.status)
+        return self.outcome or self.row.status
 
     def lanes(self) -> dict[str, int]:
         return self.kept_lanes

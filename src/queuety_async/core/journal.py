@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import astuple
 
 from queuety_async.core import damage
 from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.model import codec
+from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.events import DataChanged, Event, Op, decode_entry
 from queuety_async.core.model.records import UNREADABLE
 from queuety_async.core.model.run import Origin, Run, decode_header, decode_origin
@@ -24,24 +25,6 @@ _SNAPSHOT_RATIO = 3
 """A snapshot is written once the journal since the last one is this many times the data's size. So loading
 reads about the current size, and snapshots add at most a third to the journal."""
 _SNAPSHOT_FLOOR = 32_768
-
-
-class RunRow(NamedTuple):
-    """A row of `queuety_runs`, in column order."""
-
-    id: int
-    version: int
-    base: int
-    updated_at: float
-    head: str
-    status: str
-    definition: str
-    queue: str
-    ended_at: float | None
-    name: str
-    parent: int | None
-    origin: str
-    created_at: float
 
 
 @dataclass(slots=True)

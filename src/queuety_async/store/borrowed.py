@@ -34,8 +34,8 @@ async def commit(store: Store, now: float, capacity: Capacity, function: Callabl
         except PartlyApplied as failed:
             raise failed.error from None
         except Conflict:
-            if newer := await store.read(schema.OUTDATED):
-                raise schema.newer("The database", newer[0][0]) from None
+            if reason := await schema.overtaken(store.read):
+                raise reason from None
             continue
         result: R = command.result
         return result

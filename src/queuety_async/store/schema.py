@@ -10,6 +10,7 @@ from typing import Final
 
 from queuety_async.core.model.codec import FORMAT as FORMAT
 from queuety_async.errors import IncompatibleDatabase
+from queuety_async.store.interface import Fetch
 
 FORMAT_QUERY: Final = "SELECT value FROM queuety_meta WHERE name = 'format'"
 OUTDATED: Final = f"{FORMAT_QUERY} AND value <> {FORMAT}"
@@ -106,6 +107,12 @@ def newer(where: str, stored: int) -> IncompatibleDatabase:
     return IncompatibleDatabase(
         f"{where} has format {stored}, from a newer release; this one reads up to {FORMAT}. Upgrade queuety-async."
     )
+
+
+async def overtaken(fetch: Fetch) -> IncompatibleDatabase | None:
+    """A store refuses every commit once a newer release has begun to migrate. This finds out that that is why."""
+    rows = await fetch(OUTDATED)
+    return newer("The database", rows[0][0]) if rows else None
 
 
 def creation(types: Mapping[str, str]) -> list[str]:

@@ -34,9 +34,8 @@ class Dispatch:
 
 
 def _describe(run: Run) -> Dispatch:
-    origin = run.origin
-    place = (run.queue, Priority(origin.priority), moment(origin.not_before))
-    return Dispatch(run.id, run.definition.name, decode_mapping(run.state), origin.key, *place)
+    origin, payload, at = run.origin, decode_mapping(run.state), moment(run.origin.not_before)
+    return Dispatch(run.id, run.definition.name, payload, origin.key, run.queue, origin.priority, at)
 
 
 class FakeQueuety(MemoryQueuety):

@@ -15,12 +15,12 @@ from queuety_async.client.history.timeline import TimelineEvent
 from queuety_async.client.runs.info import describe
 from queuety_async.client.runs.inspecting import load
 from queuety_async.client.runs.workers import workers
-from queuety_async.core.commands.restarts import StartingPoint, acted, begin_at
+from queuety_async.core.commands.restarts import StartingPoint, begin_at
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.spaces import GROUPS, LAPS, PRUNING, Space
 from queuety_async.core.spending.limits import WEBHOOK_HANDLER
-from queuety_async.core.steps import wait_runs
+from queuety_async.core.steps import machine, wait_runs
 from queuety_async.definition.arguments import Count, Name
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY
@@ -54,7 +54,7 @@ def _export(run: Run, events: Sequence[TimelineEvent]) -> dict[str, Any]:
         "definition": json.loads(run.definition.canonical),
         "state": info.state,
         **{field: decode_mapping(run.data.raw(space)) for field, space in _SPACES.items()},
-        "acted": acted(run.data),
+        "acted": machine.is_at_rest(run.data),
         "timeline": [event.model_dump(mode="json") for event in events],
     }
 

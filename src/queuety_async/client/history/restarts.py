@@ -14,6 +14,7 @@ from queuety_async.core.commands import restarts
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import AFTER, STATE
+from queuety_async.core.steps import machine
 from queuety_async.definition.draft import Payload
 from queuety_async.definition.models import Limits
 from queuety_async.errors import InvalidTransition
@@ -60,8 +61,8 @@ async def fork_workflow(
         data.spaces[STATE.name] | overrides,
         replace(run.origin, key=None, unique=None),
         {name: run.limits.get(name) for name in Limits.model_fields},
-        [int(target) for target in run.data.raw(AFTER)],
+        run.data.ids(AFTER),
     )
-    point = restarts.StartingPoint(step, restarts.carried(data), acted=at_step is None and restarts.acted(data))
+    point = restarts.StartingPoint(step, restarts.carried(data), acted=at_step is None and machine.is_at_rest(data))
     what = f"a fork of workflow {run.id} at {at_step!r} with {fingerprint(join(overrides))}"
     return (await start_runs(engine, [new], None, partial(restarts.begin_at, point), what))[0]

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from queuety_async.client.history import past
 from queuety_async.client.model import Model, moment
 from queuety_async.client.runs.inspecting import load
-from queuety_async.core.model.events import Event, Op, Stepped
+from queuety_async.core.model.events import DataChanged, Event, Op, Snapshot, Stepped
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import OUTPUTS, STATE
 from queuety_async.definition.arguments import COUNT, UNITS, check
@@ -22,8 +22,6 @@ from queuety_async.definition.steps import Parallel
 from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import Loader
 from queuety_async.values import decode, decode_mapping, public
-
-_BOOKKEEPING = ("data", "snapshot")
 
 
 class TimelineEvent(Model):
@@ -163,10 +161,10 @@ async def _read(reader: Loader, run: Run, first: int, after: past.Position, limi
     async with aclosing(past.events(reader, run, first)) as events:
         async for position, event in events:
             translator.follow(event)
-            if position <= after or event.kind == "snapshot":
+            if position <= after or isinstance(event, Snapshot):
                 continue
             shown = translator.translate(position, event)
-            if event.kind not in _BOOKKEEPING or shown.changes or shown.appended or shown.removed:
+            if not isinstance(event, DataChanged) or shown.changes or shown.appended or shown.removed:
                 timeline.append(shown)
                 if len(timeline) == limit:
                     break

@@ -12,7 +12,7 @@ from queuety_async.client.model import Model
 from queuety_async.client.runs.inspecting import find
 from queuety_async.definition.arguments import TEXT, check, run_id
 from queuety_async.runtime.engine import Engine
-from queuety_async.store.queries import artifacts as queries
+from queuety_async.store.queries import runs as queries
 from queuety_async.values import decode
 
 
@@ -44,7 +44,7 @@ def _described(row: Sequence[Any]) -> dict[str, Any]:
 
 async def workflow_artifacts(engine: Engine, workflow_id: int) -> list[ArtifactInfo]:
     """The run's artifacts, by key, without their content. Raises `WorkflowNotFound`."""
-    rows = await queries.of_run(engine.reader.fetch, run_id(workflow_id))
+    rows = await queries.artifacts(engine.reader.fetch, run_id(workflow_id))
     if not rows:
         await find(engine, workflow_id, data=False)
     return [ArtifactInfo(**_described(row)) for row in rows]
@@ -52,6 +52,6 @@ async def workflow_artifacts(engine: Engine, workflow_id: int) -> list[ArtifactI
 
 async def workflow_artifact(engine: Engine, workflow_id: int, key: str) -> Artifact | None:
     """One artifact with its content, or `None` if there is no such run or key."""
-    for row in await queries.with_content(engine.reader.fetch, run_id(workflow_id), check(TEXT, key, "artifact key")):
+    for row in await queries.artifact(engine.reader.fetch, run_id(workflow_id), check(TEXT, key, "artifact key")):
         return Artifact(**_described(row), content=bytes(row[6]) if row[2] == "bytes" else decode(row[6]))
     return None

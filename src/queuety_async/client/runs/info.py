@@ -153,7 +153,7 @@ def _describe(run: Run) -> WorkflowInfo:
         error=error_of(run),
         parent_workflow_id=run.parent,
         queue=run.queue,
-        priority=Priority(run.origin.priority),
+        priority=run.origin.priority,
         progress=_progress(run),
         cleanup_pending=cleanup.pending(run),
         cleanup_failures=[*map(ErrorInfo.model_validate, run.data.all(CLEANUP_FAILURES).values())],

@@ -37,11 +37,6 @@ def carried(data: Data) -> dict[str, Encoded]:
     return {name: dict(values) for name, values in data.spaces.items() if any(each.covers(name) for each in FORKED)}
 
 
-def acted(data: Data) -> bool:
-    """Whether a machine's state already holds the output of its action, and it has only to wait for an event."""
-    return [*data.raw(machine.VISIT)] == ["acted"]
-
-
 def rewind(tx: Tx, run_id: int, step: int, past: Data) -> None:
     """Enter `step` again with the data of `past`. Cost, visits and transitions only go forward."""
     run = tx.run(run_id)
@@ -74,7 +69,7 @@ def begin_at(point: StartingPoint, tx: Tx, new_runs: Sequence[NewRun], parent_id
         run.data.replace(name, values)
     run.data.flag(COPIED)
     if point.acted:
-        run.data.put(machine.VISIT, "acted", 1)
+        machine.note_acted(run)
     run.step, run.paused = point.step, point.paused
     run.transitions = point.used.get("transitions", 0)
     run.started = point.used.get("started_workflows", 0)

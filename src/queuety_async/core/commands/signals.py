@@ -21,11 +21,11 @@ from queuety_async.errors import EventRejected, NotWaiting, WorkflowFinished
 from queuety_async.values import Encoded, decode, join
 
 
-def _check_for_caller(tx: Tx, run: Run, output: Encoded, jump: str | None = None) -> state.Merge:
+def _check_for_caller(tx: Tx, run: Run, output: Encoded) -> state.Merge:
     """Like `transitions.check`, but a breach is the caller's error, and the run keeps waiting."""
     with refusing():
         merge = transitions.check(tx, run, output)
-        index = transitions.successor(run, jump)
+        index = transitions.successor(run)
         following = run.definition.steps[index : index + 1]
         if following and isinstance(following[0], ForEach) and "max_for_each_items" in run.limits:
             key = following[0].items_key

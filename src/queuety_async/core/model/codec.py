@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
 FORMAT: Final = 2
 """Most types are stored by position. Adding a field at the end, with a default, keeps old rows readable; any
 other change needs a new format and a migration."""
+
+
+class RunRow(NamedTuple):
+    """A row of `queuety_runs`, in column order."""
+
+    id: int
+    version: int
+    base: int
+    updated_at: float
+    head: str
+    status: str
+    definition: str
+    queue: str
+    ended_at: float | None
+    name: str
+    parent: int | None
+    origin: str
+    created_at: float
 
 
 def _plain(value: object) -> object:

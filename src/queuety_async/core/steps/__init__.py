@@ -1,6 +1,6 @@
 """One module for each kind of step. Importing a module registers its kind."""
 
-from queuety_async.core.steps import (
+from queuety_async.core.steps import (  # noqa: F401
     batch,
     delay,
     for_each,
@@ -14,18 +14,3 @@ from queuety_async.core.steps import (
     wait_runs,
     wait_signals,
 )
-
-__all__ = [
-    "batch",
-    "delay",
-    "for_each",
-    "gate",
-    "machine",
-    "nested",
-    "parallel",
-    "repeat",
-    "start",
-    "then",
-    "wait_runs",
-    "wait_signals",
-]

@@ -12,11 +12,12 @@ from pydantic_core import to_json
 
 from queuety_async.core.lifecycle import cleanup, endings, tasks, transitions
 from queuety_async.core.model import memos, state
+from queuety_async.core.model.data import Data
 from queuety_async.core.model.errors import Cause, type_name
 from queuety_async.core.model.events import EventDecided, Role
 from queuety_async.core.model.kinds import Kind
 from queuety_async.core.model.run import Run, Task
-from queuety_async.core.model.spaces import Space, declare
+from queuety_async.core.model.spaces import declare
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.model.waits import EventWait
 from queuety_async.core.spending import budgets
@@ -40,8 +41,10 @@ class Verdict(Struct, array_like=True):
     message: str = ""
 
 
-VISIT: Final[Space[Any]] = declare("machine", object, "visit")
-"""Under `acted`, that the action is done; under `event`, the event being decided."""
+_ACTED: Final = declare("machine", int, "visit")
+"""Flags `acted` once the state's action is done."""
+_DECIDING: Final = declare("machine", MachineEvent, "visit")
+"""The same space has the event being decided, under `event`."""
 EVENT_KEYS: Final = declare("event_keys", int, "run")
 VERDICTS: Final = declare("verdicts", Verdict, "run")
 """By ticket. A sender in another process may only see a later version of the run, so they outlast their visit."""
@@ -50,8 +53,16 @@ _PASSED_ON = (Cause.BUDGET_EXCEEDED, Cause.INVALID_PAYLOAD)
 
 
 def pending(run: Run) -> MachineEvent | None:
-    stored = run.data.get(VISIT, "event")
-    return MachineEvent(*stored) if stored else None
+    return run.data.get(_DECIDING, "event")
+
+
+def note_acted(run: Run) -> None:
+    run.data.flag(_ACTED, "acted")
+
+
+def is_at_rest(data: Data) -> bool:
+    """Whether the state already holds the output of the action, and the machine has only to wait for an event."""
+    return [*data.raw(_ACTED)] == ["acted"]
 
 
 def accepted_events(step: MachineState) -> list[str]:
@@ -82,7 +93,7 @@ def try_edges(tx: Tx, run: Run, step: MachineState, event: MachineEvent, first: 
         return True
     budgets.check_transition(run)
     budgets.check_cost(tx, run, edge.guard.cost_units)
-    run.data.put(VISIT, "event", event)
+    run.data.put(_DECIDING, "event", event)
     _start(tx, run, "guard", index)
     return False
 
@@ -110,7 +121,7 @@ def conclude(
         data.pop(VERDICTS, oldest)
     if event.ticket and pending(run):
         data.put(VERDICTS, event.ticket, Verdict(event.keep_until, refusal, message))
-    data.pop(VISIT, "event")
+    data.pop(_DECIDING, "event")
     tx.log(run, EventDecided, run.step, event.name, outcome, event.payload)
 
 
@@ -130,7 +141,7 @@ def _after_action(tx: Tx, run: Run, step: MachineState, turn: int) -> None:
     if event and event.ticket is None:
         try_edges(tx, run, step, event, 0)
     else:
-        run.data.pop(VISIT, "event")  # Its sender was refused when the machine failed.
+        run.data.pop(_DECIDING, "event")  # Its sender was refused when the machine failed.
         _rest(tx, run, step)
 
 
@@ -144,7 +155,7 @@ def _refuse(tx: Tx, run: Run, event: MachineEvent, failure: Failure) -> None:
 
 class MachineStateKind(Kind[MachineState], kind="state"):
     def begin(self, tx: Tx, run: Run, step: MachineState) -> None:
-        if step.action and not run.data.get(VISIT, "acted"):
+        if step.action and not run.data.get(_ACTED, "acted"):
             budgets.check_cost(tx, run, step.action.cost_units)
             _start(tx, run, "step")
         else:
@@ -169,10 +180,10 @@ class MachineStateKind(Kind[MachineState], kind="state"):
             raise Failure(run, Cause.EVENT_REJECTED, unaccepted(step, name))
         kept: Encoded = {key: value for key, value in output.items() if key not in (state.EVENT, state.NEXT_STEP)}
         state.apply(run, state.check(tx, run, kept, counted=True))
-        run.data.put(VISIT, "acted", 1)
+        note_acted(run)
         cleanup.note_begun(run, acted=True)
         if name is not None:
-            run.data.put(VISIT, "event", MachineEvent(name))
+            run.data.put(_DECIDING, "event", MachineEvent(name))
         tx.then(_after_action, run, step, run.turn)
 
     def failure(self, tx: Tx, run: Run, step: MachineState, task: Task, failure: Failure) -> None:

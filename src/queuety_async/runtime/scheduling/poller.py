@@ -70,8 +70,9 @@ class Poller:
         process = self._process
         self._notified = await process.store.take_notification() or self._notified
         periodic = time.monotonic() >= self._next_round
-        if periodic and (self._scheduler.active or process.writer.fault):
-            await self._check_format()
+        may_be_shut_out = periodic and (self._scheduler.active or process.writer.fault)
+        if may_be_shut_out and (reason := await schema.overtaken(process.store.read)):
+            process.writer.halt(reason)
         rows = 0
         self._telemetry.refresh()
         if self._scheduler.active and (self._notified or self._scheduler.wants_survey or periodic):
@@ -85,11 +86,6 @@ class Poller:
             self._scheduler.set_alarm(process.settings.clock())
             process.writer.kick()
         return 0.002 + rows * _SECONDS_PER_ROW
-
-    async def _check_format(self) -> None:
-        """A store refuses every commit once a newer release has begun to migrate. This finds out that that is why."""
-        if newer := await self._process.store.read(schema.OUTDATED):
-            self._process.writer.halt(schema.newer("The database", newer[0][0]))
 
     async def survey(self) -> int:
         """Find the first rank of every lane, and the records that matter to the scheduler."""

@@ -12,7 +12,8 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any, Final, NamedTuple
 
-from queuety_async.core.journal import Changes, RunRow
+from queuety_async.core.journal import Changes
+from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.records import POLICY
 from queuety_async.store import queries, schema
 from queuety_async.store.interface import PATIENCE

@@ -11,8 +11,8 @@ from typing import Any, Final, TypeVar
 
 from queuety_async.core import damage, journal
 from queuety_async.core.damage import DamagedRecord, DamagedRun
-from queuety_async.core.journal import RunRow
 from queuety_async.core.model import lanes
+from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.records import NO_POLICY, POLICY, UNREADABLE, Policy, Record, RecordKind
 from queuety_async.core.model.run import Run
 from queuety_async.definition.models import Definition

@@ -1,12 +1,12 @@
-"""Listing and counting runs, and following their family ties."""
+"""Listing and counting runs, following their family ties, and reading their artifacts."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from queuety_async.core.journal import RunRow
+from queuety_async.core.model.codec import RunRow
 from queuety_async.definition.enums import WorkflowStatus
-from queuety_async.store.interface import Fetch
+from queuety_async.store.interface import Fetch, Row
 from queuety_async.store.queries.loader import MOVED_RUNS, RUN_COLUMNS
 
 # A range and an order, where an equality would do, keep PostgreSQL on the index whatever its statistics say.
@@ -37,6 +37,7 @@ _CHILDREN_OF_ANY = f"""
     SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE r.parent IN_INTS($1) ORDER BY r.parent, r.id LIMIT $2"""
 _PARENTS = "SELECT id, parent FROM queuety_runs WHERE id IN_INTS($1)"
 _PARENTS_BETWEEN = "SELECT id, parent FROM queuety_runs WHERE id >= $1 AND id <= $2 ORDER BY id LIMIT 250"
+_ARTIFACT = "key, kind, format, length(content), metadata, created_at"
 
 
 def _listing(statuses: int, named: bool) -> str:
@@ -105,3 +106,13 @@ async def parents(fetch: Fetch, ids: list[int]) -> dict[int, int | None]:
 async def parents_between(fetch: Fetch, first: int, last: int) -> dict[int, int | None]:
     """The parents of the first page of runs with ids from `first` to `last`, in order of id."""
     return {row[0]: row[1] for row in await fetch(_PARENTS_BETWEEN, first, last)}
+
+
+async def artifacts(fetch: Fetch, run_id: int) -> Sequence[Row]:
+    """`(key, kind, format, size, metadata, created_at)` of each of the run's artifacts."""
+    return await fetch(f"SELECT {_ARTIFACT} FROM queuety_artifacts WHERE run = $1 ORDER BY key", run_id)
+
+
+async def artifact(fetch: Fetch, run_id: int, key: str) -> Sequence[Row]:
+    """As `artifacts`, for one key, with the content last."""
+    return await fetch(f"SELECT {_ARTIFACT}, content FROM queuety_artifacts WHERE run = $1 AND key = $2", run_id, key)

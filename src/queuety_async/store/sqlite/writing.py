@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from queuety_async.core.journal import Changes, RunRow
+from queuety_async.core.journal import Changes
+from queuety_async.core.model.codec import RunRow
 from queuety_async.store import queries, schema
 from queuety_async.store.interface import Conflict
 from queuety_async.store.sqlite.connection import query, transaction
