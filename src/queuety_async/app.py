@@ -17,7 +17,7 @@ from queuety_async.client.admin.schedules import Schedules
 from queuety_async.client.admin.webhooks import Webhooks
 from queuety_async.client.binding import STARTED, delegate, factory, usable
 from queuety_async.client.history import exports, recent, restarts, timeline
-from queuety_async.client.runs import artifacts, family, inspecting, outline, steering, workers
+from queuety_async.client.runs import artifacts, inspecting, outline, steering, workers
 from queuety_async.client.streams import reader
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check, optional_seconds
 from queuety_async.definition.builder import WorkflowBuilder
@@ -184,7 +184,7 @@ class Queuety:
     workflow_outline = delegate(outline.workflow_outline)
     open_gates = delegate(outline.open_gates)
     count_gated_workflows = delegate(outline.count_gated_workflows)
-    workflow_children = delegate(family.workflow_children)
+    workflow_children = delegate(inspecting.workflow_children)
     workflow_artifacts = delegate(artifacts.workflow_artifacts)
     workflow_artifact = delegate(artifacts.workflow_artifact)
     stream = delegate(reader.stream)

@@ -11,8 +11,8 @@ from queuety_async.client.jobs import BatchInfo
 from queuety_async.client.machines import MachineInfo
 from queuety_async.client.options import LimitOptions
 from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
-from queuety_async.client.runs.family import Family
 from queuety_async.client.runs.info import WorkflowInfo
+from queuety_async.client.runs.inspecting import Family
 from queuety_async.client.runs.outline import GateInfo, Pending, StepOutline, WorkflowOutline
 from queuety_async.client.runs.workers import WorkerInfo
 from queuety_async.client.streams.chunks import Chunk

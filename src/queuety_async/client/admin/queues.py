@@ -12,7 +12,7 @@ from queuety_async.core.commands import queues
 from queuety_async.core.model import lanes
 from queuety_async.core.model.kinds import call_of, queue_of
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
-from queuety_async.store.queries import queues as queries
+from queuety_async.store.queries import lanes as queries
 
 
 class CostBudget(Model):

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from queuety_async.client.model import Model
 from queuety_async.client.runs.info import WorkflowInfo, describe, error_of
 from queuety_async.client.runs.workers import stalled_reasons
 from queuety_async.core.damage import DamagedRun
@@ -25,6 +26,18 @@ from queuety_async.values import Encoded, decode_mapping, public
 T = TypeVar("T")
 
 _TO_SETTLE = 2.0
+_DESCENDANTS, _DEPTH = 200, 10
+
+
+class Family(Model):
+    """A page of a run's children, with the first of their descendants."""
+
+    runs: list[WorkflowInfo]
+    """Parents before their children, as from `list_workflows(brief=True)`."""
+    after: int | None
+    """Pass it as `after` for the next page of children; `None` on the last."""
+    complete: bool
+    """Whether every descendant of this page's children is among `runs`."""
 
 
 def _final_state(run: Run) -> Encoded | None:
@@ -105,6 +118,24 @@ async def list_workflows(
     for page in pages(rows):
         runs += (await reader.build(page, {}, data=not brief)).values()
     return await _statuses_of(engine, runs, brief=brief)
+
+
+async def workflow_children(engine: Engine, workflow_id: int, *, after: int | None = None, limit: int = 50) -> Family:
+    """The runs that this one started, oldest first, with up to 200 of their descendants, 10 levels deep."""
+    first = 0 if after is None else run_id(after)
+    reader, parent, limit = engine.reader, run_id(workflow_id), check(COUNT, limit, "limit")
+    found = await queries.children(reader.fetch, parent, first, limit + 1)
+    rows = generation = found[:limit]
+    last = rows[-1].id if len(found) > limit else None
+    room, depth = _DESCENDANTS, 1
+    while generation and room >= 0:
+        room *= depth < _DEPTH
+        below = await queries.children_of_any(reader.fetch, [row.id for row in generation], room + 1)
+        generation = below[:room]
+        rows = rows + generation
+        room, depth = room - len(below), depth + 1
+    runs = await reader.build(rows, {}, data=False)
+    return Family(runs=[*map(describe, runs.values())], after=last, complete=room >= 0)
 
 
 async def count_workflows(engine: Engine, *, cap: int = 10_000) -> dict[WorkflowStatus, int]:

@@ -1,4 +1,4 @@
-"""What there is to do, and what waits for a person."""
+"""What there is to do, how much of it each queue holds, and what waits for a person."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from queuety_async.core.model.records import POLICY, WORKER
 from queuety_async.store.interface import Fetch, Row
 
 # Hops from lane to lane along the index, so the cost does not depend on how long the lanes are.
-FIRST_RANKS: Final = """
+_FIRST_RANKS: Final = """
     WITH RECURSIVE found(lane) AS (
         SELECT (SELECT lane FROM queuety_lanes WHERE lane > '' ORDER BY lane LIMIT 1)
         UNION ALL
@@ -30,9 +30,39 @@ _NOTABLE_RECORDS: Final = f"""
 _GATED: Final = "SELECT run FROM queuety_lanes WHERE lane = $2 ORDER BY rank, run LIMIT $1"
 
 
+def _under(prefix: str) -> str:
+    return f"(lane > '{prefix}' AND lane < '{chr(ord(prefix) + 1)}')"
+
+
+_WANTING_A_SLOT = " OR ".join(map(_under, (lanes.READY, lanes.LIMITED)))
+_WAITING = ("paused", "waiting_for_signal", "waiting_for_timer", "waiting_for_workflows")
+
+
+def _newest(status: str, column: str) -> str:
+    return f"""(SELECT {column} FROM queuety_runs WHERE status BETWEEN '{status}' AND '{status}'
+        ORDER BY status DESC, id DESC LIMIT $1) few"""
+
+
+# Each reads index ranges of unfinished or failed runs, so completed ones cost nothing however many there are.
+_READY = f"""
+    SELECT lane, (
+        SELECT count(*) FROM (SELECT 1 FROM queuety_lanes l WHERE l.lane = ranks.lane ORDER BY rank LIMIT $1) few
+    ) FROM ({_FIRST_RANKS}) ranks WHERE {_WANTING_A_SLOT}"""
+_STOPPED = " UNION ALL ".join(
+    f"SELECT '{status}', queue, count(*) FROM {_newest(status, 'queue')} GROUP BY queue"
+    for status in ("failed", *_WAITING)
+)
+_RUNNING = f"SELECT count(*) FROM {_newest('running', 'id')}"
+_BACKING_OFF = f"""
+    SELECT queue, count(*) FROM queuety_runs WHERE id IN (
+        SELECT id FROM queuety_runs WHERE status = 'running'
+        EXCEPT SELECT run FROM queuety_lanes WHERE {_WANTING_A_SLOT} OR {_under(lanes.WORKER)}
+    ) GROUP BY queue"""
+
+
 async def first_ranks(fetch: Fetch) -> Sequence[Row]:
     """Each lane with its first rank."""
-    return await fetch(FIRST_RANKS)
+    return await fetch(_FIRST_RANKS)
 
 
 async def notable_records(fetch: Fetch, now: float) -> Sequence[Row]:
@@ -47,3 +77,22 @@ async def gated(fetch: Fetch, limit: int) -> list[int]:
 
 async def count_gated(fetch: Fetch, cap: int) -> int:
     return int((await fetch(f"SELECT count(*) FROM ({_GATED}) few", cap, lanes.GATE))[0][0])
+
+
+async def ready_by_lane(fetch: Fetch, cap: int) -> Sequence[Row]:
+    """`(lane, count)` of the calls that want a slot."""
+    return await fetch(_READY, cap)
+
+
+async def count_running(fetch: Fetch, cap: int) -> int:
+    return int((await fetch(_RUNNING, cap))[0][0])
+
+
+async def stopped(fetch: Fetch, cap: int) -> Sequence[Row]:
+    """`(status, queue, count)` of the runs that have failed, are paused or wait."""
+    return await fetch(_STOPPED, cap)
+
+
+async def backing_off(fetch: Fetch) -> Sequence[Row]:
+    """`(queue, count)` of the running runs that neither want a slot nor have one."""
+    return await fetch(_BACKING_OFF)
