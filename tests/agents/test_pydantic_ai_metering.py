@@ -306,6 +306,26 @@ async def test_plain_agent_in_a_tool_that_is_cancelled_is_charged(q, provider, p
     assert (await q.wait_for_status(run)).budget["cost_units"] == cost
 
 
+async def test_plain_agent_that_a_tool_runs_again_after_a_wait_is_charged_again(q, provider):
+    outer, inner, contexts = Agent(provider.model()), Agent(provider.model()), []
+
+    @outer.tool
+    async def delegate(ctx: RunContext) -> None:
+        await inner.run("1", usage=ctx.usage)
+        await contexts[-1].wait_for_signal("w", "go")
+
+    @handler
+    async def ask(ctx):
+        contexts.append(ctx)
+        await DurableAgent(outer).run(ctx, "Go")
+
+    provider.script = [[("delegate", {})], "Inner", "Inner", "Done"]
+    run = await q.dispatch(ask)
+    await q.wait_for_status(run, "waiting_for_signal")
+    await q.signal(run, "go")
+    assert (await q.wait_for_status(run)).budget["cost_units"] == 1 + 4 * 110
+
+
 async def test_tool_that_runs_out_of_budget_is_charged_once_after_a_top_up(q, provider):
     outer = Agent(provider.model())
 

@@ -251,6 +251,56 @@ async def test_dispatch_whose_data_changes_across_a_wait_diverges(q):
     assert len(await children(q, run)) == 1
 
 
+@pytest.mark.parametrize("form", ["async", "plain", "gathered"])
+async def test_dispatch_whose_data_changes_across_a_retry_diverges(q, form):
+    numbers, broken = itertools.count(), [True]
+
+    def plain(state):
+        Queuety.dispatch(child, {"id": next(numbers)})
+        assert not broken
+
+    async def parent(state):
+        start = Queuety.dispatch(child, {"id": next(numbers)})
+        await (asyncio.gather(start) if form == "gathered" else start)
+        assert not broken
+
+    run = await q.dispatch(job(plain if form == "plain" else parent))
+    assert (await q.wait_for_status(run)).error.type == "ReplayDiverged"
+    assert len(await children(q, run)) == 1
+    broken.clear()
+    await q.retry_workflow(run)
+    await q.result(run)
+
+
+async def test_task_that_overtakes_another_on_a_retry_has_not_diverged(q):
+    async def parent(state, ctx):
+        async def start(number):
+            await (asyncio.sleep(0) if number == ctx.attempt else first.wait())
+            assert number <= ctx.attempt
+            await Queuety.dispatch(child, {"n": number})
+            first.set()
+
+        first = asyncio.Event()
+        await asyncio.gather(start(1), start(2))
+
+    run = await q.dispatch(job(parent))
+    await q.result(run)
+    assert len(await children(q, run)) == 2
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_output_of_a_generator_that_reads_its_chunks_and_waits_is_its_stream(q, goes_on):
+    async def write(state, ctx):
+        for letter in "ab"[len(ctx.chunks) * goes_on :]:
+            yield letter
+        await ctx.wait_for_signal("w", "go")
+        yield "c"
+
+    run = await q.dispatch(job(write))
+    (output,) = (await finish(q, run)).values()
+    assert output == [chunk.data async for chunk in q.stream(run)] == ["a", "b", "c"]
+
+
 async def test_handler_that_starts_again_steers_other_runs_once(q):
     listener = await q.dispatch(Queuety.workflow("listener").wait_for_approval().wait_for_signal("never"))
     door = Queuety.machine("door").state("shut").on("push", "open").state("open").on("push", "shut")

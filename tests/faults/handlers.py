@@ -203,7 +203,7 @@ async def forgiver(state, ctx):
 async def recorder(state, ctx):
     """None of what it does before its waits may be done again after them."""
     key = ctx.idempotency_key
-    await _begin(ctx)
+    ctx.deps.note("began", key)
     child = await Queuety.dispatch(plain, {"order": key})
     ctx.deps.note("dispatched", child, key, None, False)
     with contextlib.suppress(WorkflowFinished):
@@ -211,6 +211,7 @@ async def recorder(state, ctx):
         ctx.deps.note("signalled", ctx.workflow_id, key)
     await ctx.emit(key)
     await ctx.charge(1)
+    await ctx.deps.work()  # Before the charge, it could be a paid call.
     await ctx.put_artifact("draft", key)
     await ctx.progress(1, 2)
     await _nap(ctx, "first")

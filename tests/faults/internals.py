@@ -52,7 +52,7 @@ class Runtime(Queuety):
 def determined(loop, random, squeezes):
     """Give the engine the loop's clocks and seeded randomness, and no watchdog thread."""
     modules = {
-        time: SimpleNamespace(time=loop.wall_clock, monotonic=loop.time),
+        time: SimpleNamespace(time=loop.wall_clock, monotonic=loop.time, thread_time=lambda: 0.0),
         uuid: SimpleNamespace(uuid4=lambda: uuid.UUID(int=random.getrandbits(128))),
     }
     stand_ins = {

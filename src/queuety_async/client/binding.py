@@ -17,6 +17,7 @@ from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.attempt import CURRENT
 from queuety_async.runtime.handlers.replay import IN_THREAD
 from queuety_async.runtime.handlers.threads import from_here
+from queuety_async.runtime.handlers.trail import costs_nothing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -99,7 +100,7 @@ def delegate(function: Callable[Concatenate[Engine, P], R]) -> also_on_class[P, 
     async def awaited(runtime: Any, /, *args: Any, **kwargs: Any) -> Any:
         return await call(usable(runtime._started), *args, **kwargs)
 
-    method: Any = awaited if inspect.iscoroutinefunction(function) else plain
+    method: Any = costs_nothing(awaited) if inspect.iscoroutinefunction(function) else plain
     return also_on_class(functools.wraps(function)(method))
 
 

@@ -26,6 +26,7 @@ from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.suspects import Suspects
 from queuety_async.runtime.handlers.threads import in_thread
+from queuety_async.runtime.handlers.trail import Trail
 from queuety_async.values import decode, encode, encode_mapping, explain, has_keys, storable
 
 log = logging.getLogger("queuety_async")
@@ -62,6 +63,8 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
                 attempt.state = await earlier.state_left(attempt, attempt.past_state)
             if handler.signature.wants_context or handler.middleware or handler.signature.streams:
                 context = Context(attempt, await earlier.chunks(attempt) if memos.STREAM in attempt.memos else [])
+            if attempt.memos:
+                Trail(free=True).follow(process.loop)
             if handler.middleware:
 
                 async def call_handler() -> Any:
@@ -142,7 +145,9 @@ async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None
     async with contextlib.aclosing(result):
         async for chunk in result:
             await context.emit(chunk)
-    chunks = [*map(decode, context._continued), *map(decode, emitted)]
+    # What is repeated after a wait is among the earlier chunks already.
+    chunks = [*map(decode, context._continued)]
+    chunks += [decode(chunk) for chunk, repeated in emitted if not (repeated and context._continued)]
     return chunks if _is_whole_value(attempt) else {attempt.step_name: chunks}
 
 

@@ -27,6 +27,7 @@ from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Parked, Replay, current_task
 from queuety_async.runtime.handlers.spending import Spending
 from queuety_async.runtime.handlers.threads import from_any_thread, in_thread
+from queuety_async.runtime.handlers.trail import TRAIL, Trail
 from queuety_async.store.deciding import Command
 from queuety_async.values import decode, encode
 
@@ -57,8 +58,8 @@ class Context(Generic[Deps]):
         self._earlier = earlier
         self._continued: Sequence[str] = ()
         """The earlier chunks, once the handler has read them and so is taken to go on from them."""
-        self._emitted: list[bytes] | None = None
-        """Kept only for a generator, whose output they are."""
+        self._emitted: list[tuple[bytes, bool]] | None = None
+        """Kept only for a generator, whose output they are, each with whether it was a repeat."""
         self._buffer: list[bytes] | None = None
         self._buffered_bytes = 0
         self._flushed = asyncio.Event()
@@ -120,12 +121,27 @@ class Context(Generic[Deps]):
                 f"write ctx.once({key!r}, fn, *args), so that a retry can skip the call."
             )
 
+        free = TRAIL.get().free
+
         async def call() -> bytes:
+            nonlocal free
+            free = False
             await self._spending.admit_deferred()
-            return encode(await self._invoke(fn, args), f"the value of once({key!r})", self._capacity)
+            Trail(free=bool(self._attempt.memos)).follow(self._attempt.process.loop)
+            try:
+                value = await self._invoke(fn, args)
+            except Exception as error:
+                self._spending.call_failed(error)
+                raise
+            return encode(value, f"the value of once({key!r})", self._capacity)
 
         with self._using(key):
-            return decode(await self._replay.once(key, call, self._spending.innermost_reservation()))
+            try:
+                stored = await self._replay.once(key, call, self._spending.innermost_reservation())
+            finally:
+                TRAIL.set(Trail(free))
+            TRAIL.set(Trail(free, key))
+            return decode(stored)
 
     async def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if inspect.iscoroutinefunction(fn):
@@ -135,6 +151,7 @@ class Context(Generic[Deps]):
 
     async def _wait(self, key: str, signal: str | None, timeout: Duration | None, shown: bytes | None = None) -> Any:
         seconds = None if timeout is None else check(SECONDS, timeout, "timeout")
+        TRAIL.set(Trail(TRAIL.get().free))
         with self._using(key):
             return await self._attempt.part(Parking).wait(Request(key, signal, seconds, shown))
 
@@ -180,8 +197,8 @@ class Context(Generic[Deps]):
 
         Inside `reserve` it draws on the reservation; `final` says that the block has cost no more, even if it is
         cancelled. If it passes a limit, it is recorded all the same, `BudgetExceeded` is raised, and the run fails
-        even if the handler catches that. A charge is not repeated when the handler starts again after a wait, nor
-        when it directly follows a `once` that is replayed.
+        even if the handler catches that. A charge that came before a wait, or after a `once`, is skipped when the
+        handler starts again, unless it has awaited or blocked on anything but the runtime, and so may have paid anew.
         """
         await self._spending.charge(units, final)
 
@@ -190,7 +207,8 @@ class Context(Generic[Deps]):
 
         It waits, holding no slot, while only other open reservations are in the way, and otherwise raises
         `BudgetExceeded`. A block cut short by a crash, cancellation or timeout counts as fully spent, and so does
-        one that raises having charged nothing. `charge(0)` or `RetryAfter` says that a failed call was free.
+        one that raises, or catches the failure of a `once`, having charged nothing. `charge(0)` or `RetryAfter` says
+        that a failed call was free.
         """
         return self._spending.reserve(units)
 
@@ -208,9 +226,10 @@ class Context(Generic[Deps]):
         encoded, replay = encode(chunk, "the chunk", self._capacity), self._replay
         if replay.ending is Parked:  # In a `finally`, which will run again.
             return
+        repeated = replay.repeats(memos.CHUNKS).is_repeat(zlib.crc32(encoded), whatever_it_is=replay.catching_up)
         if self._emitted is not None:
-            self._emitted.append(encoded)
-        if replay.repeats(memos.CHUNKS).is_repeat(zlib.crc32(encoded), whatever_it_is=replay.catching_up):
+            self._emitted.append((encoded, repeated))
+        if repeated:
             return
         while self._buffer and (len(self._buffer) >= _BUFFERED_CHUNKS or self._buffered_bytes > _BUFFERED_BYTES):
             self._flushed.clear()

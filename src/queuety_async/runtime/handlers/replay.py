@@ -29,6 +29,7 @@ from queuety_async.errors import ReplayDiverged, WorkflowFailed
 from queuety_async.runtime.handlers import exceptions
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.blocking import Survey
+from queuety_async.runtime.handlers.trail import TRAIL
 from queuety_async.values import decode, fingerprint
 
 R = TypeVar("R")
@@ -116,7 +117,7 @@ class Replay:
         """The handler has yet to get the answer that it parked for, so it should do only what it did before."""
         self._expected_calls: defaultdict[str, set[str]] = defaultdict(set)
         for key, note in self._notes.items():
-            if note.kind == "call" and note.version <= self._parked_at and not note.stale:
+            if note.kind == "call" and not note.stale:
                 self._expected_calls[note.asked].add(key)
         self.reserved = Counter(note.reserved for note in self._notes.values() if note.reserved)
         """How many `once` outcomes still to be replayed came from `reserve` blocks of each size."""
@@ -137,7 +138,6 @@ class Replay:
         self._line: list[tuple[tuple[float, int], int, asyncio.Future[None]]] = []
         self._tickets = itertools.count()
         self.usher: asyncio.Task[None] | None = None
-        self._latest: tuple[asyncio.Task[Any], str] | None = None
         self._children: set[int] = set()
 
     # Order.
@@ -175,19 +175,6 @@ class Replay:
             self._places[key] = len(self._places)
             if note := memos.note_of(found, key) or (version and Note("once", version=version)):
                 self._notes[key] = note
-
-    def mark(self, label: str) -> None:
-        latest = self._latest = (current_task(), label)
-
-        def clear() -> None:
-            if self._latest is latest:
-                self._latest = None
-
-        self._loop.call_soon(clear)
-
-    def just_after(self) -> str | None:
-        """What this task last marked, if it has awaited nothing since, and so has paid for nothing."""
-        return self._latest[1] if self._latest and self._latest[0] is current_task() else None
 
     # Work in flight.
 
@@ -261,7 +248,8 @@ class Replay:
         self._last_words += [Change(key, None, replace(self._notes[key], stale=True)) for key in keys]
         self.diverged = ReplayDiverged(
             f"The handler started again and took another path: it had {before:.600}, and now {now:.600}. Compute "
-            "such values inside ctx.once, so that they stay the same. retry_workflow goes on with the new path."
+            "such values inside ctx.once, so that they stay the same, or give a call that is meant to differ an "
+            "idempotency_key. retry_workflow goes on with the new path."
         )
         return self.diverged
 
@@ -306,7 +294,6 @@ class Replay:
                 self.failed(failure_key, error, exceptions.store(error), note)
             raise
         await self.in_turn(key)
-        self.mark(key)
         return self.memos[key]
 
     async def _make(self, key: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> None:
@@ -354,6 +341,8 @@ class Replay:
         note = self._notes.get(key)
         if self.catching_up and note and note.version >= self._parked_at:
             self.catching_up = False
+            for keys in self._expected_calls.values():
+                keys -= {each for each in keys if self._notes[each].version <= self._parked_at}
             if self.is_direct() and not self.works:  # So all that follows is new.
                 for prefix in (memos.CHUNKS, memos.CHARGES):
                     self.repeats(prefix).left = 0
@@ -383,7 +372,9 @@ class Replay:
             if key in self.memos:
                 return cast(R, decode(self.memos[key]))
             self.admit()
-            if self.catching_up and (expected := self._expected_calls[asked]):
+            # After a failure, a task that has done work of its own may just have overtaken the others.
+            in_order = self.catching_up or self.is_direct() or TRAIL.get().free
+            if in_order and (expected := self._expected_calls[asked]):
                 raise self.diverge([*expected], f"made {asked}", f"makes it with other data: {details.decode()}")
             changes = [Change(each.key, each.value, replace(each.note, passed=True)) for each in self._unpassed]
             failures = [*self._unpassed]

@@ -16,10 +16,9 @@ from queuety_async.errors import BudgetExceeded, ClaimLost, RetryAfter
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.exceptions import leaves
 from queuety_async.runtime.handlers.replay import Parked, Replay
+from queuety_async.runtime.handlers.trail import TRAIL, Trail, pause
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
-_ENTERED = ""
-"""The mark of a block that has just been entered. That of a `once` is its key."""
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +31,8 @@ class _Reservation:
     accounted: bool = False
     """Something has said what it cost, so raising does not forfeit it."""
     final: bool = False
+    failed: bool = False
+    """A `once` inside it has raised."""
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +42,10 @@ class _Request:
 
 
 _OPEN: ContextVar[tuple[_Reservation, ...]] = ContextVar("queuety_reservations", default=())
+
+
+def _says_free(error: BaseException) -> bool:
+    return all(isinstance(each, RetryAfter) for each in leaves(error))
 
 
 class Spending:
@@ -55,6 +60,10 @@ class Spending:
     def innermost_reservation(self) -> int:
         return blocks[-1].units if (blocks := self._reservations()) else 0
 
+    def call_failed(self, error: Exception) -> None:
+        for reservation in self._reservations():
+            reservation.failed |= not _says_free(error)
+
     async def charge(self, units: int, final: bool) -> None:
         units = check(UNITS, units, "units")
         attempt, replay, blocks = self._attempt, self._replay, self._reservations()
@@ -62,13 +71,12 @@ class Spending:
             reservation.accounted = True
         if final and blocks:
             blocks[-1].final = True
-        claim, after = attempt.claim, replay.just_after()
+        claim, (free, after, _) = attempt.claim, TRAIL.get()
+        TRAIL.set(Trail(free))
         key = f"{memos.OWN}charge:{units}:{after}"
-        # A block that has awaited something which is not recorded has paid for that again.
-        repeated = replay.repeats(memos.CHARGES).is_repeat(units) and (after is not None or not blocks)
-        if after and replay.memos.pop(key, None):
-            return
-        if repeated or not units:
+        before_wait = replay.repeats(memos.CHARGES).is_repeat(units)
+        after_once = after and replay.memos.pop(key, None)
+        if not units or (free and (before_wait or after_once)):
             return
         drawn = 0
         for reservation in reversed(blocks):
@@ -92,25 +100,34 @@ class Spending:
         units = check(UNITS, units, "units")
         attempt, replay = self._attempt, self._replay
         reservation = _Reservation(attempt, units, deferred=replay.reserved[units] > 0)
+        loop, before = attempt.process.loop, pause()
         if not reservation.deferred:
-            replay.admit()
-            await self._fund(reservation, self._reservations())
+            try:
+                replay.admit()
+                await self._fund(reservation, self._reservations())
+            finally:
+                before.follow(loop)
         outer = _OPEN.get()
         _OPEN.set((*outer, reservation))
         forfeited = cancelled = False
         try:
             with replay.working():
-                replay.mark(_ENTERED)
+                Trail(free=bool(attempt.memos)).follow(loop)
                 yield
+            forfeited = reservation.failed and not reservation.accounted
+            for each in outer if forfeited else ():
+                each.accounted = True
         except BaseException as error:
             cancelled = isinstance(error, asyncio.CancelledError | GeneratorExit)
-            free = replay.ending is Parked or all(isinstance(each, RetryAfter) for each in leaves(error))
+            free = replay.ending is Parked or _says_free(error)
             forfeited = not (free or reservation.final) and (cancelled or not reservation.accounted)
             for each in outer if reservation.left and not cancelled else ():
                 each.accounted = True  # The same failure is not paid for twice.
             raise
         finally:
             _OPEN.set(outer)
+            inside = TRAIL.get().so_far()
+            TRAIL.set(Trail())
             left, reservation.left = reservation.left, 0
             if left:
                 claim = attempt.claim
@@ -122,6 +139,7 @@ class Spending:
                     closing.cancel()  # It still commits.
                 else:
                     await closing
+            Trail(before.free and inside.free, inside.once).follow(loop)
 
     async def _fund(self, reservation: _Reservation, around: list[_Reservation]) -> None:
         try:
@@ -162,10 +180,10 @@ class Spending:
         try:
             if not await writer.call_with_retry(claim.run, ask):
                 async with attempt.slot_lent():
-                    pause = _FIRST_PAUSE
+                    delay = _FIRST_PAUSE
                     while not await writer.call_with_retry(claim.run, ask):
-                        await asyncio.sleep(pause)
-                        pause = min(2 * pause, _LONGEST_PAUSE)
+                        await asyncio.sleep(delay)
+                        delay = min(2 * delay, _LONGEST_PAUSE)
         except asyncio.CancelledError:
             writer.call_with_retry(claim.run, withdraw).cancel()  # It still commits, after the request.
             raise

@@ -15,6 +15,7 @@ import anyio.to_thread
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.exits import as_failure
 from queuety_async.runtime.handlers.replay import IN_THREAD
+from queuety_async.runtime.handlers.trail import TRAIL, costs_nothing, pause
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -24,9 +25,11 @@ _NO_LOOP = ("There is no current event loop", "no running event loop")
 
 async def in_thread(attempt: Attempt, function: Callable[[], T]) -> T:
     """A thread cannot be interrupted, so a cancellation waits for it, but not past the attempt's timeout."""
+    trail = TRAIL.get().so_far()
 
     def guarded() -> T:
         IN_THREAD.set(True)
+        trail.follow(attempt.process.loop)
         try:
             return function()
         except SystemExit as stop:  # In a task of its own, it would end the event loop.
@@ -61,15 +64,30 @@ def from_here(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
     running = asyncio._get_running_loop()
     if running is loop:
         return coroutine
-    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
-    return asyncio.wrap_future(future) if running else future.result()
+    if running:
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
+    trail = pause()
+
+    async def call() -> T:
+        nonlocal trail
+        try:
+            return await coroutine
+        finally:
+            trail = TRAIL.get()
+
+    try:
+        return asyncio.run_coroutine_threadsafe(call(), loop).result()
+    finally:
+        trail.follow(loop)
 
 
 class _FromAnyThread:
     def __init__(self, method: Callable[..., Coroutine[Any, Any, Any]]) -> None:
+        unwatched = costs_nothing(method)
+
         @functools.wraps(method)
         def call(context: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return from_here(context._attempt.process.loop, method(context, *args, **kwargs))
+            return from_here(context._attempt.process.loop, unwatched(context, *args, **kwargs))
 
         self.__wrapped__ = method
         self._call = call
