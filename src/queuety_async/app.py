@@ -16,6 +16,7 @@ from queuety_async.client.admin.queues import Queues
 from queuety_async.client.admin.schedules import Schedules
 from queuety_async.client.admin.webhooks import Webhooks
 from queuety_async.client.binding import STARTED, delegate, factory, usable
+from queuety_async.client.functions import checking, run
 from queuety_async.client.history import exports, recent, restarts, timeline
 from queuety_async.client.runs import artifacts, inspecting, outline, steering, workers
 from queuety_async.client.streams import reader
@@ -176,6 +177,9 @@ class Queuety:
     machine_status = delegate(machines.machine_status)
 
     result = delegate(inspecting.result)
+    get_run = delegate(run.get_run)
+    _returned = delegate(inspecting.returned)
+    _published = delegate(inspecting.published)
     wait_for_status = delegate(inspecting.wait_for_status)
     workflow_status = delegate(inspecting.workflow_status)
     list_workflows = delegate(inspecting.list_workflows)
@@ -208,6 +212,7 @@ class Queuety:
     export_workflow = delegate(exports.export_workflow)
     replay_workflow = delegate(exports.replay_workflow)
 
+    check_workflows = delegate(checking.check_workflows)
     workers = delegate(workers.workers)
     handler_activity = delegate(activity.handler_activity)
     purge = delegate(maintenance.purge)

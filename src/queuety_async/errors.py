@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from datetime import timedelta
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -78,6 +79,9 @@ class WorkflowCancelled(QueuetyError):
 class KeyConflict(QueuetyError):
     """The idempotency key or `unique` name belongs to other work, the run `workflow_id`. Nothing was stored."""
 
+    run: Any = None
+    """That run as a `Run`."""
+
     def __init__(self, workflow_id: int, message: str) -> None:
         super().__init__(workflow_id, message)
         self.workflow_id = workflow_id
@@ -146,6 +150,20 @@ class NonRetryable(QueuetyError):
 
 class ReplayDiverged(NonRetryable):
     """A handler that started again asked for something other than it did before. The message names both."""
+
+
+class TaskFailed(QueuetyError):
+    """In a workflow function, a call or a child has failed for good. `type` and `message` are the original's.
+
+    It is also an instance of the original's class, or of the nearest base that this process has.
+    """
+
+    type: str
+    message: str
+
+
+class NotDurable(QueuetyError, RuntimeError):
+    """A workflow function did what only a task may do, or something that belongs in one was done elsewhere."""
 
 
 class RetryAfter(QueuetyError):

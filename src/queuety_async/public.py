@@ -1,15 +1,18 @@
 """The names that `queuety_async` exports."""
 
+import queuety_async.durable as durable
 from queuety_async.app import Queuety
 from queuety_async.client.admin.activity import Activity, HandlerActivity, Tally
 from queuety_async.client.admin.queues import CostBudget, QueueStats
 from queuety_async.client.admin.schedules import ScheduleInfo
 from queuety_async.client.admin.webhooks import WebhookInfo
+from queuety_async.client.functions.decorators import Task, Workflow, task, workflow
+from queuety_async.client.functions.run import Run
 from queuety_async.client.history.recent import RecentEvents
 from queuety_async.client.history.timeline import TimelineEvent
 from queuety_async.client.jobs import BatchInfo
 from queuety_async.client.machines import MachineInfo
-from queuety_async.client.options import LimitOptions
+from queuety_async.client.options import LimitOptions, Prepared
 from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.runs.inspecting import Family
@@ -23,6 +26,7 @@ from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode,
 from queuety_async.definition.handlers import handler, is_handler
 from queuety_async.definition.machine import MachineBuilder
 from queuety_async.definition.state import State
+from queuety_async.durable import Decision
 from queuety_async.errors import (
     AlreadyStarted,
     BudgetExceeded,
@@ -37,6 +41,7 @@ from queuety_async.errors import (
     KeyConflict,
     MissingExtra,
     NonRetryable,
+    NotDurable,
     NotRunning,
     NotWaiting,
     OutcomeUnknown,
@@ -44,6 +49,7 @@ from queuety_async.errors import (
     ReplayDiverged,
     RetryAfter,
     StoreUnavailable,
+    TaskFailed,
     WaitTimeout,
     WorkflowCancelled,
     WorkflowFailed,
@@ -67,6 +73,7 @@ __all__ = [
     "Context",
     "CostBudget",
     "DamagedData",
+    "Decision",
     "Duration",
     "ErrorInfo",
     "EventRejected",
@@ -84,10 +91,12 @@ __all__ = [
     "MachineInfo",
     "MissingExtra",
     "NonRetryable",
+    "NotDurable",
     "NotRunning",
     "NotWaiting",
     "OutcomeUnknown",
     "Pending",
+    "Prepared",
     "Priority",
     "QueueStats",
     "Queuety",
@@ -95,17 +104,21 @@ __all__ = [
     "RecentEvents",
     "ReplayDiverged",
     "RetryAfter",
+    "Run",
     "ScheduleInfo",
     "State",
     "StepOutline",
     "StoreUnavailable",
     "Stream",
     "Tally",
+    "Task",
+    "TaskFailed",
     "TimelineEvent",
     "WaitMode",
     "WaitTimeout",
     "WebhookInfo",
     "WorkerInfo",
+    "Workflow",
     "WorkflowBuilder",
     "WorkflowCancelled",
     "WorkflowFailed",
@@ -114,6 +127,9 @@ __all__ = [
     "WorkflowNotFound",
     "WorkflowOutline",
     "WorkflowStatus",
+    "durable",
     "handler",
     "is_handler",
+    "task",
+    "workflow",
 ]

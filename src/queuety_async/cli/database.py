@@ -44,6 +44,23 @@ async def dispatch(q: Queuety, target: str, by_name: bool, wait: bool, timeout: 
         output.done(str(run), workflow_id=run)
 
 
+@command("check")
+@click.argument("modules", nargs=-1, required=True, metavar="MODULE...")
+async def check(q: Queuety, modules: tuple[str, ...]) -> None:
+    """Replay every unfinished workflow function against this code.
+
+    It changes nothing, and exits with 1 if any run would stall or has no function.
+    """
+    for module in modules:
+        loading.load(module)
+    problems = [{"workflow_id": run, "reason": reason} for run, reason in (await q.check_workflows()).items()]
+    output.show(
+        problems, lambda found: output.table(("id", "reason"), [[*each.values()] for each in found], "Every run fits.")
+    )
+    if problems:
+        raise Problem(f"{len(problems):,} runs would stall under this code.")
+
+
 def _overview(status: dict[str, Any]) -> None:
     counts = [(name, f"{count}{'+' * (count == _COUNTED)}") for name, count in status["workflows"].items() if count]
     output.table(("status", "runs"), counts, "No runs.")
@@ -100,4 +117,4 @@ async def ui(q: Queuety, host: str, port: int) -> None:
         raise Problem(f"Cannot serve the dashboard: {error.strerror}. Try another --host or --port.") from None
 
 
-COMMANDS = (dispatch, status, purge, migrate, backup, ui)
+COMMANDS = (dispatch, check, status, purge, migrate, backup, ui)

@@ -1,4 +1,4 @@
-"""Importing what `module:attribute` names. Only `work`, `dispatch` and `schedule add` ever do."""
+"""Importing what `module:attribute` names. Only `work`, `dispatch`, `check` and `schedule add` ever do."""
 
 from __future__ import annotations
 

@@ -49,9 +49,10 @@ input_ = _answering("input", "submit_workflow_input", "Answered", "Answer the in
 @command("cancel")
 @parameters.workflow_id
 @click.option("--cascade", is_flag=True, help="Also cancel the runs it started, to any depth.")
-async def cancel(q: Queuety, workflow_id: int, cascade: bool) -> None:
+@click.option("--force", is_flag=True, help="Run none of a workflow function's code, as for one that is stalled.")
+async def cancel(q: Queuety, workflow_id: int, cascade: bool, force: bool) -> None:
     """Cancel a run. A worker then runs its compensations."""
-    await q.cancel_workflow(workflow_id, cascade=cascade)
+    await q.cancel_workflow(workflow_id, cascade=cascade, force=force)
     _report("Cancelled", workflow_id)
 
 
@@ -74,9 +75,14 @@ async def resume(q: Queuety, workflow_id: int) -> None:
 @command("retry")
 @parameters.workflow_id
 @parameters.limit_options
-async def retry(q: Queuety, workflow_id: int, **limits: int | None) -> None:
+@click.option("--accept-changes", multiple=True, metavar="TASK", help="Keep its recorded calls, though they differ.")
+@click.option("--after-cleanup", is_flag=True, help="Go on although a workflow function has cleaned up.")
+async def retry(
+    q: Queuety, workflow_id: int, accept_changes: tuple[str, ...], after_cleanup: bool, **limits: Any
+) -> None:
     """Continue a failed run from the step that failed."""
-    await q.retry_workflow(workflow_id, **parameters.given_limits(limits))
+    given: dict[str, Any] = parameters.given_limits(limits)
+    await q.retry_workflow(workflow_id, accept_changes=accept_changes, after_cleanup=after_cleanup, **given)
     _report("Retrying", workflow_id)
 
 

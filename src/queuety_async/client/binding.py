@@ -12,8 +12,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from queuety_async.definition.arguments import NAME, check
 from queuety_async.definition.draft import Draft
-from queuety_async.errors import NotRunning
+from queuety_async.errors import NotDurable, NotRunning
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.functions.loop import BodyLoop
 from queuety_async.runtime.handlers.attempt import CURRENT
 from queuety_async.runtime.handlers.replay import IN_THREAD
 from queuety_async.runtime.handlers.threads import from_here
@@ -36,6 +37,11 @@ def usable(engine: Engine | None) -> Engine:
     if engine.pid != os.getpid():
         raise NotRunning("This Queuety was started before a fork. Start one in each process, after forking.")
     if engine.loop is not asyncio.get_running_loop():
+        if isinstance(asyncio.get_running_loop(), BodyLoop):
+            raise NotDurable(
+                "A workflow function cannot call the runtime, because it is replayed. Use a task's or a workflow's "
+                "own dispatch and the methods of its Run, or move that line into a @task."
+            )
         raise NotRunning("This Queuety runs on another event loop. Call it there: asyncio.run_coroutine_threadsafe.")
     return engine
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, Unpack
 
 from pydantic_core import to_json
 
-from queuety_async.client.options import Target, prepare_run
+from queuety_async.client.options import Prepared, Target, prepare_run
 from queuety_async.core.commands import dispatch as dispatch_commands
 from queuety_async.core.commands.dispatch import unless_cascaded
 from queuety_async.core.lifecycle.starts import NewRun
@@ -53,14 +53,22 @@ async def dispatch(
 
 async def dispatch_many(
     engine: Engine,
-    target: Target,
-    payloads: Iterable[Payload],
+    target: Target | Iterable[Prepared],
+    payloads: Iterable[Payload] | None = None,
     *,
     connection: Any = None,
     **options: Unpack[DispatchOptions],
 ) -> list[int]:
-    """Start one run for each payload in one commit, all or none, and return the ids in order."""
+    """Start one run for each payload in one commit, all or none, and return the ids in order.
+
+    Instead of a target and payloads, it takes a list of what `prepare` gives, of any tasks and workflow functions.
+    """
     settings = engine.settings
+    if isinstance(target, Iterable) and not isinstance(target, str) and payloads is None:
+        new_runs = await prepare_runs(engine, target, lambda call: prepare_run(settings, call, None, options))
+        return await start_runs(engine, new_runs, connection) if new_runs else []
+    if payloads is None or (isinstance(target, Iterable) and not isinstance(target, str)):
+        raise TypeError("dispatch_many takes a target and its payloads, or one list of prepared calls.")
     new_runs = await prepare_runs(engine, payloads, lambda payload: prepare_run(settings, target, payload, options))
     if len(new_runs) > 1 and new_runs[0].origin.key is not None:
         raise ValueError(

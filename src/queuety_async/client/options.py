@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypedDict
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypedDict, cast
 
 from pydantic_core import to_json
 
@@ -12,16 +13,31 @@ from queuety_async.core.model.run import Origin
 from queuety_async.definition.arguments import COUNT, NAME, SECONDS, build, check, check_key, only, run_id, timestamp
 from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
-from queuety_async.definition.handlers import Function, named_job, registered
+from queuety_async.definition.handlers import REGISTRY, Function, Registered, named_job, registered
 from queuety_async.definition.models import Definition, Limits
+from queuety_async.definition.parameters import Parameters
 from queuety_async.runtime.settings import Settings
-from queuety_async.values import encode_mapping, fingerprint, join
-
-Target: TypeAlias = Draft | Function | str
-"""A builder, a handler (which runs as a job), or a handler's name."""
+from queuety_async.values import Encoded, encode_mapping, fingerprint, join
 
 
-def definition_of(target: Target) -> Definition:
+@dataclass(frozen=True)
+class Prepared:
+    """A task or a workflow function with its arguments and options, as `prepare` gives it."""
+
+    target: Registered
+    arguments: Encoded
+    digest: str
+
+
+Target: TypeAlias = Draft | Function | Prepared | str
+"""A builder, a workflow function, a task or handler (which runs as a job), or the name of one."""
+
+
+def definition_of(target: Target | Registered) -> Definition:
+    target = target.target if isinstance(target, Prepared) else target
+    if isinstance(target, Registered):
+        target._handler.check_current()
+        return target._definition
     if isinstance(target, Draft):
         return target.checked_definition()
     if isinstance(target, str):
@@ -59,11 +75,31 @@ def checked_key(key: str | None, settings: Settings) -> str | None:
 def prepare_run(
     settings: Settings, target: Target, payload: Payload, options: DispatchOptions, key: str | None = None
 ) -> NewRun:
-    definition = definition_of(target)
-    if key is None and isinstance(target, Draft):
-        key = target.dispatch_key
+    given = target.target if isinstance(target, Prepared) else target
+    definition = definition_of(given)
+    if isinstance(given, Draft):
+        key = given.dispatch_key if key is None else key
+    elif isinstance(given, Registered) and (own := given._options):
+        key = own.get("idempotency_key") if key is None else key
+        options = cast(
+            DispatchOptions, {name: own[name] for name in own if name in DispatchOptions.__annotations__} | options
+        )
     origin = Origin(definition.priority, checked_key(key, settings))
-    new = NewRun(definition, encode_mapping(payload, "the payload", settings.capacity), origin)
+    if isinstance(target, Prepared):
+        if payload is not None:
+            raise TypeError("A prepared call has its arguments already, so it takes no payload.")
+        new, digest = NewRun(definition, target.arguments, origin), target.digest
+    else:
+        new, digest = NewRun(definition, encode_mapping(payload, "the payload", settings.capacity), origin), ""
+        if definition.returns and isinstance(
+            parameters := REGISTRY[definition.name].signature
+            if isinstance(given, str)
+            else getattr(given, "_parameters", None),
+            Parameters,
+        ):
+            parameters.check(new.payload)
+    if key is not None and definition.returns:
+        origin.arguments = digest or fingerprint(join(new.payload))[:32]
     if options:
         _apply(settings, new, options)
     return new

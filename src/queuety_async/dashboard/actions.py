@@ -70,7 +70,7 @@ def _required(form: dict[str, str], name: str) -> str:
     return form[name]
 
 
-def _limits(form: dict[str, str]) -> dict[str, int]:
+def _limits(form: dict[str, str]) -> dict[str, Any]:
     if unknown := form.keys() - LimitOptions.__annotations__:
         raise ValueError(f"There is no limit {min(unknown)!r:.80}.")
     return _NUMBERS.validate_python(form)

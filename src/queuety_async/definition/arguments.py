@@ -98,7 +98,7 @@ def run_id(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         hint = " Await the call that returns the id." if isinstance(value, Awaitable) else ""
         raise TypeError(f"A workflow id is an int, not {type(value).__name__}.{hint}")
-    return value if abs(value) <= LARGEST else 0
+    return int(value) if abs(value) <= LARGEST else 0
 
 
 def optional_seconds(value: Duration | None, label: str) -> float | None:

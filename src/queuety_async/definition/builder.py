@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 from queuety_async.definition.arguments import Duration, only, total_seconds
 from queuety_async.definition.draft import Draft
 from queuety_async.definition.enums import ForEachMode, WaitMode
-from queuety_async.definition.handlers import CallOptions, Function, registered
+from queuety_async.definition.handlers import CallOptions, Function, Handler, Registered, registered
 from queuety_async.definition.mermaid import to_mermaid
-from queuety_async.definition.models import Nested, Start
+from queuety_async.definition.models import Definition, Nested, Start
 from queuety_async.definition.steps import (
     Delay,
     ForEach,
@@ -187,21 +187,21 @@ class WorkflowBuilder(Draft):
         return self._add(Delay, "delay", name, kind="delay", seconds=length, next=next)
 
     def run_workflow(
-        self, builder: WorkflowBuilder, result_key: str | None = None, **options: Unpack[WaitOptions]
+        self, builder: WorkflowBuilder | Registered, result_key: str | None = None, **options: Unpack[WaitOptions]
     ) -> Self:
         """Run `builder` on this run's public state and take its result. Failure and cancel cross both ways."""
         child = _child(builder)
-        fields = {"workflow": child.definition, "result_key": result_key, "handlers": child._handlers}
+        fields = {"workflow": child.definition, "result_key": result_key, "handlers": child.handlers}
         return self._wait(Nested, "run_workflow", options, kind="nested", **fields)
 
-    def _start(self, method: str, builder: WorkflowBuilder, name: str | None, **fields: Any) -> Self:
+    def _start(self, method: str, builder: WorkflowBuilder | Registered, name: str | None, **fields: Any) -> Self:
         child = _child(builder)
-        return self._add(Start, method, name, child._handlers, kind="start", workflow=child.definition, **fields)
+        return self._add(Start, method, name, child.handlers, kind="start", workflow=child.definition, **fields)
 
     def start_workflows(
         self,
         items_key: str,
-        builder: WorkflowBuilder,
+        builder: WorkflowBuilder | Registered,
         result_key: str = "started_workflow_ids",
         payload_key: str = "item",
         inherit_state: bool | Sequence[str] = True,
@@ -219,7 +219,7 @@ class WorkflowBuilder(Draft):
     def start_agents(
         self,
         items_key: str,
-        builder: WorkflowBuilder,
+        builder: WorkflowBuilder | Registered,
         result_key: str = "agent_workflow_ids",
         payload_key: str = "agent_task",
         inherit_state: bool | Sequence[str] = True,
@@ -350,11 +350,18 @@ class WorkflowBuilder(Draft):
         return to_mermaid(self.definition)
 
 
-def _child(builder: object) -> WorkflowBuilder:
+class _Child(NamedTuple):
+    definition: Definition
+    handlers: Iterable[Handler]
+
+
+def _child(builder: object) -> _Child:
+    if isinstance(builder, Registered):
+        return _Child(builder._definition, [builder._handler])
     if not isinstance(builder, WorkflowBuilder):
         raise TypeError(f"A child workflow is a builder from Queuety.workflow(), not {builder!r}.")
     if builder.dispatch_key is not None:
         raise ValueError("A child workflow cannot have an idempotency key: its parent starts it exactly once.")
     if builder.definition.depth >= _DEEPEST:
         raise ValueError(f"Workflows nest at most {_DEEPEST} deep. To go deeper, dispatch the child from a handler.")
-    return builder
+    return _Child(builder.definition, builder._handlers)

@@ -24,9 +24,9 @@ if sys.version_info >= (3, 14):
     from annotationlib import Format
 
     # Annotations may name what is imported only for type checkers, or defined further down.
-    _signature = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    signature_of = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
 else:
-    _signature = inspect.signature
+    signature_of = inspect.signature
 
 
 def _entered(function: Any) -> Any:
@@ -101,7 +101,7 @@ def parameters(function: Any, resolve: Callable[[Any], Any]) -> list[Parameter]:
         own = _without(parameters(call, resolve), 1, {})
     else:
         try:
-            own = [*_signature(function, follow_wrapped=False).parameters.values()]
+            own = [*signature_of(function, follow_wrapped=False).parameters.values()]
         except (TypeError, ValueError):
             own = _ANYTHING
     wrapped = getattr(function, "__wrapped__", None)

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import os
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType, FunctionType, MethodType
@@ -16,12 +16,16 @@ from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, b
 from queuety_async.definition.callables import Function as Function
 from queuety_async.definition.callables import code_behind, innermost, layers
 from queuety_async.definition.models import Definition
+from queuety_async.definition.parameters import Parameters
 from queuety_async.definition.signature import Signature
 from queuety_async.definition.steps import Call, Model, Then
 from queuety_async.errors import HandlerConflict
 
 Middleware: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """`async def middleware(ctx, call_next)`: returns `await call_next()`, or a result of its own."""
+
+RetryOn: TypeAlias = type[BaseException] | Sequence[type[BaseException]] | Callable[[BaseException], bool]
+"""Which exceptions are worth another attempt."""
 
 F = TypeVar("F", bound=Function)
 
@@ -85,7 +89,10 @@ class Handler:
     aliases: tuple[str, ...]
     middleware: tuple[Middleware, ...]
     on_failure: Handler | None
-    signature: Signature
+    signature: Signature | Parameters
+    retry_on: RetryOn | None = None
+    workflow: Definition | None = None
+    """Set if it is a workflow function."""
 
     def use(self, **options: object) -> Call:
         """The call a step makes: the handler's options, overridden by those the step gives."""
@@ -99,12 +106,16 @@ class Handler:
 
     @cached_property
     def job(self) -> Definition:
+        return self.workflow or self.job_with(self.call)
+
+    def job_with(self, call: Call) -> Definition:
         """The one-step workflow that runs this handler as a job."""
         return Definition(
-            name=self.call.handler,
+            name=call.handler,
             form="job",
-            steps=(Then(kind="then", name=self.step_name, call=self.call),),
-            queue=self.call.queue or "default",
+            returns=isinstance(self.signature, Parameters),
+            steps=(Then(kind="then", name=self.step_name, call=call),),
+            queue=call.queue or "default",
             on_failure=(self.on_failure.call,) if self.on_failure else (),
         )
 
@@ -120,6 +131,14 @@ class Handler:
             )
 
 
+class Registered:
+    """What `@task` and `@workflow` return."""
+
+    _handler: Handler
+    _definition: Definition
+    _options: Mapping[str, Any]
+
+
 REGISTRY: dict[str, Handler] = {}
 """Handlers by name and by alias."""
 
@@ -130,6 +149,8 @@ def _is_same(one: object, other: object) -> bool:
 
 
 def _behind(function: object) -> Handler | None:
+    if isinstance(function, Registered):
+        return function._handler
     # functools.wraps copies the mark, and a bound method cannot carry one.
     marked = getattr(function, _MARK, None)
     if isinstance(marked, Handler) and _is_same(marked.function, function):
@@ -147,6 +168,10 @@ def is_handler(function: object) -> bool:
 def registered(function: object, arguments: tuple[str, ...] = ("state",)) -> Handler:
     """The handler behind a decorated function, which is about to be given these arguments."""
     if found := _behind(function):
+        if found.workflow:
+            raise TypeError(
+                f"{found.workflow.name} is a workflow function. Use run_workflow, or start_workflows for many."
+            )
         if found.signature.required > len(arguments):
             raise TypeError(
                 f"Handler {found.call.handler!r} needs {found.signature.required} arguments, "
@@ -193,10 +218,11 @@ def present_definition(definition: Definition) -> Definition:
     present: Definition = _present(definition)
     if present.hash == definition.hash:
         return definition
-    return REGISTRY[definition.name].job if definition.form == "job" and definition.name in REGISTRY else present
+    known, step = REGISTRY.get(definition.name), present.steps[0]
+    return known.job_with(step.call) if known and definition.form == "job" and isinstance(step, Then) else present
 
 
-def _register(new: Handler) -> None:
+def _register(new: Handler) -> Handler:
     if (same := _behind(new.function)) and same.call.handler != new.call.handler:
         raise HandlerConflict(
             f"{new.source.name} is already the handler {same.call.handler!r}, so it cannot also be "
@@ -221,6 +247,7 @@ def _register(new: Handler) -> None:
     REGISTRY.update(dict.fromkeys(names, new))
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         setattr(new.function, _MARK, new)
+    return new
 
 
 @overload
@@ -240,18 +267,9 @@ def handler(
     rate_limit: tuple[int, Duration] | None = None,
     middleware: Sequence[Middleware] = (),
     on_failure: Function | None = None,
+    retry_on: RetryOn | None = None,
 ) -> Callable[[F], F]: ...
-def handler(
-    function: F | None = None,
-    /,
-    *,
-    name: str | None = None,
-    aliases: Sequence[str] = (),
-    cost_units: int | None = None,
-    middleware: Sequence[Middleware] = (),
-    on_failure: Function | None = None,
-    **options: Any,
-) -> F | Callable[[F], F]:
+def handler(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
     """Register a function so that workflows and jobs can run it. It stays callable as written.
 
     A crash may run a handler again, but only one of its results is ever committed.
@@ -259,50 +277,101 @@ def handler(
     `name` defaults to the function's `__qualname__`; `aliases` are former names that stored runs may
     still use. `concurrency_limit` bounds simultaneous calls across all processes, per `concurrency_group`
     if there is one; `rate_limit=(n, seconds)` bounds starts likewise. `on_failure` is a handler that runs
-    when this one, dispatched as a job, has failed for good.
+    when this one, dispatched as a job, has failed for good. With `retry_on`, any other exception fails at once.
     """
-    only(options, ("name", "aliases", *_OPTIONS, "middleware", "on_failure"), "handler option")
+    register = registrar("handler", Signature, **options)
+
+    def decorate(target: F) -> F:
+        register(target)
+        return target
+
+    return decorate if function is None else decorate(function)
+
+
+def _import_name(function: Any) -> str:
+    """A script has the name of the module that importing it would give."""
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):
+        namespace = getattr(function, "__globals__", {})
+        spec, file = namespace.get("__spec__"), namespace.get("__file__")
+        module = spec.name if spec else inspect.getmodulename(file or "") or module
+    return f"{module}.{function.__qualname__}"
+
+
+def registrar(
+    label: str,
+    reading: type[Signature | Parameters],
+    /,
+    *,
+    name: str | None = None,
+    aliases: Sequence[str] = (),
+    cost_units: int | None = None,
+    middleware: Sequence[Middleware] = (),
+    on_failure: Function | None = None,
+    retry_on: RetryOn | None = None,
+    suffix: str = "",
+    **options: Any,
+) -> Callable[[Any], Handler]:
+    """Check the options of the decorator that is calling, and return what registers its function."""
+    only(options, ("name", "aliases", *_OPTIONS, "middleware", "on_failure", "retry_on"), f"{label} option")
+    takes_state = reading is Signature
+    retry_on = checked_retry_on(retry_on)
     if isinstance(aliases, str):
         raise TypeError("aliases is a list of names, not one string.")
     if name is not None:
         check(NAME, name, "handler name")
     if callable(middleware) or not all(map(callable, middleware)):
         raise TypeError("middleware is a list of `async def middleware(ctx, call_next)` functions.")
-    if cost_units is not None:
+    if cost_units is not None and (takes_state or cost_units):
         check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
     # Postponed annotations may name models that are local to the function applying the decorator.
-    caller = sys._getframe(1)
+    caller = sys._getframe(2)
     callers = [frame.f_code for frame in (caller, caller.f_back) if frame]
     scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
 
-    def decorate(target: F) -> F:
+    def register(target: Any) -> Handler:
         if isinstance(target, classmethod):
             raise TypeError("A classmethod has no class yet. Register it after the class: handler(Class.method).")
         called: Any = target.__func__ if isinstance(target, staticmethod) else target  # What the class hands out.
         if isinstance(called, type):
-            raise TypeError(f"@handler takes a function or a callable object, not the class {called.__name__}.")
+            raise TypeError(f"@{label} takes a function or a callable object, not the class {called.__name__}.")
         if not callable(called):
-            raise TypeError(f"@handler takes a function, not {target!r}. To name one, use @handler(name=...).")
+            raise TypeError(f"@{label} takes a function, not {target!r}. To name one, use @{label}(name=...).")
         named = inspect.unwrap(called)
         if name is None and (not hasattr(named, "__qualname__") or named.__name__ == "<lambda>"):
             what = "lambda" if hasattr(named, "__qualname__") else f"{type(named).__name__} object"
-            raise ValueError(f"A {what} has no name of its own. Use handler(name=...)(...).")
-        full_name = named.__qualname__ if name is None else name
-        _register(
+            raise ValueError(f"A {what} has no name of its own. Use {label}(name=...)(...).")
+        full_name = name or (named.__qualname__ if takes_state else _import_name(named))
+        return _register(
             Handler(
                 function=called,
                 call=build(
-                    Call, "handler option", handler=full_name, cost_units=cost_units or 1, inherited=_OPTIONS, **options
+                    Call,
+                    f"{label} option",
+                    handler=full_name + suffix,
+                    cost_units=cost_units or int(takes_state),
+                    inherited=_OPTIONS,
+                    **options,
                 ),
                 step_name=name or named.__name__,
                 source=Source(called, callers),
                 costed=cost_units is not None,
-                aliases=tuple(check(NAME, alias, "alias") for alias in aliases),
+                aliases=tuple(check(NAME, alias, "alias") + suffix for alias in aliases),
                 middleware=tuple(middleware),
                 on_failure=registered(on_failure, ("state", "error")) if on_failure else None,
-                signature=Signature(called, scope),
+                signature=reading(called, scope),
+                retry_on=retry_on,
             )
         )
-        return target
 
-    return decorate if function is None else decorate(function)
+    return register
+
+
+def checked_retry_on(rule: Any) -> RetryOn | None:
+    """Classes come back as a tuple."""
+    if rule is None or (callable(rule) and not isinstance(rule, type)):
+        return rule
+    classes = tuple(rule) if isinstance(rule, list | tuple | set) else (rule,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
+        raise TypeError(f"retry_on is exception classes, or a function of the exception, not {rule!r:.80}.")
+    return classes

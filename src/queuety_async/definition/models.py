@@ -22,6 +22,7 @@ from queuety_async.definition.steps import (
     Call,
     Delay,
     ForEach,
+    FunctionBody,
     Gate,
     MachineState,
     Model,
@@ -67,6 +68,7 @@ class Nested(Waiting):
 
 AnyStep = Annotated[
     Then
+    | FunctionBody
     | Parallel
     | ForEach
     | Repeat
@@ -98,8 +100,10 @@ class Definition(Model):
     name: Name
     steps: tuple[AnyStep, ...]
     version: Name | None = None
-    form: Literal["workflow", "job", "named_job", "batch", "machine"] = "workflow"
+    form: Literal["workflow", "job", "named_job", "batch", "machine", "function"] = "workflow"
     """A `named_job` was dispatched by name without its handler; the worker that claims it adds the options."""
+    returns: bool = False
+    """It is a task or a function, whose result is only the value that it returns."""
     limits: Limits = Limits()
     prune_after: Count | None = None
     max_attempts: Count = 3

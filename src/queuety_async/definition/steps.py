@@ -38,6 +38,8 @@ class Call(Model):
     concurrency_group: Name | None = None
     concurrency_limit: Count | None = None
     rate_limit: tuple[Count, Period] | None = None
+    retry_on: tuple[str, ...] | None = None
+    """The names of exception classes, in place of the handler's own rule."""
     inherited: tuple[str, ...] = ()
     """The options that are the handler's, which a retry takes from it afresh. It is no part of a definition's hash."""
 
@@ -66,6 +68,13 @@ class Step(Model):
 class Then(Step):
     kind: Literal["then"]
     call: Call
+
+
+class FunctionBody(Step):
+    kind: Literal["function"]
+    call: Call
+    """Its handler is the function's name and version."""
+    max_operations: Count = 100_000
 
 
 class Parallel(Step):

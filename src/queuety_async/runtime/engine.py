@@ -17,6 +17,7 @@ from queuety_async.core.journal import Changes
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.errors import NotRunning, QueuetyError, WorkflowFailed
+from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.handlers import exits
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.process import Process
@@ -47,9 +48,10 @@ class Engine(Process):
         self.random = random.Random()
         self.telemetry = Telemetry(settings)
         self.activity = ActivityCounter(self.writer, self.cache)
-        self.waiters = Waiters()
-        self.executor = Executor(self, self.telemetry)
-        self.scheduler = Scheduler(self)
+        self.waiters = Waiters(strict=settings.verify_replay)
+        self.bodies = Bodies(settings)
+        self.executor = Executor(self, self.telemetry, self.bodies)
+        self.scheduler = Scheduler(self, self.bodies)
         self.poller = Poller(self, self.scheduler, self.executor, self.waiters, self.telemetry)
         self._ready: asyncio.Future[None] = self.loop.create_future()
         self._stopping = asyncio.Event()
@@ -70,7 +72,7 @@ class Engine(Process):
         await asyncio.shield(self._supervisor)
 
     async def _supervise(self) -> None:
-        watchdog = Watchdog(self, self.executor.coroutines)
+        watchdog = Watchdog(self, self.executor.coroutines, self.bodies)
         failure = None
         guard = contextlib.ExitStack()
         try:
@@ -116,6 +118,7 @@ class Engine(Process):
                     or NotRunning("The runtime stopped. The run is stored and goes on at the next start.")
                 )
             )
+            self.bodies.close()
             self.cache.runs.clear()  # A stopped runtime may live on in its owner.
             await asyncio.wait([self.loop.create_task(self.store.close())], timeout=_CLOSING)
             if not self._ready.done():
@@ -176,6 +179,7 @@ class Engine(Process):
 
     def begin(self) -> Tx:
         now = self.settings.clock()
+        self.bodies.forget_uncommitted()
         return Tx(
             now,
             self.random,
@@ -210,9 +214,12 @@ class Engine(Process):
                 waiters.show(run, run_id)
             if telemetry.enabled:
                 telemetry.committed(run)
-            log_failures(run, executor.raised.get(run_id))  # Whatever its status: it may have been retried already.
+            log_failures(
+                run, executor.raised.get(run_id) or self.bodies.raised.get(run_id)
+            )  # Whatever its status: it may have been retried already.
             run.events = []
         executor.raised.clear()
+        self.bodies.committed(tx)
         if changes.began_waiting:
             telemetry.move_waiting(changes.began_waiting)
         for run, task in tx.claims:

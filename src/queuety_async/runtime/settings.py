@@ -30,6 +30,8 @@ class Settings:
     clock: Callable[[], float] = time.time
     overrides: Mapping[str, Handler] = field(default_factory=dict)
     """Stand-ins for registered handlers, by name."""
+    verify_replay: bool = False
+    """Replay each workflow function from its start, and raise where that differs."""
     commit_dispatch: Callable[..., Awaitable[list[int]]] | None = None
     """A stand-in for the commit of new runs."""
     _followed: Callable[[], float] = time.time

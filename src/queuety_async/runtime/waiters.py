@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from queuety_async.core.model.run import Run
-from queuety_async.errors import WorkflowNotFound
+from queuety_async.errors import ReplayDiverged, WorkflowNotFound
 
 T = TypeVar("T")
 
 
 class Waiters:
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool) -> None:
+        self._strict = strict
         self.by_run: dict[int, dict[asyncio.Future[Any], Callable[[Run], Any]]] = {}
         self.versions: dict[int, int] = {}
         """The version of each run that its waiters have been shown."""
@@ -39,6 +40,8 @@ class Waiters:
             try:
                 if run is None:
                     raise WorkflowNotFound(run_id)
+                if self._strict and run.body and run.body.stalled:
+                    raise ReplayDiverged(run.body.stalled)
                 if (value := look(run)) is not None:
                     future.set_result(value)
             except Exception as error:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import inspect
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -16,6 +18,7 @@ from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.definition.arguments import PERIOD, Duration, check, timestamp, total_seconds
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.handlers import REGISTRY, Function, Handler, registered
+from queuety_async.definition.parameters import Parameters, Typed
 from queuety_async.definition.signature import Signature
 from queuety_async.runtime.handlers.attempt import CURRENT
 from queuety_async.testing.clock import Clock
@@ -46,6 +49,7 @@ class MemoryQueuety(Queuety):
         present = float(int(time.time()))
         self._timeout = check(PERIOD, timeout, "timeout")
         self._clock = self._settings.clock = Clock(present if now is None else timestamp(now, "now", present))
+        self._settings.verify_replay = True
         for original, stand_in in (overrides or {}).items():
             self.override(original, stand_in)
 
@@ -62,7 +66,11 @@ class MemoryQueuety(Queuety):
         original = _find(handler)
         if not callable(stand_in):
             raise TypeError(f"An override is a function, as in `lambda state: {{...}}`, not {stand_in!r}.")
-        replaced = dataclasses.replace(original, function=stand_in, signature=Signature(stand_in, {}))
+        if isinstance(signature := copy.copy(original.signature), Parameters):
+            signature.is_async = inspect.iscoroutinefunction(stand_in)
+        else:
+            signature = Signature(stand_in, {})
+        replaced = dataclasses.replace(original, function=stand_in, signature=signature)
         self._settings.overrides = {**self._settings.overrides, original.call.handler: replaced}
 
     async def advance(
@@ -91,6 +99,11 @@ class MemoryQueuety(Queuety):
         """Like `Queuety.wait_for_status`, with the same bound as `result`."""
         with self._bounded(timeout) as seconds:
             return await super().wait_for_status(workflow_id, *statuses, timeout=seconds)
+
+    @also_on_class
+    async def _returned(self, workflow_id: int, typed: Typed | None, timeout: Duration | None) -> Any:
+        with self._bounded(timeout) as seconds:
+            return await super()._returned(workflow_id, typed, seconds)
 
     @contextlib.contextmanager
     def _bounded(self, timeout: Duration | None) -> Iterator[Duration | None]:

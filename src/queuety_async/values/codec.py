@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import ValidationError
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import SchemaValidator, core_schema, to_json
+from typing_extensions import is_typeddict
 
 from queuety_async.values import zones
 from queuety_async.values.capacity import Capacity
 from queuety_async.values.dumping import Typed
 from queuety_async.values.encoding import encode
-from queuety_async.values.hints import adapter_for
+from queuety_async.values.hints import adapter_for, bare, is_model
 
 _FOUND: ContextVar[dict[str, zones.Zoned]] = ContextVar("zones")
+_BINARY: Any = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
 _NOT_SCHEMAS = frozenset(
     {"config", "custom_error_context", "default", "expected", "members", "metadata", "serialization"}
 )
@@ -25,19 +27,30 @@ _NOT_SCHEMAS = frozenset(
 class Codec:
     """One annotation's way to bytes and back. Raises `PydanticUserError` or `NameError` if there is none."""
 
-    def __init__(self, annotation: Any, scope: Mapping[str, Any] | None = None) -> None:
-        self._adapter = adapter_for(annotation, scope)
+    def __init__(self, annotation: Any, scope: Mapping[str, Any] | None = None, *, binary: bool = False) -> None:
+        """With `binary`, `bytes` outside any model are stored in base64."""
+        kind = get_origin(bare(annotation)) or bare(annotation)
+        self._config: Any = _BINARY if binary and not (is_model(kind) or is_typeddict(kind)) else None
+        self._adapter = adapter_for(annotation, scope, self._config)
         self._schema = _rewrite(self._adapter.core_schema, _keep_other_keys, "model")
-        self._validator = SchemaValidator(self._schema)
+        self._validator = SchemaValidator(self._schema, self._config)
 
     @cached_property
     def _zone_validator(self) -> SchemaValidator:
         # A model's own, prebuilt validator would pass over the changes inside it.
-        return SchemaValidator(_rewrite(self._schema, _read_zones), _use_prebuilt=False)
+        return SchemaValidator(_rewrite(self._schema, _read_zones), self._config, _use_prebuilt=False)
 
     def encode(self, value: object, label: str, capacity: Capacity, key: str | None = None) -> bytes:
         """Encode with the annotation's serializers. Raises `InvalidPayload` unless the result can be decoded."""
         return encode(Typed(value, self._adapter), label, capacity, key)
+
+    def without_defaults(self, value: object) -> bytes:
+        """For comparing: the value as JSON, less the fields of its models that nobody set."""
+        return to_json(
+            _sorting_sets(self._adapter.dump_python(value, exclude_unset=True, warnings=False)),
+            bytes_mode="base64",
+            fallback=str,
+        )
 
     def decode(self, encoded: bytes) -> Any:
         """Raises pydantic's `ValidationError` if the value does not fit."""
@@ -49,6 +62,14 @@ class Codec:
             return self._zone_validator.validate_json(encoded, by_name=True)
         finally:
             _FOUND.reset(token)
+
+
+def _sorting_sets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _sorting_sets(each) for key, each in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_sorting_sets, value), key=repr)
+    return [*map(_sorting_sets, value)] if isinstance(value, list | tuple) else value
 
 
 def explain(error: ValidationError) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Generic, NotRequired, Required
 
 import typing_extensions
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 
 def is_model(kind: object) -> bool:
@@ -32,11 +32,13 @@ def bare(annotation: Any) -> Any:
     return bare(annotation.__value__) if type(annotation).__name__ == "TypeAliasType" else annotation
 
 
-def adapter_for(annotation: Any, scope: Mapping[str, Any] | None = None) -> TypeAdapter[Any]:
+def adapter_for(
+    annotation: Any, scope: Mapping[str, Any] | None = None, config: ConfigDict | None = None
+) -> TypeAdapter[Any]:
     """Raises `PydanticUserError` or `NameError` if pydantic cannot read it. `scope` has names that are not global."""
     if sys.version_info < (3, 12):
         _admit_typed_dicts(annotation, dict(scope or {}), set())
-    adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+    adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=config)
     adapter.rebuild(_types_namespace=scope or {})
     return adapter
 

@@ -64,6 +64,8 @@ def _check_shape(definition: Definition) -> None:
     steps, form = definition.steps, definition.form
     if form == "batch" or any(step.kind == "batch" for step in steps):
         raise ValueError("a batch cannot be replayed; replay its jobs")
+    if form == "function" or any(step.kind == "function" for step in steps):
+        raise ValueError("an export does not hold a workflow function's record; fork the run instead")
     if form in ("job", "named_job") and not (len(steps) == 1 and isinstance(steps[0], Then)):
         raise ValueError(f"job {definition.name!r} must have exactly one step, of kind 'then'")
     if any(isinstance(step, MachineState) != (form == "machine") for step in steps):

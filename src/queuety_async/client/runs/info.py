@@ -11,9 +11,10 @@ from queuety_async.client.model import Model, moment
 from queuety_async.core import damage
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.lifecycle import cleanup
+from queuety_async.core.model.functions import AWAITING, TAGS
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import CLEANUP_FAILURES, OUTPUTS, PROGRESS, REQUESTS
-from queuety_async.core.model.waits import RunsWait, SignalWait, Wait
+from queuety_async.core.model.waits import BodyRuns, RunsWait, SignalWait, Wait
 from queuety_async.core.spending import budgets
 from queuety_async.core.steps import for_each, wait_signals
 from queuety_async.core.waiting import dependencies
@@ -50,6 +51,7 @@ class WorkflowInfo(Model):
     parent_workflow_id: int | None = None
     queue: str
     priority: Priority
+    tags: dict[str, str] = Field(default_factory=dict)
     progress: dict[str, Any] | None = None
     """What a handler last passed to `ctx.progress`, or the counts of a fan-out under way."""
     cleanup_pending: int = 0
@@ -81,7 +83,9 @@ def _wait_fields(run: Run) -> dict[str, Any]:
     names = [*wait.names]
     matched: list[str] = []
     failed: list[str] = []
-    if isinstance(wait, RunsWait):
+    if isinstance(wait, BodyRuns):
+        names = [*run.data.raw(AWAITING)]
+    elif isinstance(wait, RunsWait):
         names = [str(target) for target in dependencies.targets(run)]
         for target, ending in dependencies.outcomes(run).items():
             (matched if ending.how == "completed" else failed).append(str(target))
@@ -154,6 +158,8 @@ def _describe(run: Run) -> WorkflowInfo:
         parent_workflow_id=run.parent,
         queue=run.queue,
         priority=run.origin.priority,
+        tags=run.data.all(TAGS),
+        stalled_reason=run.body.stalled if run.body else None,
         progress=_progress(run),
         cleanup_pending=cleanup.pending(run),
         cleanup_failures=[*map(ErrorInfo.model_validate, run.data.all(CLEANUP_FAILURES).values())],

@@ -10,18 +10,22 @@ from queuety_async.client.model import Model
 from queuety_async.client.runs.info import WorkflowInfo, describe, error_of
 from queuety_async.client.runs.workers import stalled_reasons
 from queuety_async.core.damage import DamagedRun
+from queuety_async.core.model.functions import PUBLISHED
 from queuety_async.core.model.records import SET_ASIDE
 from queuety_async.core.model.run import Run
 from queuety_async.core.spending import budgets
 from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, optional_seconds, run_id
 from queuety_async.definition.enums import WorkflowStatus
+from queuety_async.definition.handlers import REGISTRY
+from queuety_async.definition.parameters import Parameters, Typed
+from queuety_async.definition.steps import Call
 from queuety_async.errors import DamagedData, WorkflowCancelled, WorkflowFailed, WorkflowNotFound
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.attempt import CURRENT
 from queuety_async.runtime.handlers.deadlocks import unless_stuck
 from queuety_async.store.queries import pages
 from queuety_async.store.queries import runs as queries
-from queuety_async.values import Encoded, decode_mapping, public
+from queuety_async.values import Encoded, decode, decode_mapping
 
 T = TypeVar("T")
 
@@ -49,7 +53,7 @@ def _final_state(run: Run) -> Encoded | None:
         raise WorkflowCancelled(run.id)
     if error := error_of(run):
         raise WorkflowFailed(run.id, error)
-    return public(run.state)
+    return run.output
 
 
 async def result(engine: Engine, workflow_id: int, *, timeout: Duration | None = None) -> dict[str, Any]:
@@ -59,11 +63,43 @@ async def result(engine: Engine, workflow_id: int, *, timeout: Duration | None =
     the run alone. Inside a handler, that handler's slot is free meanwhile, but not its place in a
     concurrency limit: without a timeout, a wait that can never be served for want of it raises `NonRetryable`.
     """
+    return decode_mapping(await _at_end(engine, workflow_id, _final_state, timeout))
+
+
+async def returned(engine: Engine, workflow_id: int, typed: Typed | None, timeout: Duration | None) -> Any:
+    """What `Run.result` gives. Without a type it goes by the function's, if this process has that."""
+    definition, output = await _at_end(
+        engine,
+        workflow_id,
+        lambda run: None if (output := _final_state(run)) is None else (run.definition, output),
+        timeout,
+    )
+    if not definition.returns:
+        return decode_mapping(output)
+    known = (
+        REGISTRY.get(next(part.handler for part in definition.parts if isinstance(part, Call))) if not typed else None
+    )
+    typed = known.signature.result if known and isinstance(known.signature, Parameters) else typed
+    return typed.decode(output["result"]) if typed else decode(output["result"])
+
+
+async def published(engine: Engine, workflow_id: int, key: str, timeout: Duration | None) -> Any:
+    def look(run: Run) -> bytes | None:
+        if key in run.data.raw(PUBLISHED):
+            return run.state[key]
+        if _final_state(run) is not None:
+            raise KeyError(f"Workflow {run.id} has completed without publishing {key!r}.")
+        return None
+
+    return decode(await _until(engine, workflow_id, look, optional_seconds(timeout, "timeout")))
+
+
+async def _at_end(engine: Engine, workflow_id: int, look: Callable[[Run], T | None], timeout: Duration | None) -> T:
     seconds = optional_seconds(timeout, "timeout")
     caller = engine.executor.caller()
     if caller and caller.claim.run == workflow_id:
         raise ValueError(f"A handler of workflow {workflow_id} cannot wait for its own run: that would never end.")
-    return decode_mapping(await _until(engine, run_id(workflow_id), _final_state, seconds, for_end=True))
+    return await _until(engine, run_id(workflow_id), look, seconds, for_end=True)
 
 
 async def wait_for_status(

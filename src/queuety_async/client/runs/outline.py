@@ -11,7 +11,7 @@ from queuety_async.client.runs.inspecting import find, status_of
 from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import REQUESTS
-from queuety_async.core.model.waits import HUMAN_GATES, HandlerWait, RunsWait, Wait
+from queuety_async.core.model.waits import HUMAN_GATES, BodyGate, HandlerWait, RunsWait, Wait
 from queuety_async.definition.arguments import COUNT, UNITS, check, run_id
 from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import lanes as queries
@@ -148,7 +148,7 @@ async def open_gates(
     waits = ((key, wait) for key, run in runs.items() for wait in run.waits if wait.gate in HUMAN_GATES)
     gates = sorted((wait.since, key, wait.token) for key, wait in waits)[skip:end]
     # Only a waiting handler has a request, and that is kept with the run's data.
-    asking = {key for _, key, _ in gates if any(isinstance(wait, HandlerWait) for wait in runs[key].waits)}
+    asking = {key for _, key, _ in gates if any(isinstance(wait, HandlerWait | BodyGate) for wait in runs[key].waits)}
     runs |= {key: run for key, run in (await reader.runs(asking, {})).items() if run}
     return [_gate_of(runs[key], wait) for _, key, token in gates for wait in runs[key].waits if wait.token == token]
 

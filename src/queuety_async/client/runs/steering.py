@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 from pydantic_core import to_json
 
 from queuety_async.client.options import LimitOptions, checked_key, checked_limits
+from queuety_async.client.runs.inspecting import load
+from queuety_async.client.runs.workers import workers
 from queuety_async.core.commands import control, signals, timers
+from queuety_async.core.model.functions import MISFITS
+from queuety_async.core.model.run import Run
+from queuety_async.core.steps.function.turns import step_of
 from queuety_async.core.waiting.waits import Overdue
-from queuety_async.definition.arguments import check_key, run_id
+from queuety_async.definition.arguments import NAME, check, check_key, run_id
+from queuety_async.definition.handlers import REGISTRY, Registered
+from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.functions.bodies import differences
 from queuety_async.runtime.handlers.replay import Replay
-from queuety_async.values import encode, encode_mapping, join
+from queuety_async.values import Capacity, encode, encode_mapping, join
 
 R = TypeVar("R")
+
+_TO_JUDGE = 5.0
 
 
 async def submit(engine: Engine, workflow_id: int, command: Callable[..., R], *args: Any) -> R:
@@ -29,17 +40,16 @@ async def submit(engine: Engine, workflow_id: int, command: Callable[..., R], *a
 
 
 async def submit_once(
-    engine: Engine, workflow_id: int, what: str, details: bytes | None, command: Callable[..., None], *args: Any
-) -> None:
+    engine: Engine, workflow_id: int, what: str, details: bytes | None, command: Callable[..., R], *args: Any
+) -> R:
     """Like `submit`, but a handler that starts again does not repeat an equal call."""
 
-    async def send(command: Callable[..., None]) -> None:
-        await submit(engine, workflow_id, command, *args)
+    async def send(command: Callable[..., R]) -> R:
+        return await submit(engine, workflow_id, command, *args)
 
     if attempt := engine.executor.caller():
-        await attempt.part(Replay).call(f"{what} of workflow {run_id(workflow_id)}", details, command, send)
-    else:
-        await send(command)
+        return await attempt.part(Replay).call(f"{what} of workflow {run_id(workflow_id)}", details, command, send)
+    return await send(command)
 
 
 async def signal(
@@ -60,23 +70,36 @@ async def signal(
     settings = engine.settings
     name = check_key(name, "signal name", settings.capacity)
     key = checked_key(idempotency_key, settings)
-    encoded = _encoded(engine, data, f"signal {name!r}")
-    details = encoded if key is None else None
+    sent = encoded(data, f"signal {name!r}", settings.capacity)
+    details = sent if key is None else None
     await submit_once(
-        engine, workflow_id, f"a signal {name!r}", details, signals.send, name, encoded, key, require_waiting
+        engine, workflow_id, f"a signal {name!r}", details, signals.send, name, sent, key, require_waiting
     )
 
 
-def _encoded(engine: Engine, data: Any, label: str) -> bytes:
-    capacity = engine.settings.capacity
+def encoded(data: Any, label: str, capacity: Capacity) -> bytes:
     if isinstance(data, Mapping) and all(isinstance(key, str) for key in data):
         return join(encode_mapping(data, label, capacity))  # Key by key, so that an error names the key.
     return encode(data, label, capacity)
 
 
 async def _answer(engine: Engine, workflow_id: int, outcome: str, data: Any, token: str | None) -> None:
-    encoded = _encoded(engine, data, "the answer")
-    await submit_once(engine, workflow_id, f"an answer ({outcome})", encoded, signals.answer, outcome, encoded, token)
+    sent = encoded(data, "the answer", engine.settings.capacity)
+    gate = await submit_once(engine, workflow_id, f"an answer ({outcome})", sent, signals.answer, outcome, sent, token)
+    if gate and outcome == "submitted" and (reason := await _refusal(engine, run_id(workflow_id), gate)):
+        raise InvalidPayload(f"The input was refused, and the gate is still open. {reason}")
+
+
+async def _refusal(engine: Engine, workflow_id: int, gate: str) -> str:
+    """Only the body knows the type of its input. If none can judge it soon, the input stays stored for one."""
+
+    def look(run: Run) -> str | None:
+        judged = not run.body or run.body.over or run.body.stalled or run.paused or not run.body.waking
+        return (run.data.get(MISFITS, gate) or "") if judged else None
+
+    with contextlib.suppress(TimeoutError):
+        return await engine.until(workflow_id, look, _TO_JUDGE if await workers(engine) else 0)
+    return ""
 
 
 async def approve_workflow(engine: Engine, workflow_id: int, data: Any = None, *, token: str | None = None) -> None:
@@ -96,12 +119,13 @@ async def submit_workflow_input(
     await _answer(engine, workflow_id, "submitted", data, token)
 
 
-async def cancel_workflow(engine: Engine, workflow_id: int, *, cascade: bool = False) -> None:
+async def cancel_workflow(engine: Engine, workflow_id: int, *, cascade: bool = False, force: bool = False) -> None:
     """Cancel the run, and with `cascade` all its descendants. On disk on return.
 
-    Its handlers are cancelled, then its compensations and `on_cancel` run; `result` waits for those.
+    Its handlers are cancelled, then its compensations and `on_cancel` run; `result` waits for those. A workflow
+    function gets `CancelledError` and cleans up; with `force` none of its code runs, which ends one that is stalled.
     """
-    await submit_once(engine, workflow_id, "a cancel", to_json(cascade), control.cancel, cascade)
+    await submit_once(engine, workflow_id, "a cancel", to_json(cascade), control.cancel, cascade, force)
 
 
 async def pause_workflow(engine: Engine, workflow_id: int) -> None:
@@ -114,13 +138,38 @@ async def resume_workflow(engine: Engine, workflow_id: int) -> None:
     await submit_once(engine, workflow_id, "a resume", b"null", control.resume)
 
 
-async def retry_workflow(engine: Engine, /, workflow_id: int, **limits: Unpack[LimitOptions]) -> None:
-    """Continue a failed run from the failed step, with fresh attempts and these limits, redoing nothing.
+async def retry_workflow(
+    engine: Engine,
+    /,
+    workflow_id: int,
+    *,
+    accept_changes: Sequence[Registered | str] = (),
+    after_cleanup: bool = False,
+    dry_run: bool = False,
+    **limits: Unpack[LimitOptions],
+) -> list[str] | None:
+    """Continue a failed run from the failed step or call, with fresh attempts and these limits, redoing nothing.
 
     The failed runs that it started and waits for are retried too. Handlers run with their present options.
+
+    A workflow function that began calls after it failed is refused, unless `after_cleanup`. For one that has failed
+    or is stalled, `accept_changes` names the tasks whose recorded calls stand although their arguments now differ.
+    `dry_run` changes nothing, and returns the differences between the record and this process's code.
     """
     checked = checked_limits(limits)
-    await submit_once(engine, workflow_id, "a retry", to_json(checked), control.retry, checked)
+    names = [
+        each._definition.name if isinstance(each, Registered) else check(NAME, each, "task") for each in accept_changes
+    ]
+    if dry_run:
+        run = await load(engine, workflow_id)
+        if not run.body or step_of(run).call.handler not in REGISTRY:
+            raise InvalidTransition(
+                f"A dry run replays a workflow function, and this process has none for run {run.id}."
+            )
+        accepted, mismatch = await differences(run, engine.settings, dict.fromkeys(names, run.body.operations))
+        return [*accepted, *filter(None, [mismatch])]
+    await submit_once(engine, workflow_id, "a retry", to_json(checked), control.retry, checked, names, after_cleanup)
+    return None
 
 
 async def set_limits(engine: Engine, /, workflow_id: int, **limits: Unpack[LimitOptions]) -> None:

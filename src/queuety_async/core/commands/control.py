@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from queuety_async.core.lifecycle import attempts, endings, retries, tasks
 from queuety_async.core.model import memos
 from queuety_async.core.model.errors import Cause
-from queuety_async.core.model.events import Paused, Resumed
+from queuety_async.core.model.events import Paused, Resumed, Retried
+from queuety_async.core.model.functions import ACCEPTED
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import HandlerWait
+from queuety_async.core.steps.function import resuming
 from queuety_async.core.waiting import waits
 from queuety_async.errors import InvalidTransition, WorkflowFinished
 
@@ -33,10 +35,12 @@ def _live(tx: Tx, run_id: int, action: str) -> Run:
     return run
 
 
-def cancel(tx: Tx, run_id: int, cascade: bool) -> None:
+def cancel(tx: Tx, run_id: int, cascade: bool, force: bool = False) -> None:
     """With `cascade`, a completed run is left as it is and its descendants are cancelled."""
     if tx.run(run_id).outcome == "completed" and not cascade:
         raise WorkflowFinished(f"Workflow {run_id} is completed, so it cannot be cancelled.")
+    if force:
+        endings.stop_body(tx, tx.run(run_id))
     endings.cancel(tx, run_id, cascade, True)
 
 
@@ -81,15 +85,37 @@ def set_limits(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
     tx.then(tasks.offer, run)
 
 
-def retry(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
-    """Take up the failed visit again, with what it had committed."""
+def retry(
+    tx: Tx, run_id: int, limits: Mapping[str, int | None], accepted: Sequence[str] = (), after_cleanup: bool = False
+) -> None:
+    """Take up the failed visit again, with what it had committed. A function that is stalled is tried again too."""
     run = tx.run(run_id)
+    if (body := run.body) and body.stalled:
+        retries.change_limits(tx, run, limits)
+        _accept(run, accepted)
+        body.refused_by, body.epoch = "", body.epoch + 1
+        for task in run.ready:
+            task.lane = ""
+        tx.log(run, Retried, run.step)
+        tx.then(tasks.offer, run)
+        return
     if run.outcome == "failed" and run.compensated:
         raise WorkflowFinished(f"Workflow {run_id} was compensated, so it cannot be retried. Dispatch a new run.")
     if run.outcome != "failed":
         error = WorkflowFinished if run.outcome else InvalidTransition
         raise error(f"Workflow {run_id} is {run.status}; only a failed run can be retried.")
+    if not after_cleanup and (names := resuming.begun_since_failure(tx, run)):
+        raise InvalidTransition(
+            f"Workflow {run_id} began these after it had failed, and they may have undone its work: "
+            f"{', '.join(dict.fromkeys(names))}. If it is safe to go on all the same, pass after_cleanup=True."
+        )
     retries.retry(tx, run, limits)
+    _accept(run, accepted)
+
+
+def _accept(run: Run, names: Sequence[str]) -> None:
+    for name in names if run.body else ():
+        run.data.put(ACCEPTED, name, run.body.operations if run.body else 0)
 
 
 def retry_for_handler(tx: Tx, claim: attempts.Claim, child_id: int, since: float, by_hand: bool) -> None:

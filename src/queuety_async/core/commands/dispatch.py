@@ -12,6 +12,7 @@ from queuety_async.core.model.records import UNIQUE
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.spaces import CASCADED, GROUPS
 from queuety_async.core.model.tx import Missing, Tx, refusing
+from queuety_async.core.spending import budgets
 from queuety_async.core.steps import batch
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Definition
@@ -32,7 +33,10 @@ def check_same_work(tx: Tx, new: NewRun, owner_id: int, label: str) -> None:
     if owner is None:
         return
     ours, theirs = new.definition, owner.definition
-    jobs = [definition.form in _JOB_FORMS for definition in (ours, theirs)]
+    digests = {new.origin.arguments, owner.origin.arguments} - {None}
+    if len(digests) > 1 and new.origin.key == owner.origin.key and _name(ours) == _name(theirs):
+        raise KeyConflict(owner_id, f"The {label} belongs to workflow {owner_id}, which has other arguments.")
+    jobs = [definition.form in (*_JOB_FORMS, "function") for definition in (ours, theirs)]
     if (any(jobs) and not (all(jobs) and _name(ours) == _name(theirs))) or (ours.form == "batch") != (
         theirs.form == "batch"
     ):
@@ -151,3 +155,13 @@ def create_chain(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> l
     for new in new_runs:
         previous = dispatch(tx, [dataclasses.replace(new, after=previous)], parent_id)
     return previous
+
+
+def for_body(new: NewRun, tx: Tx, parent: Run) -> int:
+    """Start a run for the body of a workflow function."""
+    with refusing():
+        budgets.check(parent, "max_started_workflows", parent.started + 1, "this would make it {}")
+    new.origin.trace = parent.origin.trace
+    (run_id,) = dispatch(tx, [new], parent.id)
+    parent.started += 1
+    return run_id

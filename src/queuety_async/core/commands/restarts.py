@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import state
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.events import Paused, Rewound
+from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.spaces import COPIED, FORKED, REWOUND, STATE
 from queuety_async.core.model.tx import Tx, refusing
 from queuety_async.core.spending import budgets
@@ -28,6 +30,7 @@ class StartingPoint:
     spaces: Mapping[str, Encoded]
     acted: bool = False
     paused: bool = False
+    body: BodyState | None = None
     used: Mapping[str, int] = field(default_factory=dict)
     """What it has already used of its budgets, by the names in a status's `budget`."""
 
@@ -70,7 +73,7 @@ def begin_at(point: StartingPoint, tx: Tx, new_runs: Sequence[NewRun], parent_id
     run.data.flag(COPIED)
     if point.acted:
         machine.note_acted(run)
-    run.step, run.paused = point.step, point.paused
+    run.step, run.paused, run.body = point.step, point.paused, copy.copy(point.body)
     run.transitions = point.used.get("transitions", 0)
     run.started = point.used.get("started_workflows", 0)
     run.cost.spent = point.used.get("cost_units", 0)

@@ -12,9 +12,10 @@ from queuety_async.core.model.kinds import current
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import SIGNAL_KEYS
 from queuety_async.core.model.tx import Failure, Tx, refusing
-from queuety_async.core.model.waits import HandlerWait, SignalWait
+from queuety_async.core.model.waits import BodyGate, HandlerWait, SignalWait
 from queuety_async.core.spending import budgets
 from queuety_async.core.steps import wait_signals
+from queuety_async.core.steps.function import turns
 from queuety_async.core.waiting import inbox, waits
 from queuety_async.definition.steps import ForEach, MachineState
 from queuety_async.errors import EventRejected, NotWaiting, WorkflowFinished
@@ -55,7 +56,7 @@ def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_w
             "Use machine_event, or `queuety machine event`."
         )
     if require_waiting and not any(
-        isinstance(wait, HandlerWait) or wait_signals.accepts(run, data) for wait in listening
+        not isinstance(wait, SignalWait) or wait_signals.accepts(run, data) for wait in listening
     ):
         raise NotWaiting(f"Workflow {run_id} is {run.status}, and not waiting for this {name!r} signal.")
 
@@ -78,10 +79,12 @@ def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_w
             return
     inbox.keep(tx, run, name, data)
     record()
+    if run.body and not any(isinstance(wait, HandlerWait) for wait in listening):
+        turns.tell(tx, run, "signal", run.signal_count, data, name)
 
 
-def answer(tx: Tx, run_id: int, outcome: str, data: bytes, token: str | None) -> None:
-    """Answer the gate that is open now. `outcome` is approved, rejected or submitted."""
+def answer(tx: Tx, run_id: int, outcome: str, data: bytes, token: str | None) -> str | None:
+    """Answer the gate that is open now, as approved, rejected or submitted. Returns the token of a body's gate."""
     run = tx.run(run_id)
     waits.require_on_time(tx, run)
     gates = ("input",) if outcome == "submitted" else ("approval", "decision")
@@ -91,6 +94,11 @@ def answer(tx: Tx, run_id: int, outcome: str, data: bytes, token: str | None) ->
         cause = "that token is for another visit" if candidates else f"no {' or '.join(gates)} gate is open"
         raise NotWaiting(f"Workflow {run_id} is {run.status}, and {cause}.")
     value = join({"outcome": b'"%b"' % outcome.encode(), "data": data}) if wait.gate == "decision" else data
+    if isinstance(wait, BodyGate):
+        tx.log(run, Answered, wait.gate, outcome, data.decode())
+        turns.close_gate(tx, run, wait, "done")
+        turns.tell(tx, run, "result", wait.operation, value)
+        return wait.token
     if isinstance(wait, HandlerWait):
         tx.log(run, Answered, wait.gate, outcome, data.decode())
         parking.resume(tx, run, wait, value)
@@ -103,3 +111,4 @@ def answer(tx: Tx, run_id: int, outcome: str, data: bytes, token: str | None) ->
         merge = _check_for_caller(tx, run, wait_signals.placed(step.result_key, str(wait.gate), value))
         tx.log(run, Answered, wait.gate, outcome, data.decode())
         transitions.complete(tx, run, merge)
+    return None

@@ -39,7 +39,7 @@ class Report:
     outcome: Literal["ok", "failed", "parked", "released", "crashed"]
     started_at: float | None = None
     output: Any = None
-    """For `parked`, a list of `parking.Request`."""
+    """For `parked`, a list of `parking.Request`. For a function's call that `failed`, its stored exception."""
     error: AttemptError | None = None
     retry: bool = True
     delay: float | None = None
@@ -110,6 +110,8 @@ def _let_go(tx: Tx, run: Run, task: Task) -> None:
         run.idle.remove(waiting)
         tasks.make_ready(tx, run, waiting)
         tx.then(tasks.offer, run)
+    if task.role == "call" and run.body and not run.body.over:
+        current(run)[0].stopped(tx, run, task)
     if run.outcome:
         tx.then(endings.clean_up, run)
 
@@ -130,7 +132,7 @@ def _judged(task: Task, call: Call, report: Report) -> Report:
         cause = Cause.WORKER_CRASHED
         message = f"The process died {task.crashes} times while running {call.handler!r}, lately soon after it."
     error = AttemptError(cause.value, message, report.error.traceback if report.error else "")
-    return replace(report, outcome="failed", retry=False, error=error, cause=cause)
+    return replace(report, outcome="failed", output=None, retry=False, error=error, cause=cause)
 
 
 def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
@@ -203,8 +205,8 @@ def _go_on_without_result(tx: Tx, run: Run, task: Task, call: Call, report: Repo
         tx.then(endings.clean_up, run)
     else:
         cleanup.note_begun(run)
-        failure = Failure(run, report.cause or error.type, error.message)
-        if report.cause is Cause.BUDGET_EXCEEDED and (task.breach or task.role != "guard"):
+        failure = Failure(run, report.cause or error.type, error.message, report.output)
+        if report.cause is Cause.BUDGET_EXCEEDED and task.role != "call" and (task.breach or task.role != "guard"):
             raise failure  # For the whole run, whatever failures the step tolerates.
         kind, step = current(run)
         kind.failure(tx, run, step, task, failure)

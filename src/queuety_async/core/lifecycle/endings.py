@@ -6,7 +6,8 @@ from queuety_async.core.lifecycle import cleanup, deliveries, starts, tasks
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.errors import Cause, RunError, type_name
 from queuety_async.core.model.events import Ended, Finished, Outcome, WaitOutcome
-from queuety_async.core.model.kinds import KINDS
+from queuety_async.core.model.functions import AWAITING, OWNED
+from queuety_async.core.model.kinds import KINDS, current
 from queuety_async.core.model.records import UNIQUE
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.spaces import AFTER, CANCELLED_REMAINING, CASCADED, COPIED, GROUPS, STATE, UNDO, WATCHERS
@@ -27,7 +28,27 @@ def halt(tx: Tx, run: Run, outcome: WaitOutcome) -> None:
     run.width = 0
 
 
+def stop_body(tx: Tx, run: Run) -> None:
+    """A function's body has ended, or is to run no more."""
+    if run.body and not run.body.over:
+        run.body.over, run.body.stalled = True, None
+        halt(tx, run, run.outcome or "done")
+        for child in run.data.all(OWNED).values() if run.data.has(AWAITING) else ():
+            if str(child) in run.data.raw(AWAITING):
+                cancel_own(tx, run, child)
+        tx.then(clean_up, run)
+
+
+def cancel_own(tx: Tx, run: Run, child: int) -> bool:
+    """Unless the run is a copy, and the child its original's."""
+    if own := child > run.id or not run.data.has(COPIED):
+        tx.then(cancel, child, False, False)
+    return own
+
+
 def fail(tx: Tx, run: Run, kind: Cause | str, message: str) -> None:
+    if run.body and kind is Cause.INTERNAL_ERROR:
+        stop_body(tx, run)
     if not run.outcome:
         error = RunError(type_name(kind), message, run.definition.step_name(run.step))
         end(tx, run, "failed", error, overdue=kind is Cause.DEADLINE_EXCEEDED)
@@ -48,7 +69,9 @@ def cancel(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> None:
 
 def end(tx: Tx, run: Run, outcome: Outcome, error: RunError | None = None, *, overdue: bool = False) -> None:
     """Every run ends here. It is finished once its compensations and hooks have run."""
-    if not run.outcome and outcome != "completed":
+    if run.body and not run.body.seen:
+        stop_body(tx, run)
+    elif not (run.outcome or outcome == "completed" or run.body):  # A body is told, and stops its own calls.
         if tasks.has_begun(run):
             cleanup.note_begun(run)
         halt(tx, run, outcome)
@@ -78,7 +101,7 @@ def proceed_or_complete(tx: Tx, run: Run) -> None:
 
 def clean_up(tx: Tx, run: Run) -> None:
     """Start the next compensation or hook, or finish the run."""
-    if not run.outcome or run.finished or run.claimed or run.ready or run.idle:
+    if not run.outcome or run.finished or run.claimed or run.ready or run.idle or (run.body and not run.body.over):
         return
     if not cleanup.pending(run):
         run.history = None
@@ -143,7 +166,9 @@ def _hear(tx: Tx, waiter_id: int, token: str, target: Run) -> None:
     waiter = tx.find(waiter_id)
     if waiter is None:
         return
-    if waiter.outcome and target.finished:
+    if waiter.body and not waiter.body.over and target.finished:
+        current(waiter)[0].heard(tx, waiter, target)
+    elif waiter.outcome and target.finished:
         tx.then(clean_up, waiter)
     elif waiter.held_back and waiter.wake_at is None:  # It may be waiting for this run to be undone.
         starts.proceed(tx, waiter)
@@ -158,8 +183,7 @@ def _hear(tx: Tx, waiter_id: int, token: str, target: Run) -> None:
 
 def cancel_remaining(tx: Tx, run: Run) -> None:
     for target in dependencies.open_targets(run):
-        if target > run.id or not run.data.has(COPIED):
-            tx.then(cancel, target, False, False)
+        if cancel_own(tx, run, target):
             run.data.flag(CANCELLED_REMAINING, target)
 
 

@@ -66,6 +66,8 @@ def take_up_again(tx: Tx, run: Run, *, even_cancelled: bool) -> bool:
 def reopen(tx: Tx, run: Run) -> None:
     """Stop whatever the run is doing and clear its ending. The caller says where it goes on."""
     endings.halt(tx, run, "interrupted")
+    if run.body:
+        run.body.over = True  # Until its step begins again.
     for task in run.revoked.values():
         task.superseded = True
     endings.revive(tx, run)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from queuety_async.core.model import lanes
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Role
+from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.kinds import call_of, current, queue_of
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.tx import Failure, Missing, Tx
@@ -53,7 +54,8 @@ def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
     queue = queue_of(run, call)
     shared = limits.applying(tx, run, task, call, queue)
     kind = lanes.LIMITED if shared else lanes.READY
-    task.lane = lanes.task_lane(kind, shared[0].name if shared else "", queue, call.handler)
+    refused_by = run.body.refused_by if run.body and task.role == "turn" else ""
+    task.lane = lanes.task_lane(kind, shared[0].name if shared else refused_by, queue, call.handler)
 
 
 def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
@@ -71,6 +73,8 @@ def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
                 if open_ and _claim(tx, run, task, call):
                     most -= 1
                     del waiting[0]
+                    if task.call and task.starts == 1 and current(run)[0].follower(tx, run, task):
+                        waiting.append(run.ready.pop())
                     continue
             except Missing as missing:
                 tx.deferred.append((missing, (offer, (run, most))))
@@ -79,9 +83,9 @@ def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
                 _line_up(tx, run, task, call)
             run.ready.append(waiting.pop(0))
     except Failure as failure:
-        if not waiting or waiting[0].role != "guard":
+        if not waiting or waiting[0].role not in ("guard", "call"):
             raise
-        kind, step = current(run)  # A guard that cannot start refuses its event, and the machine goes on.
+        kind, step = current(run)  # The machine refuses its event, or the body gets the error, and the run goes on.
         kind.failure(tx, run, step, waiting.pop(0), failure)
     finally:
         run.ready += waiting
@@ -96,9 +100,16 @@ def _spawn(tx: Tx, run: Run, waiting: list[Task]) -> bool:
     return bool(waiting)
 
 
+def _is_barred(tx: Tx, run: Run, body: BodyState, task: Task, call: Call) -> bool:
+    """No call begins for a body that is stalled or has yet to hear of its cancel, and no code diverges twice."""
+    if task.role == "turn":
+        return bool(body.refused_by) and lanes.mark(tx.slots.worker, call.handler) in body.refused_by
+    return task.role == "call" and bool(body.stalled or (run.outcome and body.waking))
+
+
 def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
     slots = tx.slots
-    if slots.free <= 0:
+    if slots.free <= 0 or (run.body and _is_barred(tx, run, run.body, task, call)):
         return False
     if task.rank >= slots.backlog:
         outranked = task.rank // lanes.PRIORITY_SPAN > slots.backlog // lanes.PRIORITY_SPAN
@@ -112,11 +123,16 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
         run.definition = REGISTRY[call.handler].job if by_name else present_definition(run.definition)
         call = call_of(run, task)
         task.lane = ""
+        if run.definition.form == "function" and by_name:
+            budgets.set_limits(run, run.definition.limits.given | run.limits)
     queue = queue_of(run, call)
     if not slots.serves(queue, call.handler) or queue in tx.policy.paused:
         return False
-    cost = 0 if run.outcome else call.cost_units
-    if (run.limits or run.origin.caps) and not run.outcome:
+    free = run.outcome or task.free
+    cost = 0 if free else call.cost_units
+    if (run.limits or run.origin.caps) and not free and task.role != "turn":
+        if task.role == "call":
+            budgets.check_transition(run, sum(other.role == "call" for other in run.claimed.values()))
         if not (verdict := budgets.fits(tx, run, task, cost)):
             run.wake_at = tx.now + _FUNDS_RECHECK
             return False

@@ -41,7 +41,7 @@ class Data:
     def all(self, space: Space[T]) -> dict[str, T]:
         return {key: cast("T", self.get(space, key)) for key in self.raw(space)}
 
-    def ids(self, space: Space[T]) -> list[int]:
+    def ids(self, space: Space[Any]) -> list[int]:
         """The keys of a space that is keyed by number."""
         return [*map(int, self.raw(space))]
 
@@ -86,7 +86,7 @@ class Data:
             self._undo.append((name, key, old))
         self.ops.append(Op(name, key))
 
-    def drop(self, space: Space[T]) -> None:
+    def drop(self, space: Space[Any]) -> None:
         if space.name in self.spaces:
             self._drop(space.name)
 

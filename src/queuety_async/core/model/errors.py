@@ -21,6 +21,7 @@ class Cause(Enum):
     INVALID_STATE = "InvalidState"
     MAX_ITERATIONS_EXCEEDED = "MaxIterationsExceeded"
     REJECTED = "Rejected"
+    REPLAY_DIVERGED = "ReplayDiverged"
     TERMINAL_STATE = "TerminalState"
     TIMEOUT_ERROR = "TimeoutError"
     WAIT_TIMEOUT = "WaitTimeout"

@@ -13,7 +13,7 @@ from msgspec import Struct
 from queuety_async.core.model import codec
 from queuety_async.core.model.errors import AttemptError, RunError
 
-Role: TypeAlias = Literal["step", "branch", "reducer", "condition", "guard", "undo", "hook"]
+Role: TypeAlias = Literal["step", "branch", "reducer", "condition", "guard", "undo", "hook", "call", "turn"]
 Outcome: TypeAlias = Literal["completed", "failed", "cancelled"]
 AttemptOutcome: TypeAlias = Literal["ok", "failed", "parked", "released", "crashed", "revoked"]
 WaitType: TypeAlias = Literal["signal", "workflow", "timer"]
@@ -131,6 +131,15 @@ class EventDecided(Event, tag="event"):
     name: str
     outcome: Literal["accepted", "rejected", "withdrawn"]
     data: str
+
+
+class Misfit(Event, tag="set_aside"):
+    name: str
+    reason: str
+
+
+class Stalled(Event, tag="stalled"):
+    reason: str
 
 
 class Paused(Event, tag="paused"): ...

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 from queuety_async.core.model import lanes
+from queuety_async.core.model.functions import CALLS
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.model.waits import Wait
+from queuety_async.definition.handlers import present_call
 from queuety_async.definition.steps import Call, Step
 
 S = TypeVar("S", bound=Step)
@@ -35,6 +39,10 @@ class Kind(Generic[S, W]):
         """Which handler the task runs."""
         raise NotImplementedError
 
+    def state(self, run: Run, task: Task) -> Mapping[str, bytes]:
+        """What the handler gets first, or a task as its arguments."""
+        return run.state
+
     def arguments(self, run: Run, step: S, task: Task) -> tuple[bytes, ...]:
         """What the handler gets after the state, encoded."""
         return ()
@@ -52,6 +60,16 @@ class Kind(Generic[S, W]):
         """Add the next task of a step that makes them as they are needed."""
         return None
 
+    def follower(self, tx: Tx, run: Run, task: Task) -> Task | None:
+        """A task of the role `call` has been claimed for the first time. Add the one that waited behind it."""
+        return None
+
+    def stopped(self, tx: Tx, run: Run, task: Task) -> None:
+        """The handler of a revoked task of the role `call` has stopped."""
+
+    def heard(self, tx: Tx, run: Run, target: Run) -> None:
+        """A run that a function's body has waited for has finished."""
+
     def poke(self, tx: Tx, run: Run, step: S, wait: W) -> None:
         """Something the step waits for may have happened."""
 
@@ -68,7 +86,13 @@ def current(run: Run) -> tuple[Kind[Any, Any], Any]:
     return KINDS[step.kind], step
 
 
+_stored_call = functools.lru_cache(maxsize=1024)(Call.model_validate_json)
+
+
 def call_of(run: Run, task: Task) -> Call:
+    if task.call:
+        call = _stored_call(run.data.raw(CALLS)[task.call])
+        return present_call(call) if run.retried else call
     if task.role == "hook":
         return run.definition.hooks[task.index][1]
     step = run.definition.steps[task.step]

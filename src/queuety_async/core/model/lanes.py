@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Final, NamedTuple
 
+from queuety_async.definition.handlers import REGISTRY
+
 TIMER: Final = "t"
 """Runs with a time to wake at. The rank is that time."""
 READY: Final = "q"
@@ -49,3 +51,8 @@ def route(lane: str) -> Route:
 def time_rank(time: float) -> int:
     """Microseconds, rounded up so that a timer is never fetched before it is due."""
     return int(time * 1e6) + 1
+
+
+def mark(worker: str, handler: str) -> str:
+    """Stands for the code that a worker now has under a name. In a lane's `limit`, it keeps that code away."""
+    return f"!{worker}.{id(REGISTRY.get(handler)):x};"

@@ -12,12 +12,13 @@ from queuety_async.core.model.accounts import Account
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.errors import RunError
 from queuety_async.core.model.events import Event, Outcome, Role
+from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.history import StateHistory
 from queuety_async.core.model.spaces import STATE
 from queuety_async.core.model.waits import HUMAN_GATES, Wait
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Definition
-from queuety_async.values import Encoded
+from queuety_async.values import Encoded, public
 
 CLEANUP_ROLES = ("undo", "hook")
 
@@ -67,10 +68,16 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     """It is idle until the thread of an earlier attempt has returned."""
     hung: bool = False
     """It is revoked, and stands for a thread that has outlived its timeout."""
+    call: str = ""
+    """For a function's call, its key in `CALLS`."""
+    line: str = ""
+    """The calls that wait behind it. See `steps.function.calls`."""
+    free: bool = False
+    """No budget holds it back."""
 
     @property
     def branch(self) -> int | None:
-        return self.index if self.role == "branch" else None
+        return self.index if self.role == "branch" or self.role == "call" else None
 
 
 class Fan(Struct, array_like=True, gc=False):
@@ -94,6 +101,8 @@ class Origin(Struct, array_like=True, eq=False):
     not_before: float | None = None
     unique: str | None = None
     scheduled_at: float | None = None
+    arguments: str | None = None
+    """With a key, the digest of a task's or a function's arguments."""
 
 
 class Header(Struct, array_like=True, eq=False):
@@ -142,6 +151,8 @@ class Header(Struct, array_like=True, eq=False):
     claimed: dict[int, Task] = field(default_factory=dict)
     revoked: dict[int, Task] = field(default_factory=dict)
     """Tasks whose results are no longer wanted but whose handlers may still be running."""
+    body: BodyState | None = None
+    """Of a workflow function that has begun."""
 
 
 _STORED: Final = Header.__struct_fields__
@@ -180,6 +191,11 @@ class Run(Header, kw_only=True):
     @property
     def state(self) -> Encoded:
         return self.data.spaces[STATE.name]
+
+    @property
+    def output(self) -> Encoded:
+        """What a run that has completed gives to those who wait for it."""
+        return {"result": self.state.get("result", b"null")} if self.definition.returns else public(self.state)
 
     @property
     def status(self) -> str:

@@ -12,6 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 from queuety_async.core.model import lanes
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Event, Op
+from queuety_async.core.model.functions import Turn
 from queuety_async.core.model.records import NO_POLICY, POLICY, Policy, Record, RecordKind
 from queuety_async.core.model.run import Run, Task
 from queuety_async.errors import BudgetExceeded, InvalidPayload, WorkflowNotFound
@@ -40,11 +41,13 @@ class Missing(Exception):
 class Failure(Exception):
     """Raised while advancing a run, to fail that run. The transaction goes on."""
 
-    def __init__(self, run: Run, kind: Cause | str, message: str) -> None:
+    def __init__(self, run: Run, kind: Cause | str, message: str, exception: str | None = None) -> None:
         """`kind` is the engine's own cause, or the name of a handler's exception."""
         self.run = run
         self.kind = kind
         self.message = message
+        self.exception = exception
+        """For a function's call, as `exceptions.store` gives it."""
 
 
 @contextlib.contextmanager
@@ -66,6 +69,8 @@ class Slots:
     serves: Callable[[str, str], bool] = lambda queue, handler: False
     backlog: int = lanes.NO_RANK
     """The best rank known to be waiting for one of these slots."""
+    take_turn: Callable[[Run, float], Turn | None] = lambda run, now: None
+    """Give a function's body its next input, if that can be done at once. Raises `ReplayDiverged`."""
 
 
 @dataclass(slots=True, eq=False)

@@ -96,6 +96,22 @@ class TimerWait(BaseWait, tag="timer"):
     type: ClassVar[WaitType] = "timer"
 
 
+class BodyGate(GateWait, tag="body gate"):
+    operation: int
+
+
+class BodySignals(BaseWait, tag="body signals"):
+    signals: Sequence[str]
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.signals
+
+
+class BodyRuns(BaseWait, tag="body runs"):
+    type: ClassVar[WaitType] = "workflow"
+
+
 class StartAfter(RunsWait, tag="start after"):
     before_start: ClassVar[bool] = True
 
@@ -104,4 +120,16 @@ class StartAt(TimerWait, tag="start at"):
     before_start: ClassVar[bool] = True
 
 
-Wait: TypeAlias = SignalWait | GateWait | EventWait | HandlerWait | RunsWait | TimerWait | StartAfter | StartAt
+Wait: TypeAlias = (
+    SignalWait
+    | GateWait
+    | EventWait
+    | HandlerWait
+    | RunsWait
+    | TimerWait
+    | StartAfter
+    | StartAt
+    | BodyGate
+    | BodySignals
+    | BodyRuns
+)

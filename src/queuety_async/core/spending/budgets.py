@@ -48,9 +48,9 @@ def check(run: Run, name: str, needed: int, what: str) -> None:
         raise Failure(run, Cause.BUDGET_EXCEEDED, f"{name} is {limit}, and {what.format(needed)}.")
 
 
-def check_transition(run: Run) -> None:
+def check_transition(run: Run, under_way: int = 0) -> None:
     if run.limits:
-        check(run, "max_transitions", run.transitions + 1, "this step would be transition {}")
+        check(run, "max_transitions", run.transitions + under_way + 1, "this step would be transition {}")
 
 
 def check_items(run: Run, count: int) -> None:

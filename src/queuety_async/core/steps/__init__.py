@@ -14,3 +14,4 @@ from queuety_async.core.steps import (  # noqa: F401
     wait_runs,
     wait_signals,
 )
+from queuety_async.core.steps.function import kind  # noqa: F401

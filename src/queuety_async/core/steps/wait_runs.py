@@ -14,7 +14,7 @@ from queuety_async.core.waiting import dependencies
 from queuety_async.definition.arguments import LARGEST
 from queuety_async.definition.models import Nested
 from queuety_async.definition.steps import WaitForRuns, Waiting
-from queuety_async.values import Encoded, decode, join, public, too_deep
+from queuety_async.values import Encoded, decode, join, too_deep
 
 DEEPEST = 190
 """Results nest deeper with each run they pass through, and must stay readable."""
@@ -59,7 +59,7 @@ def collect(tx: Tx, run: Run, step: Waiting, wait: RunsWait, *, single: bool, ca
             raise Failure(
                 run, Cause.DEPENDENCY_FAILED, f"Workflow {target_id} was rewound or purged after it completed."
             )
-        states[str(target_id)] = public(target.state)
+        states[str(target_id)] = target.output
     collected = run.data.raw(COLLECTED)
     if isinstance(step, Nested) and step.result_key in collected:
         # In a loop, each result would otherwise hold the results of all the laps before it.

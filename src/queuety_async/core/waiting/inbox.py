@@ -47,3 +47,9 @@ def consume(run: Run, name: str, arrival: str) -> None:
 def put_back(run: Run, name: str, arrival: str, data: bytes) -> None:
     _count(run, data, 1)
     run.data.replace(INBOX[name].name, dict(sorted({**run.data.raw(INBOX[name]), arrival: data}.items())))
+
+
+def everything(run: Run) -> list[tuple[str, str, bytes]]:
+    """The place, name and data of each, oldest first."""
+    names = [name.removeprefix(INBOX.name) for name in run.data.spaces if INBOX.covers(name)]
+    return sorted((arrival, name, data) for name in names for arrival, data in run.data.raw(INBOX[name]).items())

@@ -23,7 +23,7 @@ class Overdue(Exception):
 def open_wait(
     tx: Tx, run: Run, wait: W, timeout: float | None = None, targets: Sequence[int] = (), request: bytes | None = None
 ) -> W:
-    wait.token = f"{run.visit}-{tx.random.getrandbits(48):012x}"
+    wait.token = wait.token or f"{run.visit}-{tx.random.getrandbits(48):012x}"
     wait.since, wait.until = tx.now, None if timeout is None else tx.now + timeout
     run.waits.append(wait)
     waiting_for = wait.names or [str(target) for target in targets[:_LISTED]]

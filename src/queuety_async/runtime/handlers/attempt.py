@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -37,6 +37,7 @@ class Attempt(SlotUser):
     """Set while cancelling it would reach the handler."""
     parts: dict[Any, Any] | None = None
     started_at: float = 0.0
+    earlier_chunks: Sequence[str] = ()
     overdue: asyncio.Future[None] | None = None
     """With a `timeout`, done once that has passed."""
     threads: tuple[asyncio.Future[Any], ...] = ()
@@ -48,6 +49,8 @@ class Attempt(SlotUser):
 
     @property
     def step_name(self) -> str:
+        if self.task.role == "call":
+            return self.call.handler.rpartition(".")[2]
         return self.run.definition.step_name(self.task.step) or self.call.handler
 
     @property

@@ -18,6 +18,7 @@ from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.steps import parallel
 from queuety_async.definition.arguments import CENTURY
 from queuety_async.definition.handlers import REGISTRY, Handler
+from queuety_async.definition.parameters import Parameters
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
 from queuety_async.runtime.handlers import earlier, exceptions
 from queuety_async.runtime.handlers.attempt import Attempt
@@ -61,8 +62,10 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
                 handler = process.settings.overrides.get(handler.call.handler, handler)
             if attempt.past_state:
                 attempt.state = await earlier.state_left(attempt, attempt.past_state)
+            if memos.STREAM in attempt.memos:
+                attempt.earlier_chunks = await earlier.chunks(attempt)
             if handler.signature.wants_context or handler.middleware or handler.signature.streams:
-                context = Context(attempt, await earlier.chunks(attempt) if memos.STREAM in attempt.memos else [])
+                context = attempt.part(Context)
             if attempt.memos:
                 Trail(free=True).follow(process.loop)
             if handler.middleware:
@@ -159,6 +162,10 @@ def _is_whole_value(attempt: Attempt) -> bool:
 
 def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
     role, capacity = attempt.task.role, attempt.process.settings.capacity
+    returns = role == "call" or (role == "step" and attempt.run.definition.returns)
+    if isinstance(handler.signature, Parameters) and (returns or _is_whole_value(attempt)):
+        encoded = handler.signature.result.encode(value, capacity)
+        return {"result": encoded} if role == "step" else encoded
     if role != "step":
         # It would pass for true, or for a compensation that was carried out.
         if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
@@ -175,6 +182,8 @@ def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
             return encode(value, "the branch's output", capacity)
     if type(value) is not dict and value is not None and attempt.run.definition.form == "job" and not has_keys(value):
         value = {"result": value}
+    elif isinstance(handler.signature, Parameters) and value is not None and not has_keys(value):
+        return {attempt.step_name: handler.signature.result.encode(value, capacity)}
     output = encode_mapping(value, "the output", capacity)
     if (defaults := handler.signature.settle(value, output, attempt.state)) and role == "branch":
         output[parallel.DEFAULTS] = encode(defaults, "the output", capacity)
@@ -204,4 +213,18 @@ def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Repo
     delay = min(error.seconds, CENTURY) if isinstance(error, RetryAfter) else None
     described = AttemptError(kind, exceptions.message_of(error), trace)
     cause = Cause.BUDGET_EXCEEDED if isinstance(error, BudgetExceeded) else None
-    return Report("failed", started_at, error=described, retry=not isinstance(error, _FINAL), delay=delay, cause=cause)
+    stored = exceptions.store(raised).decode() if attempt.task.role == "call" else None
+    return Report("failed", started_at, stored, described, _is_worth_retrying(attempt, error), delay, cause=cause)
+
+
+def _is_worth_retrying(attempt: Attempt, error: BaseException) -> bool:
+    if isinstance(error, (*_FINAL, RetryAfter)):
+        return isinstance(error, RetryAfter)
+    if (names := attempt.call.retry_on) is not None:
+        return any(exceptions.class_name(kind) in names for kind in type(error).__mro__)
+    rule: Any = handler.retry_on if (handler := REGISTRY.get(attempt.call.handler)) else None
+    try:
+        return rule is None or bool(isinstance(error, rule) if isinstance(rule, tuple) else rule(error))
+    except Exception:
+        log.exception("The retry_on of %r raised, so the attempt is retried.", attempt.call.handler)
+        return True

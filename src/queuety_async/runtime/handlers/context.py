@@ -21,8 +21,8 @@ from queuety_async.core.lifecycle.parking import Request
 from queuety_async.core.model import memos
 from queuety_async.core.model.tx import Tx
 from queuety_async.definition.arguments import NAME, SECONDS, Duration, build, check, check_key
-from queuety_async.errors import ClaimLost, NonRetryable, WaitTimeout
-from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.errors import ClaimLost, NonRetryable, NotDurable, WaitTimeout
+from queuety_async.runtime.handlers.attempt import CURRENT, Attempt
 from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Parked, Replay, current_task
 from queuety_async.runtime.handlers.spending import Spending
@@ -48,14 +48,14 @@ class _Progress(BaseModel):
 class Context(Generic[Deps]):
     """One attempt's view of its run. `Context[MyDeps]` types `deps`."""
 
-    def __init__(self, attempt: Attempt, earlier: Sequence[str]) -> None:
+    def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._writer = attempt.process.writer
         self._capacity = attempt.process.settings.capacity
         self._keys: set[str] = set()
         self._replay = attempt.part(Replay)
         self._spending = Spending(attempt)
-        self._earlier = earlier
+        self._earlier = attempt.earlier_chunks
         self._continued: Sequence[str] = ()
         """The earlier chunks, once the handler has read them and so is taken to go on from them."""
         self._emitted: list[tuple[bytes, bool]] | None = None
@@ -68,6 +68,16 @@ class Context(Generic[Deps]):
         self.attempt: int = attempt.attempt
         """From 1. Crashes, shutdowns and waits use none."""
         self.deps: Deps = attempt.process.settings.deps
+
+    @staticmethod
+    def current() -> Context[Any]:
+        """The context of the task or handler that is running, from any depth of calls."""
+        if (attempt := CURRENT.get()) is None:
+            raise NotDurable(
+                "No task or handler is running here. A task that is called directly has no context, so dispatch it; "
+                "a workflow function has `durable` instead."
+            )
+        return attempt.part(Context)
 
     @functools.cached_property
     def chunks(self) -> list[Any]:

@@ -61,7 +61,7 @@ def message_of(error: BaseException) -> str:
         return "(the exception could not be printed)"
 
 
-def _name(kind: type) -> str:
+def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
@@ -79,11 +79,11 @@ def _describe(error: BaseException) -> _Stored:
     if isinstance(error, ValidationError):
         args = [error.title, [[each["type"], each["msg"], each["loc"]] for each in error.errors()]]
     members = [*map(_describe, error.exceptions)] if isinstance(error, BaseExceptionGroup) else []
-    classes = [_name(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+    classes = [class_name(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)]
     return _Stored(classes, message_of(error), args, attributes, members)
 
 
-def store(error: Exception) -> bytes:
+def store(error: BaseException) -> bytes:
     return msgspec.json.encode(_describe(error))
 
 
@@ -100,8 +100,9 @@ class _Rebuilt:
 
 
 @functools.lru_cache(maxsize=256)
-def _subclass(kind: type[BaseException]) -> Any:
-    return type(kind.__name__, (_Rebuilt, kind), {"__module__": kind.__module__, "__qualname__": kind.__qualname__})
+def _subclass(kind: type[BaseException], also: type[Exception]) -> Any:
+    bases = (_Rebuilt, also) if issubclass(also, kind) else (_Rebuilt, kind, also)
+    return type(kind.__name__, bases, {"__module__": kind.__module__, "__qualname__": kind.__qualname__})
 
 
 def _loaded(kind: type[BaseException] = BaseException) -> Iterator[type[BaseException]]:
@@ -129,13 +130,17 @@ def _instance(kind: Any, stored: _Stored, known: dict[str, Any]) -> Exception:
     return cast(Exception, error)
 
 
-def _rebuild(stored: _Stored, known: dict[str, Any]) -> Exception:
+def _rebuild(stored: _Stored, known: dict[str, Any], also: Any = Exception) -> Exception:
     for name in stored.classes:
         with contextlib.suppress(Exception):  # The class is not loaded here, or cannot be made: try its base.
-            return _instance(_subclass(known[name]), stored, known)
-    return Exception(stored.message)
+            return _instance(_subclass(known[name], also), stored, known)
+    return cast(Exception, also(stored.message))
 
 
-def rebuild(stored: bytes) -> Exception:
-    """An instance of the original class, or of its nearest base that this process can make."""
-    return _rebuild(msgspec.json.decode(stored, type=_Stored), {_name(kind): kind for kind in _loaded()})
+def loaded_classes() -> dict[str, Any]:
+    return {class_name(kind): kind for kind in _loaded()}
+
+
+def rebuild(stored: bytes | str, known: dict[str, Any] | None = None, also: type[Exception] = Exception) -> Exception:
+    """An instance of `also` and of the original class, or of its nearest base that this process can make."""
+    return _rebuild(msgspec.json.decode(stored, type=_Stored), known or loaded_classes(), also)

@@ -16,6 +16,7 @@ from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.model.kinds import KINDS, call_of
 from queuety_async.core.model.run import Run, Task
 from queuety_async.errors import DamagedData, QueuetyError
+from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.handlers import calls
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt, caller
 from queuety_async.runtime.handlers.suspects import Suspects
@@ -34,7 +35,8 @@ _NO_MEMOS: Mapping[str, bytes] = MappingProxyType({})
 
 
 class Executor:
-    def __init__(self, process: Process, telemetry: Telemetry) -> None:
+    def __init__(self, process: Process, telemetry: Telemetry, bodies: Bodies) -> None:
+        self._bodies = bodies
         self._process = process
         self._slots = process.slots
         self._telemetry = telemetry
@@ -61,6 +63,7 @@ class Executor:
     def start(self, run: Run, task: Task) -> None:
         claim = Claim(run.id, task.id, task.starts)
         position = None
+        state: Mapping[str, bytes] = run.state
         if revoked := task.id not in run.claimed:  # In the very commit that claimed it.
             arguments: tuple[bytes, ...] = ()
         elif task.role == "undo":
@@ -69,11 +72,12 @@ class Executor:
             arguments = (codec.encode(run.error and run.error.described()),)
         else:
             step = run.definition.steps[task.step]
-            arguments = KINDS[step.kind].arguments(run, step, task)
+            kind = KINDS[step.kind]
+            state, arguments = kind.state(run, task), kind.arguments(run, step, task)
         data = run.data
         stored = dict(data.raw(memos.space(task))) if len(data.spaces) > 1 else _NO_MEMOS
         call = call_of(run, task)
-        attempt = Attempt(self._process, claim, run, task, call, task.attempt, run.state, arguments, stored, position)
+        attempt = Attempt(self._process, claim, run, task, call, task.attempt, state, arguments, stored, position)
         if revoked:
             attempt.interrupt("revoked")
         self.by_run.setdefault(run.id, {})[claim] = attempt
@@ -90,7 +94,10 @@ class Executor:
         traced = self._telemetry.enabled and not attempt.interrupted
         detach = self._telemetry.attempt_started(attempt, attempt.started_at) if traced else None
         try:
-            report = await calls.perform(attempt, coroutine, self._suspects)
+            if attempt.run.definition.form == "function" and attempt.task.role in ("turn", "step"):
+                report = await self._bodies.warm_up(attempt)
+            else:
+                report = await calls.perform(attempt, coroutine, self._suspects)
         finally:
             if detach:
                 detach()

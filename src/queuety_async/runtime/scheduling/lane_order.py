@@ -15,7 +15,7 @@ _UNSERVED = ""
 class LaneOrder:
     """Both heaps keep outdated entries until these reach the top, or until `reconsider`."""
 
-    def __init__(self, serves: Callable[[str, str], bool]) -> None:
+    def __init__(self, serves: Callable[[lanes.Route], bool]) -> None:
         self._serves = serves
         self.ranks: dict[str, int] = {}
         self._order: list[tuple[int, str]] = []
@@ -81,7 +81,7 @@ class LaneOrder:
             route = lanes.route(lane)
             if route.limit in self._closed:
                 self._aside.setdefault(route.limit, set()).add(lane)
-            elif route.queue in self._paused or not self._serves(route.queue, route.handler):
+            elif route.queue in self._paused or not self._serves(route):
                 self._aside.setdefault(_UNSERVED, set()).add(lane)
             else:
                 found[lane] = rank

@@ -19,6 +19,7 @@ from queuety_async.core.model import lanes
 from queuety_async.core.model.records import POLICY, decode_record
 from queuety_async.core.model.tx import Slots, Tx
 from queuety_async.definition.handlers import REGISTRY
+from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.process import Process
 from queuety_async.runtime.scheduling.lane_order import LaneOrder
 from queuety_async.store.deciding import Command
@@ -34,14 +35,15 @@ _NONE_FREE = -(2**30)
 
 
 class Scheduler:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, bodies: Bodies) -> None:
+        self._take_turn = bodies.take_turn
         self._settings = process.settings
         self._store = process.store
         self._slots = process.slots
         self._worker = process.worker
         self._kick = process.writer.kick
         self.active = process.settings.worker
-        self._order = LaneOrder(self.serves)
+        self._order = LaneOrder(self._serves_route)
         self.next_timer: int | None = None
         self.records_due: dict[str, float] = {}
         self._written: dict[str, tuple[Any, ...]] = {}
@@ -58,11 +60,14 @@ class Scheduler:
         queues = self._settings.queues
         return handler in REGISTRY and (queues is None or queue in queues or queue == lanes.ANY_QUEUE)
 
+    def _serves_route(self, route: lanes.Route) -> bool:
+        return self.serves(route.queue, route.handler) and lanes.mark(self._worker, route.handler) not in route.limit
+
     def slots(self, now: float) -> Slots:
         """What this process offers to run."""
         if not self.active:
             return Slots(self._worker, _NONE_FREE)
-        return Slots(self._worker, self._slots.free, self.serves, self._first(now)[1])
+        return Slots(self._worker, self._slots.free, self.serves, self._first(now)[1], self._take_turn)
 
     def _first(self, now: float) -> tuple[str, int]:
         return next(iter(self._order.best(1, now).items()), _NO_LANE) if self._order.ranks else _NO_LANE

@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import sys
 import threading
 from collections.abc import Mapping
 
+from queuety_async.runtime.functions.bodies import Bodies
+from queuety_async.runtime.functions.matching import place_of
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.process import Process
 
@@ -15,7 +18,9 @@ log = logging.getLogger("queuety_async")
 
 
 class Watchdog:
-    def __init__(self, process: Process, coroutines: Mapping[asyncio.Task[None], Attempt]) -> None:
+    def __init__(self, process: Process, coroutines: Mapping[asyncio.Task[None], Attempt], bodies: Bodies) -> None:
+        self._bodies = bodies
+        self._thread = threading.get_ident()
         self._coroutines = coroutines
         self._process = process
         self._patience = min(0.5, process.settings.lease / 4)
@@ -43,6 +48,16 @@ class Watchdog:
                     task = asyncio.current_task(process.loop)
                     if task is not process.writer.task:
                         process.store.stalled()
+                    if (
+                        not warned
+                        and (body := self._bodies.running)
+                        and (frame := sys._current_frames().get(self._thread))
+                    ):
+                        warned = True
+                        log.warning(
+                            "Workflow %d is blocking the event loop at %s. Move I/O and long computations into a task.",
+                            *(body.run_id, place_of(frame)),
+                        )
                     attempt = self._coroutines.get(task) if task and not warned else None
                     if attempt and self._still_running(task):
                         warned = True

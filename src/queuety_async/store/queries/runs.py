@@ -116,3 +116,9 @@ async def artifacts(fetch: Fetch, run_id: int) -> Sequence[Row]:
 async def artifact(fetch: Fetch, run_id: int, key: str) -> Sequence[Row]:
     """As `artifacts`, for one key, with the content last."""
     return await fetch(f"SELECT {_ARTIFACT}, content FROM queuety_artifacts WHERE run = $1 AND key = $2", run_id, key)
+
+
+async def unfinished(fetch: Fetch, after: int) -> list[int]:
+    """A page of ids, in order."""
+    sql = "SELECT id FROM queuety_runs WHERE id > $1 AND ended_at IS NULL ORDER BY id LIMIT 250"
+    return [row[0] for row in await fetch(sql, after)]

@@ -1,0 +1,1 @@
+"""Tasks and workflow functions, and the handle of a run."""

@@ -1,0 +1,1 @@
+"""Workflow functions. `model.functions` has their record."""

@@ -1,0 +1,206 @@
+"""An event loop with no I/O and no clock of its own, on which the same inputs always lead to the same steps.
+
+It is drained from inside the host's loop, which is put aside meanwhile.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import contextvars
+import heapq
+import itertools
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from typing import Any, NoReturn
+
+from queuety_async.errors import NotDurable
+
+log = logging.getLogger("queuety_async")
+
+_MOST_CALLBACKS = 5_000_000
+"""In one turn. A body that needs more is taken to be spinning."""
+_ROUNDS_OF_CANCELLING = 50
+
+
+class _Task(asyncio.Task[Any]):
+    """asyncio keeps tasks in sets. Hashed by address, their order would differ from one replay to the next."""
+
+    def __init__(self, coroutine: Any, loop: BodyLoop, **options: Any) -> None:
+        self._number = next(loop.numbers)
+        super().__init__(coroutine, loop=loop, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class _InOrder(set[Any]):
+    def __init__(self, members: Iterable[Any]) -> None:
+        self._order = dict.fromkeys(members)
+        super().__init__(self._order)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._order)
+
+
+def _set(*members: Any) -> set[Any]:
+    return _InOrder(*members) if members and type(asyncio._get_running_loop()) is BodyLoop else builtins.set(*members)
+
+
+class _Callback:
+    """What asyncio's users need of a handle."""
+
+    __slots__ = ("args", "context", "due", "function")
+
+    def __init__(self, function: Callable[..., object], args: tuple[Any, ...], context: Any, due: float = 0) -> None:
+        self.function: Callable[..., object] | None = function
+        self.args = args
+        self.context = contextvars.copy_context() if context is None else context
+        self.due = due
+
+    def cancel(self) -> None:
+        self.function = None
+
+    def cancelled(self) -> bool:
+        return self.function is None
+
+    def when(self) -> float:
+        return self.due
+
+
+class BodyLoop(asyncio.AbstractEventLoop):
+    def __init__(self, owner: Any) -> None:
+        # `as_completed` starts its coroutines in the order of a set of them, and those cannot be given a hash. So
+        # on these loops, and no others, the sets that asyncio.tasks makes keep the order of what they were given.
+        vars(asyncio.tasks).setdefault("set", _set)
+        self.owner = owner
+        self.now = 0.0
+        self.numbers = itertools.count()
+        self.quiet = False
+        self._ready: deque[_Callback] = deque()
+        self._timers: list[tuple[float, int, _Callback]] = []
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._tidy_at = 64
+
+    def time(self) -> float:
+        return self.now
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        self._ready.append(handle := _Callback(callback, args, context))
+        return handle
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return self.call_at(self.now + delay, callback, *args, context=context)
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        handle = _Callback(callback, args, context, when)
+        if when <= self.now:
+            self._ready.append(handle)
+        elif when < 1e11:  # Any later, and it never comes.
+            heapq.heappush(self._timers, (when, next(self.numbers), handle))
+        return handle
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro: Coroutine[Any, Any, Any], **options: Any) -> asyncio.Task[Any]:  # type: ignore[override]
+        options.pop("eager_start", None)
+        if len(self._tasks) > self._tidy_at:
+            self._tasks = [task for task in self._tasks if not task.done()]
+            self._tidy_at = 64 + 2 * len(self._tasks)
+        self._tasks.append(task := _Task(coro, self, **options))
+        return task
+
+    def get_debug(self) -> bool:
+        return False
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self.quiet:
+            log.error("In a workflow function: %s", context["message"], exc_info=context.get("exception"))
+
+    def first_timer(self) -> float | None:
+        timers = self._timers
+        while timers and timers[0][2].function is None:
+            heapq.heappop(timers)
+        return timers[0][0] if timers else None
+
+    def fire_timer(self, by: float) -> bool:
+        """Make the first timer ready, if it is due by then."""
+        if due := self._timers and (when := self.first_timer()) is not None and when <= by:
+            self._ready.append(heapq.heappop(self._timers)[2])
+        return bool(due)
+
+    def drain(self) -> None:
+        """Call from `inside`."""
+        ready = self._ready
+        for _ in range(_MOST_CALLBACKS):
+            if not ready:
+                return
+            handle = ready.popleft()
+            if handle.function:
+                try:
+                    handle.context.run(handle.function, *handle.args)
+                except SystemExit:
+                    pass  # Its task has it as its exception.
+                except Exception as error:
+                    self.call_exception_handler({"message": "a callback raised.", "exception": error})
+        raise NotDurable("The function keeps running without waiting for anything. Poll with asyncio.sleep(seconds).")
+
+    def inside(self, function: Callable[..., None], *args: Any) -> None:
+        """Call with this as the running loop. Python 3.14 refuses to enter a task from inside another."""
+        host, hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        task = asyncio.current_task(host) if host else None
+        if host and task:
+            asyncio._leave_task(host, task)
+        sys.set_asyncgen_hooks(None, None)
+        asyncio._set_running_loop(self)
+        try:
+            function(*args)
+        finally:
+            asyncio._set_running_loop(host)
+            sys.set_asyncgen_hooks(*hooks)
+            if host and task:
+                asyncio._enter_task(host, task)
+
+    def unwind(self) -> None:
+        """Cancel every task until it has ended, or is plainly not going to."""
+        self.quiet = True
+        if not all(task.done() for task in self._tasks):
+            self.inside(self._cancel_all)
+        for task in self._tasks:
+            task._log_destroy_pending = False  # type: ignore[attr-defined]
+        self._tasks, self._timers, self.owner = [], [], None
+
+    def _cancel_all(self) -> None:
+        for _ in range(_ROUNDS_OF_CANCELLING):
+            with contextlib.suppress(NotDurable):
+                self.drain()
+            if not [task for task in self._tasks if task.cancel()]:
+                return
+
+
+def _refusing(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotDurable(
+            f"A workflow function cannot use sockets, subprocesses or threads (it called the loop's {name}), because "
+            "it is replayed. Move that line into a @task, and await the task."
+        )
+
+    return refuse
+
+
+for _name in vars(asyncio.AbstractEventLoop).keys() - vars(BodyLoop).keys():
+    if not _name.startswith("_"):
+        setattr(BodyLoop, _name, _refusing(_name))
