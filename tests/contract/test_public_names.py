@@ -12,11 +12,13 @@ EXPORTS = """
     OutcomeUnknown Pending Priority QueueStats Queuety QueuetyError RecentEvents RetryAfter ScheduleInfo State
     StepOutline StoreUnavailable Stream Tally TimelineEvent WaitMode WaitTimeout WebhookInfo WorkerInfo
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
-    WorkflowStatus handler is_handler Duration LimitOptions DamagedData KeyConflict ReplayDiverged
+    WorkflowStatus handler is_handler
+    NotDurable Prepared Run Task TaskFailed Workflow durable task workflow Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
 """
 RUNTIME = """
     approve_workflow backup batch_status cancel_workflow chain cleanup_ctx configure count_gated_workflows
-    count_workflows create_batch dispatch dispatch_many export_workflow fork_workflow handler_activity lifespan
+    count_workflows create_batch dispatch dispatch_many
+    check_workflows get_run export_workflow fork_workflow handler_activity lifespan
     list_workflows machine machine_event machine_status open_gates pause_workflow purge queues recent_events
     reject_workflow replay_workflow result resume_workflow retry_workflow rewind_workflow schedules set_limits
     signal start state_excerpt stop stream submit_workflow_input wait_for_status webhooks workers workflow
@@ -35,7 +37,7 @@ WORKFLOW = """
     wait_for_signals wait_for_workflow wait_for_workflow_group wait_for_workflows
 """
 CONTEXT = """
-    attempt charge chunks deps emit idempotency_key key_for once parkable progress put_artifact remaining_cost_units
+    attempt charge chunks current deps emit idempotency_key key_for once parkable progress put_artifact remaining_cost_units
     reserve scheduled_at step_name wait_for_decision wait_for_signal workflow_id
 """
 
