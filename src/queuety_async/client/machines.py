@@ -120,15 +120,19 @@ async def machine_event(
         raise EventRejected("A machine's own handler cannot wait for it. Return {'_event': name} from the action.")
     data = join(encode_mapping(payload, f"the payload of event {event!r}", settings.capacity))
     key = checked_key(idempotency_key, settings)
-    if attempt and key is None:  # So that a handler which starts again does not send it twice.
-        key = attempt.part(Replay).key_for(f"event {event!r} of machine {checked}", data)
-    sent = MachineEvent(
-        check(NAME, event, "event"),
-        data.decode(),
-        key,
-        uuid.uuid4().hex,
-        settings.clock() + seconds + _VERDICT_MARGIN,
-    )
+    name = check(NAME, event, "event")
+    async with contextlib.AsyncExitStack() as recorded:
+        if attempt:
+            replay = attempt.part(Replay)
+            if key is None:  # So that a handler which starts again does not send it twice.
+                key = replay.key_for(f"event {name!r} of machine {checked}", data)
+                await recorded.enter_async_context(replay.failing_alike(key))
+            await recorded.enter_async_context(replay.keyed_call())
+        sent = MachineEvent(name, data.decode(), key, uuid.uuid4().hex, settings.clock() + seconds + _VERDICT_MARGIN)
+        return await _send(engine, checked, sent, seconds)
+
+
+async def _send(engine: Engine, checked: int, sent: MachineEvent, seconds: float) -> MachineInfo:
     deadline = engine.loop.time() + seconds
     try:
         async with engine.executor.slot_lent(), _turn(engine, checked, deadline):

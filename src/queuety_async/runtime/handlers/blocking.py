@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from types import AsyncGeneratorType, CoroutineType, FrameType
 from typing import Any
 
+from queuety_async.runtime.handlers import exits
+
 _SYNCHRONISATION = ("asyncio.locks", "asyncio.queues", "anyio.")
 
 
@@ -113,4 +115,4 @@ class Survey:
 
 def _is_awaited(task: asyncio.Task[Any]) -> bool:
     callbacks = getattr(task, "_callbacks", None) or ()
-    return any(getattr(callback, "__module__", None) != "queuety_async.runtime.exits" for callback, _ in callbacks)
+    return any(getattr(callback, "__module__", None) != exits.__name__ for callback, _ in callbacks)

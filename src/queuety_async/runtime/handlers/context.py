@@ -220,6 +220,11 @@ class Context(Generic[Deps]):
         one that raises, or catches the failure of a `once`, having charged nothing. `charge(0)` or `RetryAfter` says
         that a failed call was free.
         """
+        if asyncio._get_running_loop() is not self._attempt.process.loop:
+            raise NonRetryable(
+                "ctx.reserve does not work in a thread. Make the handler an `async def`, and call blocking code "
+                "inside the block with `await ctx.once(key, fn)`."
+            )
         return self._spending.reserve(units)
 
     @from_any_thread

@@ -53,7 +53,8 @@ class Parking:
             answered = replay.check(key, "decision", (request.shown or b"null").decode(), same=_same_request)
         try:
             if not answered:
-                await self._block(request)
+                async with replay.cancelled_alike(key, is_once=False):
+                    await self._block(request)
             answer = await replay.answer(key)
         except asyncio.CancelledError:
             if not replay.ending and not self._attempt.interrupted:

@@ -14,7 +14,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -25,7 +25,14 @@ from pydantic_core import to_json
 from queuety_async.core.commands import effects
 from queuety_async.core.model import memos
 from queuety_async.core.model.memos import Change, Note
-from queuety_async.errors import ReplayDiverged, WorkflowFailed
+from queuety_async.errors import (
+    BudgetExceeded,
+    InvalidTransition,
+    KeyConflict,
+    ReplayDiverged,
+    WorkflowFailed,
+    WorkflowNotFound,
+)
 from queuety_async.runtime.handlers import exceptions
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.blocking import Survey
@@ -38,6 +45,10 @@ E = TypeVar("E", bound=BaseException)
 _TURNS_TO_REACT = 8
 """Turns of the event loop in which a task that awaits another through `wait` or a group has seen it end."""
 _LAST = (math.inf, 0)
+_REFUSALS = (InvalidTransition, BudgetExceeded, KeyConflict, WorkflowNotFound, TimeoutError)
+"""Verdicts on a call that might go the other way if it were made again."""
+_SLACK = 1.0
+"""Seconds, beyond twice what it took before, in which a call that the handler had cancelled is cancelled again."""
 
 
 class Parked(BaseException):
@@ -129,6 +140,7 @@ class Replay:
         self.diverged: ReplayDiverged | None = None
         self._calls: defaultdict[str, list[int]] = defaultdict(lambda: [0])
         self._failed: Counter[str] = Counter()
+        self._cancelled: Counter[str] = Counter()
         self._failures: list[_Failure] = []
         self._unpassed: list[_Failure] = []
         self._under_way: dict[str, asyncio.Future[Any]] = {}
@@ -226,6 +238,51 @@ class Replay:
             self._unpassed.append(failure)
         return error
 
+    @contextlib.asynccontextmanager
+    async def failing_alike(
+        self, key: str, kinds: tuple[type[Exception], ...] = _REFUSALS, reserved: int = 0
+    ) -> AsyncIterator[None]:
+        """Around a call. If the handler got past a failure of it before, that is raised instead."""
+        failure_key = f"{memos.OWN}{self._failed[key]}:{key}"
+        if failure_key in self.memos:
+            await self.in_turn(failure_key)
+            self._failed[key] += 1
+            self.reserved[reserved] -= 1
+            raise self.failed(failure_key, exceptions.rebuild(self.memos[failure_key]))
+        try:
+            yield
+        except kinds as error:
+            if error is not self.diverged:
+                self._failed[key] += 1
+                note = Note("failure", reserved=reserved, version=self._attempt.run.version + 1)
+                self.failed(failure_key, error, exceptions.store(error), note)
+            raise
+
+    @contextlib.asynccontextmanager
+    async def cancelled_alike(self, key: str, *, is_once: bool) -> AsyncIterator[None]:
+        """Around a `once` or a wait. One that the handler cancelled and got past only waits to be cancelled again."""
+        failure_key = f"{memos.OWN}cancelled:{self._cancelled[key]}:{key}"
+        note, since = self._notes.get(failure_key), self._loop.time()
+        replaying = bool(note and not note.stale and key not in self.memos)
+        try:
+            if note and replaying:
+                patience = 2 * float(self.memos[failure_key])
+                async with self._attempt.slot_lent() if patience > _SLACK else contextlib.nullcontext():
+                    await asyncio.sleep(patience + _SLACK)
+                if is_once and note.version <= self._parked_at:
+                    raise self.diverge([failure_key], f"cancelled once({key!r})", "waits for its value")
+                replaying = False
+            yield
+        except asyncio.CancelledError as error:
+            if key not in self.memos and not (self.ending or self._attempt.interrupted):
+                self._cancelled[key] += 1
+                if replaying:
+                    self.failed(failure_key, error)
+                else:
+                    took = to_json(self._loop.time() - since)
+                    self.failed(failure_key, error, took, Note("failure", version=self._attempt.run.version + 1))
+            raise
+
     def passing(self, failures: Sequence[_Failure] | None = None) -> list[Change]:
         """What to store along with a success, for the failures that came before its call began."""
         passed = [each for each in (self._unpassed if failures is None else failures) if not each.note.passed]
@@ -270,13 +327,7 @@ class Replay:
 
     async def once(self, key: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> bytes:
         """The value of the call, from the record if it is there. `reserved` is the size of the block around it."""
-        failure_key = f"{memos.OWN}{self._failed[key]}:{key}"
-        if failure_key in self.memos:
-            await self.in_turn(failure_key)
-            self._failed[key] += 1
-            self.reserved[reserved] -= 1
-            raise self.failed(failure_key, exceptions.rebuild(self.memos[failure_key]))
-        try:
+        async with self.failing_alike(key, (Exception,), reserved), self.cancelled_alike(key, is_once=True):
             if earlier := self._under_way.get(key):
                 await asyncio.wait([earlier])
             if self.check(key, "once", ""):
@@ -287,12 +338,6 @@ class Replay:
                 self.admit()
                 make = self._make(key, call, reserved)
                 await (make if self.is_direct() else self._apart(key, make))
-        except Exception as error:
-            if error is not self.diverged:
-                self._failed[key] += 1
-                note = Note("failure", reserved=reserved, version=self._attempt.run.version + 1)
-                self.failed(failure_key, error, exceptions.store(error), note)
-            raise
         await self.in_turn(key)
         return self.memos[key]
 
@@ -360,33 +405,45 @@ class Replay:
         It has no `details` if it has an idempotency key of its own.
         """
         if details is None:
-            if self.ending is Parked:
-                raise Parked
-            return await send(command)
+            async with self.keyed_call():
+                return await send(command)
         asked = f"{what} inside once({scope()!r})" if scope() else what
         identity, number = self._number(what, details)
         key = f"{memos.OWN}{identity}:{number}"
         try:
             self._expected_calls[asked].discard(key)
-            await self.in_turn(key if key in self.memos else None)
-            if key in self.memos:
-                return cast(R, decode(self.memos[key]))
-            self.admit()
-            # After a failure, a task that has done work of its own may just have overtaken the others.
-            in_order = self.catching_up or self.is_direct() or TRAIL.get().free
-            if in_order and (expected := self._expected_calls[asked]):
-                raise self.diverge([*expected], f"made {asked}", f"makes it with other data: {details.decode()}")
-            changes = [Change(each.key, each.value, replace(each.note, passed=True)) for each in self._unpassed]
-            failures = [*self._unpassed]
-            result = await send(
-                functools.partial(effects.recording, self._attempt.claim, key, Note("call", asked), changes, command)
-            )
+            async with self.failing_alike(key):
+                await self.in_turn(key if key in self.memos else None)
+                if key in self.memos:
+                    return cast(R, decode(self.memos[key]))
+                self.admit()
+                # After a failure, a task that has done work of its own may just have overtaken the others.
+                in_order = self.catching_up or self.is_direct() or TRAIL.get().free
+                if in_order and (expected := self._expected_calls[asked]):
+                    raise self.diverge([*expected], f"made {asked}", f"makes it with other data: {details.decode()}")
+                changes = [Change(each.key, each.value, replace(each.note, passed=True)) for each in self._unpassed]
+                failures = [*self._unpassed]
+                result = await send(
+                    functools.partial(
+                        effects.recording, self._attempt.claim, key, Note("call", asked), changes, command
+                    )
+                )
         except BaseException:
             heapq.heappush(self._calls[identity], number)  # The handler may try the same call again.
             raise
         self.passing(failures)
         self._children.update(result if isinstance(result, list) else ())
         return result
+
+    @contextlib.asynccontextmanager
+    async def keyed_call(self) -> AsyncIterator[None]:
+        """Around a call that its idempotency key keeps from being repeated, so that it needs no memo."""
+        if self.ending is Parked:
+            raise Parked
+        claim, failures = self._attempt.claim, await self._store_failures()
+        yield
+        if changes := self.passing(failures):
+            await self._writer.call_with_retry(claim.run, effects.remember, claim, changes)
 
     def _number(self, what: str, details: bytes) -> tuple[str, int]:
         """Names a call among the attempt's: a digest, and the lowest number that no equal call has."""
@@ -426,7 +483,9 @@ class Replay:
         if error is None:
             return []
         escaped = {*map(id, exceptions.causes(error))}
-        forgotten = [Change(each.key) for each in self._failures if id(each.error) in escaped or not each.note.passed]
+        # As after a crash: what was cut short may have been taking a failed call's place.
+        kept = {each for each in self._failures if each.note.passed or self._attempt.interrupted}
+        forgotten = [Change(each.key) for each in self._failures if id(each.error) in escaped or each not in kept]
         by_child = any(isinstance(each, WorkflowFailed) for each in exceptions.causes(error, context=True))
         return [*self._last_words, *forgotten, Change(memos.CHILD_FAILED, b"1" if by_child else None)]
 

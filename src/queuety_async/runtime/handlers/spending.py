@@ -101,12 +101,13 @@ class Spending:
         attempt, replay = self._attempt, self._replay
         reservation = _Reservation(attempt, units, deferred=replay.reserved[units] > 0)
         loop, before = attempt.process.loop, pause()
-        if not reservation.deferred:
-            try:
-                replay.admit()
-                await self._fund(reservation, self._reservations())
-            finally:
-                before.follow(loop)
+        try:
+            async with self._refused_alike(units):
+                if not reservation.deferred:
+                    replay.admit()
+                    await self._fund(reservation, self._reservations())
+        finally:
+            before.follow(loop)
         outer = _OPEN.get()
         _OPEN.set((*outer, reservation))
         forfeited = cancelled = False
@@ -140,6 +141,12 @@ class Spending:
                 else:
                     await closing
             Trail(before.free and inside.free, inside.once).follow(loop)
+
+    def _refused_alike(self, units: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """A block has no key, so only those that the handler itself enters in turn can be told apart."""
+        if self._reservations() or not self._replay.is_direct():
+            return contextlib.nullcontext()
+        return self._replay.failing_alike(self._replay.key_for("a reservation", b"%d" % units))
 
     async def _fund(self, reservation: _Reservation, around: list[_Reservation]) -> None:
         try:
