@@ -6,7 +6,7 @@ import itertools
 import anyio
 import pytest
 
-from queuety_async import BudgetExceeded, InvalidTransition, Queuety, WorkflowFailed, handler
+from queuety_async import BudgetExceeded, InvalidTransition, Queuety, RetryAfter, WorkflowFailed, handler
 
 _NUMBERS = itertools.count()
 
@@ -174,6 +174,56 @@ async def test_fallback_may_be_a_dispatch_with_a_key(q):
             raise RuntimeError
 
     await q.result(await q.dispatch(job(pay)))
+    assert calls == ["card"]
+
+
+async def _receipt():
+    raise RetryAfter(0)
+
+
+@pytest.mark.parametrize(("raised", "cards"), [("in the block", 2), ("by a later call", 1)])
+async def test_retry_after_in_the_except_block_tries_the_failed_call_again(q, raised, cards):
+    calls = []
+
+    async def card():
+        calls.append("card")
+        if len(calls) == 1:
+            raise ConnectionError
+
+    async def pay(state, ctx):
+        try:
+            await ctx.once("card", card)
+        except ConnectionError:
+            await ctx.once("alert or invoice", list)
+            if raised == "in the block":
+                raise RetryAfter(0) from None
+            if ctx.attempt == 1:
+                await _receipt()
+
+    await q.result(await q.dispatch(job(pay)))
+    assert len(calls) == cards
+
+
+async def test_failed_child_that_was_got_past_stays_failed_however_often_the_handler_starts(q):
+    calls = []
+
+    async def card(state):
+        calls.append("card")
+        raise ConnectionError
+
+    paying = job(card, max_attempts=1)
+
+    async def order(state, ctx):
+        try:
+            await Queuety.result(await Queuety.dispatch(paying))
+        except WorkflowFailed:
+            await Queuety.dispatch(bill)
+        raise RuntimeError
+
+    run = await q.dispatch(job(order, max_attempts=2))
+    await q.wait_for_status(run)
+    await q.retry_workflow(run)
+    await q.wait_for_status(run)
     assert calls == ["card"]
 
 

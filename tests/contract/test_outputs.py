@@ -1,5 +1,6 @@
 """What a handler returns changes only what it meant to, and reaches the next handler whole."""
 
+import contextlib
 import dataclasses
 import functools
 import uuid
@@ -100,6 +101,24 @@ async def test_item_keeps_its_named_zone_in_a_branch_an_aggregate_and_a_child(q)
     assert {state["out"]["winner"]["output"], state["reduced"], state["child"]["later"]} == {
         "2030-04-01T09:00:00+02:00"
     }
+
+
+@pytest.mark.parametrize("form", ["plain", "async"])
+async def test_context_manager_never_passes_for_true(q, form):
+    @contextlib.contextmanager
+    def plain(state):
+        yield
+
+    @contextlib.asynccontextmanager
+    async def awaited(state):
+        yield
+
+    @handler
+    async def step(state): ...
+
+    condition = handler(plain if form == "plain" else awaited)
+    info = await fails(q, flow("w").then(step).repeat_until("step", condition=condition))
+    assert "never ran" in info.error.message
 
 
 async def test_generator_that_a_decorator_hands_on_never_passes_for_true(q):

@@ -174,6 +174,8 @@ def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
             kind = type(value).__name__
             missing = "An `await`" if inspect.isawaitable(value) else "A loop"
             raise NonRetryable(f"The handler returned a {kind} that never ran. {missing} is missing.")
+        if isinstance(value, contextlib.ContextDecorator | contextlib.AsyncContextDecorator):
+            raise NonRetryable("The handler returned a context manager that never ran. A `with` is missing.")
         if role in ("condition", "guard"):
             return b"true" if value else b"false"
         if role in ("undo", "hook"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn, cast
 
@@ -11,7 +12,7 @@ import msgspec
 from pydantic import ValidationError
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from queuety_async.errors import InvalidPayload
+from queuety_async.errors import InvalidPayload, RetryAfter
 from queuety_async.values import Capacity, decode, encode, storable
 
 _SMALL = Capacity(value_bytes=65_536)
@@ -47,6 +48,15 @@ def causes(error: BaseException | None, *, context: bool = False) -> list[BaseEx
                 found[id(other)] = other
                 queue.append(other)
     return queue
+
+
+def put_off_by(error: BaseException) -> BaseException | None:
+    """If this is a `RetryAfter` raised in the very `except` block that caught a failure, that failure."""
+    caught = error.__context__
+    if not (isinstance(error, RetryAfter) and caught and caught.__traceback__):
+        return None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return caught if frames[-1:] == [caught.__traceback__.tb_frame] else None
 
 
 def message_of(error: BaseException) -> str:

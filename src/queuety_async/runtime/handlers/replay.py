@@ -466,7 +466,8 @@ class Replay:
         return retrying and not known
 
     def awaited_run_failed(self, error: WorkflowFailed) -> None:
-        self.failed(f"{memos.OWN}run:{error.workflow_id}", error, b"1", Note("failure"))
+        key = f"{memos.OWN}run:{error.workflow_id}"
+        self.failed(key, error, b"1", self._notes.get(key) or Note("failure"))
 
     def repeats(self, prefix: str) -> Repeats:
         key = prefix + scope()
@@ -482,7 +483,7 @@ class Replay:
             return [*self.passing(), *lists, Change(memos.PARKED, b"1", Note("mark"))]
         if error is None:
             return []
-        escaped = {*map(id, exceptions.causes(error))}
+        escaped = {*map(id, exceptions.causes(error)), *map(id, exceptions.causes(exceptions.put_off_by(error)))}
         # As after a crash: what was cut short may have been taking a failed call's place.
         kept = {each for each in self._failures if each.note.passed or self._attempt.interrupted}
         forgotten = [Change(each.key) for each in self._failures if id(each.error) in escaped or each not in kept]
