@@ -6,10 +6,11 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from .report import Row, figure, sections
-from .systems import OURS, SYSTEMS
+from .systems import FUNCTIONS, OURS, SYSTEMS
 
 COLOURS = {
     OURS: "#2563eb",
+    FUNCTIONS: "#7aa2f7",
     "dbos": "#475569",
     "langgraph": "#a8b3c4",
     "huey": "#a8b3c4",

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
-from .systems import OURS, SYSTEMS
+from .systems import FUNCTIONS, OURS, SYSTEMS
 from .workloads import STORES, WORKLOADS, Workload
 
 
@@ -19,10 +19,17 @@ class Row:
     @property
     def ratio(self) -> float | None:
         """How many times better we did than the best peer. A peer that failed may have been the best."""
-        peers = [value for system, value in self.values.items() if system != OURS]
+        peers = [value for system, value in self.values.items() if system not in (OURS, FUNCTIONS)]
         if not peers or None in peers or not (ours := self.values.get(OURS)):
             return None
         return min(peers) / ours if self.workload.lower_is_better else ours / max(peers)
+
+    def cell(self, system: str) -> str:
+        """For functions, with how they do as a share of the builder."""
+        value, ours = self.values[system], self.values.get(OURS)
+        if system == FUNCTIONS and value and ours:
+            return f"{figure(value)} ({ours / value if self.workload.lower_is_better else value / ours:.0%})"
+        return figure(value) + "†" * (system in self.marked)
 
 
 def rows(results: dict, store: str, kind: str) -> list[Row]:
@@ -67,7 +74,7 @@ def table(section: list[Row]) -> list[str]:
         lines.append(
             [
                 f"{row.workload.title}, {row.workload.unit}",
-                *(figure(row.values[system]) + "†" * (system in row.marked) for system in systems),
+                *map(row.cell, systems),
                 f"{row.ratio:.2f}x" if row.ratio else "",
                 (f"{target:g}x" if target else "") + (" (missed)" if missed else ""),
             ]

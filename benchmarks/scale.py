@@ -14,7 +14,8 @@ from pathlib import Path
 
 import click
 
-from queuety_async import Queuety, handler
+from queuety_async import Queuety, durable, handler, task
+from queuety_async import workflow as function
 
 from .growth import count, finish, five, in_flight, workflow
 from .trial import check
@@ -38,6 +39,35 @@ async def stick(state, ctx):
 @handler
 def burn(state, item):
     return sum(range(50_000))
+
+
+@task(name="scale.add_one")
+async def add_one(n: int) -> int:
+    return n + 1
+
+
+@function(name="scale.parked")
+async def parked_function(n: int) -> int:
+    async with asyncio.timeout(86400):
+        await durable.receive("go")
+    return await add_one(n)
+
+
+@function(name="scale.wide", max_operations=200_000)
+async def wide(calls: int) -> int:
+    durable.publish("sum", total := sum(await asyncio.gather(*map(add_one, range(calls)))))
+    await durable.receive("go")
+    return total
+
+
+@function(name="scale.long", max_operations=200_000)
+async def long(calls: int) -> int:
+    n = 0
+    for _ in range(calls):
+        n = await add_one(n)
+    durable.publish("sum", n)
+    await durable.receive("go")
+    return n
 
 
 @click.group()
@@ -134,22 +164,61 @@ async def history(database):
     print(f"file {megabytes(database):.1f} MB")
 
 
+async def tick(lateness):
+    while True:
+        began = time.perf_counter()
+        await asyncio.sleep(0.001)
+        lateness.append(time.perf_counter() - began - 0.001)
+
+
+@command
+async def functions(database):
+    """Wide and long workflow functions, and their replay in a new runtime."""
+    for label, body, calls in (("gather", wide, 10_000), ("gather", wide, 100_000), ("loop", long, 100_000)):
+        async with Queuety(database):
+            began = time.perf_counter()
+            run = await body.dispatch(calls)
+            total = await run.value("sum")
+            cost = (time.perf_counter() - began) / calls * 1e6
+        async with Queuety(database) as q:
+            ticking = asyncio.create_task(tick(lateness := []))
+            began = time.perf_counter()
+            await q.signal(run, "go")
+            loaded = time.perf_counter()
+            check(await q.get_run(run).result(), total)
+            times = f"loaded in {loaded - began:.2f} s, replayed in {time.perf_counter() - loaded:.2f} s"
+            ticking.cancel()
+        lag = f"p99 {statistics.quantiles(lateness, n=100)[98] * 1000:.0f} ms, at most {max(lateness) * 1000:.0f} ms"
+        print(f"{label} of {calls:,}: {cost:.0f} µs a call; {times}; the host's loop late by {lag}")
+
+
+@command
+@click.option("--runs", default=1_000_000)
+async def parked_functions(database, runs):
+    """Memory with this many parked workflow functions, in the worker that ran them and in a new one."""
+    async with Queuety(database) as q:
+        for _ in range(runs // 1000):
+            await q.dispatch_many(parked_function, [{"n": 0}] * 1000)
+        while await q.list_workflows("running", limit=1, brief=True):
+            await asyncio.sleep(0.05)
+        print(f"the worker that parked them: resident {resident_megabytes():.0f} MB")
+    with process(rest, database) as child:
+        child.join()
+
+
+async def rest(database):
+    async with Queuety(database):
+        await asyncio.sleep(5)
+        print(f"a new worker: resident {resident_megabytes():.0f} MB")
+
+
 @command
 async def lag(database):
     """How late a 1 ms timer of the host fires under full load."""
-    lateness = []
-
-    async def tick():
-        while True:
-            began = time.perf_counter()
-            await asyncio.sleep(0.001)
-            lateness.append(time.perf_counter() - began - 0.001)
-
     builder = five(count)
     for label, runs, width, text in (("small", 20_000, 1000, ""), ("900 kB", 500, 10, "x" * 900_000)):
         async with Queuety(database) as q:
-            lateness.clear()
-            ticking = asyncio.create_task(tick())
+            ticking = asyncio.create_task(tick(lateness := []))
             await in_flight(runs, width, lambda _, text=text: finish(q, builder, {"text": text}))
             ticking.cancel()
         print(f"{label} state, {width} in flight: p99 {statistics.quantiles(lateness, n=100)[98] * 1000:.1f} ms")

@@ -14,6 +14,8 @@ from typing import Any, Protocol
 OnJob = Callable[[int], None]
 
 OURS = "queuety"
+# Ours again, written as tasks and workflow functions instead of handlers and builders. It is no peer.
+FUNCTIONS = "functions"
 # Every worker may run this many jobs at once: queuety-async's default.
 CONCURRENCY = 100
 # Peers that poll for jobs do so this often (seconds), or their defaults would be all that is measured.
@@ -56,6 +58,7 @@ class System:
 
 SYSTEMS = {
     OURS: System("queuety-async", ("queuety-async",), ("workflows", "jobs"), ("sqlite", "postgres"), "Defaults."),
+    FUNCTIONS: System("… as functions", ("queuety-async",), ("workflows", "jobs"), ("sqlite", "postgres"), "Defaults."),
     "dbos": System(
         "DBOS",
         ("dbos",),
