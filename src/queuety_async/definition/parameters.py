@@ -72,12 +72,14 @@ class Parameters:
         self._namespace = Namespace(written, scope)
         self._signature = signature_of(function)
         self._parameters = [*self._signature.parameters.values()]
+        self._has_models = False
         if self._parameters and self._parameters[0].name in ("self", "cls"):
             raise TypeError(
                 "Nothing fills a method's first parameter. Register it once it is bound, or use a function."
             )
         self.is_async = any(map(inspect.iscoroutinefunction, layers(function)))
         self._rest = next((each.name for each in self._parameters if each.kind is Parameter.VAR_KEYWORD), None)
+        self._names = [*self._signature.parameters]
         self._is_plain = all(each.kind is Parameter.POSITIONAL_OR_KEYWORD for each in self._parameters)
         self._types: dict[str, Typed] = {}
         """Filled as arguments are given: a parameter that keeps its default may have any type at all."""
@@ -92,6 +94,7 @@ class Parameters:
         typed = self._types.get(parameter.name) or Typed(
             annotation, f"the argument {parameter.name!r} of {self._name}", self._namespace.locals
         )
+        self._has_models |= typed.has_models
         return self._types.setdefault(parameter.name, typed)
 
     @cached_property
@@ -103,7 +106,7 @@ class Parameters:
     def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         """Raises `TypeError` for a call that does not fit."""
         if self._is_plain and not kwargs and len(args) == len(self._parameters):
-            return dict(zip(self._signature.parameters, args, strict=True))
+            return dict(zip(self._names, args))  # noqa: B905  # A keyword would double its cost.
         try:
             given = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -118,6 +121,8 @@ class Parameters:
 
     def digest(self, given: Mapping[str, object], encoded: Encoded) -> str:
         """Of arguments that have models, without the defaults that nobody set; else nothing."""
+        if not self._has_models:
+            return ""
         types = {name: typed.codec for name in given if (typed := self._type(name)).has_models and typed.codec}
         if not types:
             return ""
@@ -145,6 +150,8 @@ class Parameters:
         if extra:
             left = (each.name for each in self._parameters if each.name not in state)
             state = {**state, **dict(zip(left, extra, strict=False))}
+        if self._is_plain and [*state] == self._names:
+            return [self._type(name).decode(value) for name, value in state.items()], {}
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
         for parameter in self._parameters:

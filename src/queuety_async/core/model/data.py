@@ -35,8 +35,12 @@ class Data:
         return self.spaces.get(space.name, _EMPTY)
 
     def get(self, space: Space[T], key: str = "") -> T | None:
-        value = self.spaces.get(space.name, _EMPTY).get(key)
-        return space.decode(value) if value and space.decode else cast("T | None", value)
+        value: Any = self.spaces.get(space.name, _EMPTY).get(key)
+        found: T | None = space.decode(value) if value and space.decode else value
+        return found
+
+    def count(self, space: Space[Any]) -> int:
+        return len(self.spaces.get(space.name, _EMPTY))
 
     def all(self, space: Space[T]) -> dict[str, T]:
         return {key: cast("T", self.get(space, key)) for key in self.raw(space)}

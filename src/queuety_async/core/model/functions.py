@@ -6,7 +6,7 @@ The body is given one input at a time, which is a turn, and answers with the ope
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Final, Literal, TypeAlias
 
 from msgspec import Raw, Struct
@@ -139,13 +139,12 @@ class Aborted:
     error: AttemptError | None
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(Struct):
     """What the body did with an input."""
 
-    begun: list[tuple[int, Operation, Any]] = field(default_factory=list)
+    begun: list[tuple[int, Operation, Any]]
     """Each operation with its number, and for a call its stored `Call`, or for a child or a command its `Command`."""
-    consumed: list[tuple[str, int]] = field(default_factory=list)
+    consumed: list[tuple[str, int]]
     listening: Sequence[str] = ()
     until: float | None = None
     ending: Returned | Restarted | Aborted | None = None

@@ -91,7 +91,7 @@ _stored_call = functools.lru_cache(maxsize=1024)(Call.model_validate_json)
 
 def call_of(run: Run, task: Task) -> Call:
     if task.call:
-        call = _stored_call(run.data.raw(CALLS)[task.call])
+        call = _stored_call(run.data.spaces[CALLS.name][task.call])
         return present_call(call) if run.retried else call
     if task.role == "hook":
         return run.definition.hooks[task.index][1]

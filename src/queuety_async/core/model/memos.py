@@ -68,7 +68,7 @@ _decode_stream = codec.decoder(Stream)
 
 def space(task: Task) -> Space[bytes]:
     """It outlives the task, for `retry_workflow`."""
-    return MEMOS[f"{task.role}:{task.index}"]
+    return Space(f"{MEMOS.name}{task.role}:{task.index}", None)
 
 
 def note_of(memos: Mapping[str, bytes], key: str) -> Note | None:

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 from queuety_async.core.model import lanes
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Event, Op
-from queuety_async.core.model.functions import Turn
+from queuety_async.core.model.functions import Input, Turn
 from queuety_async.core.model.records import NO_POLICY, POLICY, Policy, Record, RecordKind
 from queuety_async.core.model.run import Run, Task
 from queuety_async.errors import BudgetExceeded, InvalidPayload, WorkflowNotFound
@@ -69,7 +69,7 @@ class Slots:
     serves: Callable[[str, str], bool] = lambda queue, handler: False
     backlog: int = lanes.NO_RANK
     """The best rank known to be waiting for one of these slots."""
-    take_turn: Callable[[Run, float], Turn | None] = lambda run, now: None
+    take_turn: Callable[[Run, Input, float], Turn | None] = lambda run, given, now: None
     """Give a function's body its next input, if that can be done at once. Raises `ReplayDiverged`."""
 
 

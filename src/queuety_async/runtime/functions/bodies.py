@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from queuety_async.core.lifecycle.attempts import Report
 from queuety_async.core.model.errors import AttemptError, Cause
-from queuety_async.core.model.functions import FAULT, Turn
+from queuety_async.core.model.functions import FAULT, Input, Turn
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.definition.handlers import REGISTRY
@@ -48,7 +48,7 @@ class Bodies:
             body.drop()
         return Body(run, self._settings)
 
-    def take_turn(self, run: Run, now: float) -> Turn | None:
+    def take_turn(self, run: Run, given: Input, now: float) -> Turn | None:
         assert run.body
         body = self._body_of(run)
         if run.body.seen - body.position > _REPLAYED_IN_LINE:
@@ -58,7 +58,7 @@ class Bodies:
         try:
             while body.position < run.body.seen:
                 body.replay(run)
-            turn = body.live(run, now)
+            turn = body.live(run, given, now)
             if self._settings.verify_replay:
                 self._verify(run, body, now, turn)
         except BaseException:

@@ -84,7 +84,7 @@ class Body:
         self.error: BaseException | None = None
         self.accepted: Mapping[str, int] = run.data.all(ACCEPTED) if run.data.has(ACCEPTED) else {}
         self.differences: list[str] = []
-        self.turn = Turn()
+        self.turn = Turn([], [])
         self.expected: matching.Expected | None = None
         """Set while a turn is replayed."""
         self.twin: Body | None = None
@@ -132,17 +132,19 @@ class Body:
 
     def _check(self, run: Run, recorded: dict[int, Operation], clock: float | None) -> Turn:
         expected = self.expected = matching.Expected(recorded)
-        turn = self._take(run, clock)
+        given = run.data.get(INPUTS, str(self.position))
+        assert given
+        turn = self._take(given, clock)
         for missing in expected.left.values():
             if not (missing.kind == "patch" and missing.free):
                 raise ReplayDiverged(self._mismatch(matching.describe(missing), self._describe_pause(turn)))
         return turn
 
-    def live(self, run: Run, now: float) -> Turn:
+    def live(self, run: Run, given: Input, now: float) -> Turn:
         assert run.body
         self.expected, self._last_operation = None, run.body.operations
-        turn = self._take(run, now)
-        turn.until = self.loop.first_timer()
+        turn = self._take(given, now)
+        turn.until = self.loop.first_timer() if self.loop.timers else None
         if self.listeners:
             turn.listening = sorted({*self.listeners.values()})
         if not (turn.ending or self._futures or turn.listening or turn.until is not None):
@@ -153,10 +155,8 @@ class Body:
             turn.ending = self._abort(stuck)
         return turn
 
-    def _take(self, run: Run, clock: float | None) -> Turn:
-        given = run.data.get(INPUTS, str(self.position))
-        assert given
-        turn = self.turn = Turn()
+    def _take(self, given: Input, clock: float | None) -> Turn:
+        turn = self.turn = Turn([], [])
         self.loop.quiet = self.expected is not None
         try:
             self.loop.inside(self._feed, given, clock or given.at)
@@ -173,7 +173,7 @@ class Body:
         """Timers that were due by the time of the input come before it, however late the turn is taken."""
         loop = self.loop
         loop.now = max(loop.now, clock)
-        while loop.fire_timer(given.at):
+        while loop.timers and loop.fire_timer(given.at):
             loop.drain()
         if given.operation and given.kind != "signal":
             if (future := self._futures.pop(given.operation, None)) and not future.done():

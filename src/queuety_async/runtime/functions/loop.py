@@ -24,6 +24,7 @@ log = logging.getLogger("queuety_async")
 _MOST_CALLBACKS = 5_000_000
 """In one turn. A body that needs more is taken to be spinning."""
 _ROUNDS_OF_CANCELLING = 50
+_ONE_TASK_PER_THREAD = sys.version_info >= (3, 14)
 
 
 class _Task(asyncio.Task[Any]):
@@ -50,25 +51,22 @@ def _set(*members: Any) -> set[Any]:
     return _InOrder(*members) if members and type(asyncio._get_running_loop()) is BodyLoop else builtins.set(*members)
 
 
-class _Callback:
-    """What asyncio's users need of a handle."""
+class _Callback(list[Any]):
+    """A function, its arguments, its context and when it is due, with what asyncio's users need of a handle.
 
-    __slots__ = ("args", "context", "due", "function")
+    A list, because one is made for each step of each task and a constructor in Python would cost most of that.
+    """
 
-    def __init__(self, function: Callable[..., object], args: tuple[Any, ...], context: Any, due: float = 0) -> None:
-        self.function: Callable[..., object] | None = function
-        self.args = args
-        self.context = contextvars.copy_context() if context is None else context
-        self.due = due
+    __slots__ = ()
 
     def cancel(self) -> None:
-        self.function = None
+        self[0] = None
 
     def cancelled(self) -> bool:
-        return self.function is None
+        return self[0] is None
 
     def when(self) -> float:
-        return self.due
+        return float(self[3])
 
 
 class BodyLoop(asyncio.AbstractEventLoop):
@@ -81,7 +79,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self.numbers = itertools.count()
         self.quiet = False
         self._ready: deque[_Callback] = deque()
-        self._timers: list[tuple[float, int, _Callback]] = []
+        self.timers: list[tuple[float, int, _Callback]] = []
         self._tasks: list[asyncio.Task[Any]] = []
         self._tidy_at = 64
 
@@ -89,18 +87,20 @@ class BodyLoop(asyncio.AbstractEventLoop):
         return self.now
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        self._ready.append(handle := _Callback(callback, args, context))
+        self._ready.append(
+            handle := _Callback((callback, args, contextvars.copy_context() if context is None else context, 0))
+        )
         return handle
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         return self.call_at(self.now + delay, callback, *args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        handle = _Callback(callback, args, context, when)
+        handle = _Callback((callback, args, contextvars.copy_context() if context is None else context, when))
         if when <= self.now:
             self._ready.append(handle)
         elif when < 1e11:  # Any later, and it never comes.
-            heapq.heappush(self._timers, (when, next(self.numbers), handle))
+            heapq.heappush(self.timers, (when, next(self.numbers), handle))
         return handle
 
     def create_future(self) -> asyncio.Future[Any]:
@@ -114,8 +114,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self._tasks.append(task := _Task(coro, self, **options))
         return task
 
-    def get_debug(self) -> bool:
-        return False
+    get_debug: Any = bool  # Called for each future, and gives `False` without a frame.
 
     def get_task_factory(self) -> None:
         return None
@@ -131,15 +130,15 @@ class BodyLoop(asyncio.AbstractEventLoop):
             log.error("In a workflow function: %s", context["message"], exc_info=context.get("exception"))
 
     def first_timer(self) -> float | None:
-        timers = self._timers
-        while timers and timers[0][2].function is None:
+        timers = self.timers
+        while timers and timers[0][2].cancelled():
             heapq.heappop(timers)
         return timers[0][0] if timers else None
 
     def fire_timer(self, by: float) -> bool:
         """Make the first timer ready, if it is due by then."""
-        if due := self._timers and (when := self.first_timer()) is not None and when <= by:
-            self._ready.append(heapq.heappop(self._timers)[2])
+        if due := self.timers and (when := self.first_timer()) is not None and when <= by:
+            self._ready.append(heapq.heappop(self.timers)[2])
         return bool(due)
 
     def drain(self) -> None:
@@ -148,10 +147,10 @@ class BodyLoop(asyncio.AbstractEventLoop):
         for _ in range(_MOST_CALLBACKS):
             if not ready:
                 return
-            handle = ready.popleft()
-            if handle.function:
+            function, args, context, _ = ready.popleft()
+            if function:
                 try:
-                    handle.context.run(handle.function, *handle.args)
+                    context.run(function, *args)
                 except SystemExit:
                     pass  # Its task has it as its exception.
                 except Exception as error:
@@ -161,7 +160,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def inside(self, function: Callable[..., None], *args: Any) -> None:
         """Call with this as the running loop. Python 3.14 refuses to enter a task from inside another."""
         host, hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
-        task = asyncio.current_task(host) if host else None
+        task = asyncio.current_task(host) if _ONE_TASK_PER_THREAD and host else None
         if host and task:
             asyncio._leave_task(host, task)
         sys.set_asyncgen_hooks(None, None)
@@ -181,7 +180,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
             self.inside(self._cancel_all)
         for task in self._tasks:
             task._log_destroy_pending = False  # type: ignore[attr-defined]
-        self._tasks, self._timers, self.owner = [], [], None
+        self._tasks, self.timers, self.owner = [], [], None
 
     def _cancel_all(self) -> None:
         for _ in range(_ROUNDS_OF_CANCELLING):

@@ -66,7 +66,7 @@ def lifetime(run: Run) -> int:
 def tell(tx: Tx, run: Run, kind: InputKind, operation: int = 0, value: bytes = b"null", name: str = "") -> None:
     """Add an input. The body gets it in this commit if it can."""
     if run.body and (not run.body.over or kind == "signal"):  # A run that has failed keeps signals for its retry.
-        run.data.put(INPUTS, str(len(run.data.raw(INPUTS))), Input(kind, tx.now, operation, wrap(value), name))
+        run.data.put(INPUTS, str(run.data.count(INPUTS)), Input(kind, tx.now, operation, wrap(value), name))
         tx.then(advance, run)
 
 
@@ -77,7 +77,7 @@ def tell_error(tx: Tx, run: Run, operation: int, error: Raised) -> None:
 def advance(tx: Tx, run: Run) -> None:
     """Take one turn here, or add a task for a worker that has the code."""
     body = run.body
-    if not body or body.over or body.waking or body.seen == len(run.data.raw(INPUTS)):
+    if not body or body.over or body.waking or (given := run.data.get(INPUTS, str(body.seen))) is None:
         return
     moves = tx.moves[-run.id] = tx.moves.get(-run.id, 0) + 1
     call, turn = step_of(run).call, None
@@ -89,14 +89,16 @@ def advance(tx: Tx, run: Run) -> None:
         and queue not in tx.policy.paused
     ):
         try:
-            turn = tx.slots.take_turn(run, tx.now)
+            turn = tx.slots.take_turn(run, given, tx.now)
         except ReplayDiverged as error:
             stall(tx, run, str(error))
             return
     if turn is None:
         wake(tx, run)
-    else:
-        _carry_out(tx, run, body, turn)
+        return
+    if given.at != tx.now:
+        run.data.put(LATE, str(body.seen), tx.now)
+    _carry_out(tx, run, body, turn)
 
 
 def wake(tx: Tx, run: Run) -> None:
@@ -116,17 +118,15 @@ def stall(tx: Tx, run: Run, reason: str) -> None:
 
 
 def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
-    data, key = run.data, str(body.seen)
+    data = run.data
     tx.changes += 1
-    if (given := data.get(INPUTS, key)) and given.at != tx.now:
-        data.put(LATE, key, tx.now)
     body.seen += 1
     if body.stalled:
         body.stalled, body.refused_by = None, ""
     for name, arrival in turn.consumed:
         inbox.consume(run, name, f"{arrival:012}")
     most = step_of(run).max_operations
-    if body.seen > most + 1 or len(data.raw(OPERATIONS)) + len(turn.begun) > most:
+    if body.seen > most + 1 or body.operations + len(turn.begun) > most:
         _check_length(tx, run, body, turn, most)
     begun, cancelled = [], set()
     for number, operation, extra in turn.begun:
@@ -152,7 +152,7 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
         _cancel(tx, run, cancelled)
     if run.waits or turn.listening or turn.until is not None or data.has(AWAITING):
         _show_waits(tx, run, turn)
-    if body.seen < len(data.raw(INPUTS)):
+    if body.seen < data.count(INPUTS):
         tx.then(advance, run)
     elif run.ready:
         tasks.offer(tx, run)
@@ -160,7 +160,7 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
 
 def _check_length(tx: Tx, run: Run, body: BodyState, turn: Turn, most: int) -> None:
     """Cancelling counts for nothing, and inputs only where they far outnumber operations, as a timer's may."""
-    count = len(run.data.raw(OPERATIONS)) - len(run.data.raw(CANCELLED))
+    count = run.data.count(OPERATIONS) - run.data.count(CANCELLED)
     count += sum(operation.kind != "cancel" for _, operation, _ in turn.begun)
     if max(count, body.seen // 2) > most and not turn.ending:
         run.data.put(FAULT, "", Fault(body.seen - 1))
