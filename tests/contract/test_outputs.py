@@ -7,6 +7,7 @@ import uuid
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
+import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
@@ -57,6 +58,28 @@ async def test_default_that_was_never_set_replaces_nothing(q, kind):
             "tags": ["new"],
             "id": "old",
         }
+
+
+@pytest.mark.parametrize("decorate", [dataclasses.dataclass, pydantic.dataclasses.dataclass])
+async def test_dataclass_writes_the_fields_that_it_was_given_and_no_default(q, decorate):
+    @decorate
+    class Cart:
+        title: str = "untitled"
+        count: int = 0
+        coupon: str | None = None
+        tags: list[str] = dataclasses.field(default_factory=lambda: ["plain"])
+
+    @handler
+    async def tag(state):
+        return Cart(count=0) if "reset" in state else Cart(tags=["new"])
+
+    @handler
+    async def clear(state):
+        return Cart("untitled", coupon=None)
+
+    before = {"title": "mine", "count": 7, "coupon": "X", "tags": ["old"]}
+    assert await run(q, tag, before) == before | {"tags": ["new"]}
+    assert await run(q, clear, before) == before | {"title": "untitled", "coupon": None}
 
 
 @pytest.mark.parametrize("key", ["userName", "user_name"])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from inspect import Parameter
@@ -155,3 +157,21 @@ def _through(own: list[Parameter], inner: list[Parameter], resolve: Callable[[An
         elif Parameter.VAR_KEYWORD in kinds and parameter.name == "ctx":
             result.append(optional.replace(kind=Parameter.KEYWORD_ONLY))
     return result
+
+
+def always_passed(function: Any, kind: type) -> set[str]:
+    """The parameters of a class that every call of it in the function's own source fills."""
+    try:
+        source, names = inspect.getsource(function), [*inspect.signature(kind).parameters]
+        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    except (OSError, SyntaxError, TypeError, ValueError):
+        return set()
+    calls = [
+        {
+            *names[: len([*itertools.takewhile(lambda each: not isinstance(each, ast.Starred), node.args)])],
+            *(keyword.arg for keyword in node.keywords if keyword.arg),
+        }
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == kind.__name__
+    ]
+    return set.intersection(*calls) if calls else set()

@@ -7,13 +7,21 @@ import inspect
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from inspect import Parameter
 from typing import Any
 
 from pydantic import PydanticUserError, RootModel
 
-from queuety_async.definition.callables import POSITIONAL, Function, innermost, layers, parameters, values_of
+from queuety_async.definition.callables import (
+    POSITIONAL,
+    Function,
+    always_passed,
+    innermost,
+    layers,
+    parameters,
+    values_of,
+)
 from queuety_async.definition.namespace import Namespace
 from queuety_async.definition.state import State
 from queuety_async.errors import NonRetryable
@@ -72,6 +80,7 @@ class Signature:
 
     def __init__(self, function: Function, scope: Mapping[str, Any]) -> None:
         self._namespace = Namespace(innermost(function), scope)
+        self._passed = lru_cache(partial(always_passed, innermost(function)))
         given = parameters(function, self._namespace.peek)
         names = [parameter.name for parameter in given if parameter.kind in POSITIONAL]
         self._parameters = values_of(given)
@@ -201,7 +210,7 @@ class Signature:
         defaults = []
         # A dataclass that was read from the state began with the state's values, not with its defaults.
         if type(value) is not dict and not (dataclasses.is_dataclass(value) and type(value) in self._state_models):
-            defaults = unset(value)
+            defaults = unset(value, self._passed)
         for model in self._state_models:
             keep_in_step(model, output, state, defaults)
         for key in defaults:

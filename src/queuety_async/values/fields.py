@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
@@ -121,23 +121,28 @@ def _is_default(model: BaseModel, name: str) -> bool:
         return False
 
 
-def _is_blank(value: object, field: dataclasses.Field[Any]) -> bool:
-    if value is None:
-        return getattr(field.default, "default", field.default) is None
-    return field.default_factory is type(value) and isinstance(value, list | dict | set) and not value
+def _equals_default(value: object, field: dataclasses.Field[Any]) -> bool:
+    source: Any = field.default if isinstance(field.default, FieldInfo) else field
+    default = source.default
+    if callable(source.default_factory) and not getattr(source, "default_factory_takes_validated_data", False):
+        default = source.default_factory()
+    try:
+        return type(value) is type(default) and bool(value == default)
+    except ValueError:  # An array's comparison has no one answer.
+        return False
 
 
-def unset(value: Any) -> list[str]:
+def unset(value: Any, passed: Callable[[Any], Collection[str]]) -> list[str]:
     """The keys of the fields that only hold their defaults.
 
-    A dataclass keeps no record of what was set, so there only a default that means "nothing" counts.
+    A dataclass keeps no record of what was set, so `passed` names the fields that its class was surely given.
     """
     kind: Any = type(value)
     if isinstance(value, RootModel):
-        return unset(value.root)
+        return unset(value.root, passed)
     if isinstance(value, BaseModel):
         return [keys.stored for keys in layout(kind) if _is_default(value, keys.name)]
     if not dataclasses.is_dataclass(value):
         return []
-    blank = {field.name for field in dataclasses.fields(value) if _is_blank(getattr(value, field.name), field)}
-    return [keys.stored for keys in layout(kind) if keys.name in blank]
+    same = {field.name for field in dataclasses.fields(value) if _equals_default(getattr(value, field.name), field)}
+    return [keys.stored for keys in layout(kind) if keys.name in same and keys.name not in passed(kind)]
