@@ -320,3 +320,12 @@ async def test_streams_artifacts_and_overviews_work_on_the_class(q):
     assert (await Queuety.workflow_artifacts(run), await Queuety.workflow_artifact(run, "none")) == ([], None)
     assert (await Queuety.workflow_outline(run)).info.status == "completed"
     assert await Queuety.purge(3600) == 0
+
+
+async def test_stream_in_a_plain_def_is_refused_with_the_fix(q):
+    @handler
+    def read(ctx):
+        return [*Queuety.stream(ctx.workflow_id)]
+
+    error = (await q.wait_for_status(await q.dispatch(read))).error
+    assert error.type == "NonRetryable" and "stream cannot work. Make it `async def`" in error.message

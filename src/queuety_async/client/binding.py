@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from queuety_async.definition.arguments import NAME, check
 from queuety_async.definition.draft import Draft
-from queuety_async.errors import NotDurable, NotRunning
+from queuety_async.errors import NonRetryable, NotDurable, NotRunning
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.functions.loop import BodyLoop
 from queuety_async.runtime.handlers.attempt import CURRENT
@@ -100,6 +100,8 @@ def delegate(function: Callable[Concatenate[Engine, P], R]) -> also_on_class[P, 
     call: Callable[..., Any] = function
 
     def plain(runtime: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if IN_THREAD.get() and not asyncio._get_running_loop():
+            raise NonRetryable(f"A plain def runs in a thread, where {call.__name__} cannot work. Make it `async def`.")
         return call(usable(runtime._started), *args, **kwargs)
 
     # The engine is looked up once awaited: another thread may make the coroutine, for `run_coroutine_threadsafe`.
