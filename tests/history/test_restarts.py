@@ -1,6 +1,7 @@
 """Rewinding a run, and forking it."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -105,7 +106,7 @@ async def test_rewind_restores_the_group_of_that_time(q):
     assert (await q.result(run))["early"] == early
 
 
-async def test_cancel_after_a_rewind_compensates_each_step_once_on_the_state_it_left(q):
+async def test_cancel_after_a_rewind_compensates_each_visit_on_the_state_it_left(q):
     undone = []
 
     @handler
@@ -122,9 +123,49 @@ async def test_cancel_after_a_rewind_compensates_each_step_once_on_the_state_it_
     await q.cancel_workflow(run)
     await q.wait_for_status(run)
 
-    assert undone == [2, 1]
+    assert undone == [2, 2, 1]
     with pytest.raises(WorkflowFinished, match="Fork it instead"):
         await q.rewind_workflow(run, "a")
+
+
+async def test_step_that_was_rewound_over_and_not_redone_is_compensated_on_the_state_it_left(q):
+    undone = []
+
+    @handler
+    async def undo(state):
+        undone.append(state["n"])
+
+    flow = Queuety.workflow("w").wait_for_signal("go", name="gate").then(count, "a").compensate_with(undo)
+    run = await q.dispatch(flow)
+    await q.signal(run, "go")
+    await q.result(run)
+    await q.rewind_workflow(run, "gate")
+    await q.cancel_workflow(run)
+    await q.wait_for_status(run)
+    assert undone == [1]
+
+
+@pytest.mark.parametrize("again", ["retry", "rewind"])
+async def test_step_runs_again_only_once_the_thread_of_its_cancelled_attempt_has_returned(q, again):
+    log, began, release = [], threading.Event(), threading.Event()
+
+    @handler
+    def slow(state):
+        log.append("begin")
+        began.set()
+        release.wait(20)
+        log.append("end")
+
+    flow = Queuety.workflow("w").then(slow)
+    run = await q.dispatch(flow.must_complete_within(1) if again == "retry" else flow)
+    await asyncio.to_thread(began.wait)
+    while again == "retry" and (await q.workflow_status(run)).status != "failed":
+        await asyncio.sleep(0.05)
+    await (q.retry_workflow(run) if again == "retry" else q.rewind_workflow(run, 0))
+    reason = (await q.workflow_status(run)).stalled_reason
+    release.set()
+    await q.result(run)
+    assert log == ["begin", "end"] * 2 and "still running" in reason
 
 
 async def test_compensated_failure_refuses_a_rewind_and_its_fork_undoes_only_its_own_steps(q):

@@ -24,7 +24,7 @@ async def test_nothing_more_starts_in_a_period_that_charges_used_up(database, sc
         calls.append(ctx.workflow_id)
         await ctx.charge(1000)
 
-    async with MemoryQueuety(database, concurrency=1) as q:
+    async with MemoryQueuety(database) as q:
         set_budget = q.queues.set_budget if scope == "queue" else q.queues.set_group_budget
         await set_budget("llm", 10, per=HOUR)
         await q.dispatch_many(costing(declared, ask), [{}] * 6)
@@ -38,6 +38,59 @@ async def test_nothing_more_starts_in_a_period_that_charges_used_up(database, sc
         await set_budget("llm", None)
         await q.advance(1)
         assert len(calls) == 6
+
+
+async def test_only_as_many_calls_run_as_the_budget_can_pay_for_at_their_usual_cost(timed, door):
+    @handler
+    async def free():
+        pass
+
+    @handler
+    async def ask(state, ctx):
+        await door(state["n"])
+        await ctx.charge(30)
+
+    await timed.queues.set_budget("default", 100, per=HOUR)
+    await timed.result(await timed.dispatch(costing(0, free)))
+    await timed.dispatch_many(costing(0, ask), [{"n": n} for n in range(8)])
+    await door.reached(1)
+    await door.open(0)
+    await door.reached(3)
+    await timed.result(await timed.dispatch(costing(0, free)), timeout=15)
+    await timed.advance(60, patience=0.05)
+    assert len(door.entered) == 3
+    await door.open()
+
+
+async def test_calls_that_charge_nothing_are_held_up_only_at_first(timed, door):
+    @handler
+    async def slow(state):
+        await door(state["n"])
+
+    await timed.queues.set_budget("default", 100, per=HOUR)
+    ids = await timed.dispatch_many(slow, [{"n": n} for n in range(4)])
+    await timed.advance(2, patience=0.05)
+    assert door.inside == 4
+    await door.open(*range(4))
+    await timed.result(ids[0])
+    await timed.advance(2 * HOUR)
+    began = timed.now
+    await timed.dispatch_many(slow, [{"n": n} for n in range(4, 12)])
+    await door.reached(12)
+    assert (timed.now - began).total_seconds() < 1
+    await door.open()
+
+
+async def test_call_that_awaits_another_does_not_hold_it_back_by_its_usual_cost(q):
+    @handler
+    async def ask(state, ctx):
+        if state["depth"]:
+            await Queuety.result(await Queuety.dispatch(ask, {"depth": 0}))
+        await ctx.charge(40)
+
+    await q.queues.set_budget("default", 100, per=HOUR)
+    for depth in (0, 1):
+        assert await q.result(await q.dispatch(ask, {"depth": depth}), timeout=15) == {"depth": depth}
 
 
 async def test_free_calls_go_past_those_that_wait_for_declared_cost(timed):

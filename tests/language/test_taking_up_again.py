@@ -222,7 +222,8 @@ async def test_attempt_that_outlives_a_retry_or_rewind_replaces_nothing(q, again
     await q.advance(60, patience=0.01)
     await late.cancelled.wait()
     await (q.retry_workflow(run) if again == "retry" else q.rewind_workflow(run, 0))
-    await q.wait_for_status(run, "waiting_for_signal", timeout=30)
+    await q.advance(patience=0.01)
+    assert calls == ["first"]
     late.release.set()
     await asyncio.wait_for(refused.wait(), 30)
     await q.signal(run, "go")

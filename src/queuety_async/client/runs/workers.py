@@ -43,7 +43,8 @@ async def workers(engine: Engine) -> list[WorkerInfo]:
 
 
 def _behind_thread(run: Run) -> bool:
-    return any(task.hung for task in run.revoked.values()) and (bool(run.outcome) or not run.claimed)
+    waiting = any(task.hung for task in run.revoked.values()) or any(task.behind for task in run.idle)
+    return waiting and (bool(run.outcome) or not run.claimed)
 
 
 def _reason(run: Run, live: dict[str, Worker], paused: Sequence[str]) -> str | None:
@@ -51,7 +52,8 @@ def _reason(run: Run, live: dict[str, Worker], paused: Sequence[str]) -> str | N
         return "No live worker is running."
     if _behind_thread(run):
         return (
-            "An attempt has timed out, but its thread is still running. What would overlap it waits until it returns."
+            "An attempt has timed out or was cancelled, but its thread is still running, or its handler is. "
+            "What would overlap it waits until it returns."
         )
     if any(task.worker not in live for task in run.claimed.values()):
         return "Its worker has died; another is about to take over."

@@ -10,7 +10,7 @@ from queuety_async.core.model.events import Charged
 from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
-from queuety_async.core.spending import budgets, limits, periods
+from queuety_async.core.spending import budgets, forecasts, limits, periods
 from queuety_async.definition.steps import Call
 from queuety_async.errors import ClaimLost
 
@@ -30,6 +30,7 @@ def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | 
     still_reserved = min(drawn, task.reserved) if task else 0
     units -= drawn - still_reserved
     if task:
+        forecasts.note_charge(task, handler, shared, units - still_reserved)
         periods.unreserve(tx, run, task, still_reserved)
         budgets.unreserve(tx, run, task, still_reserved)
     periods.charge(tx, shared, units)
@@ -52,6 +53,7 @@ def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> boo
         raise ClaimLost(f"This attempt at workflow {claim.run} was cancelled.")
     shared = periods.over(tx, run, call_of(run, task))
     verdict = budgets.fits(tx, run, task, units, enclosing + stuck)
+    forecasts.note_reservation(tx, call_of(run, task).handler, shared)
     if verdict is True and not (verdict := periods.fits(tx, run, task, shared, units, enclosing + stuck)):
         budgets.pin_enclosing(tx, run, task, enclosing + stuck)
         return False

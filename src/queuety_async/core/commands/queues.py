@@ -17,19 +17,21 @@ def set_paused(tx: Tx, queue: str, paused: bool) -> None:
 def set_budget(tx: Tx, scope: str, cost_units: int | None, period: float | None) -> None:
     """`scope` is `queue:<name>` or `group:<name>`."""
     # A group's budget also replaces its default of one at a time.
-    names = [limits.record_name(kind, scope) for kind in ("budget", "gate", "running")]
+    names = [limits.record_name(kind, scope) for kind in ("budget", "gate", "running", "forecast")]
     tx.need_records(names)
-    budget, gate, running = map(tx.record_named, names)
+    budget, gate, running, forecast = map(tx.record_named, names)
     budgets = {**tx.policy.budgets}
     old = budgets.pop(scope, None)
     if cost_units is not None:
         budgets[scope] = Budget(cost_units, period)
     limits.change_period(budget, old.period if old else None, None if cost_units is None else period)
+    if forecast.value and not (cost_units and period):
+        forecast.value.usual, forecast.value.trials = {}, {}
     was_shut = limits.view(gate).spent_at(tx.now)
     limits.change_period(gate, None, None)
     tx.set_policy(replace(tx.policy, budgets=budgets))
     for each in periods.load(tx, [scope]):
         if was_shut or each.account.left(tx.now) < 0:
             periods.shut_if_used_up(tx, each)
-    for record in (budget, gate, running):
+    for record in (budget, gate, running, forecast):
         limits.reopen(tx, record)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from queuety_async.core.lifecycle import endings, retries, starts, transitions
+from queuety_async.core.lifecycle import cleanup, endings, retries, starts, tasks, transitions
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import state
 from queuety_async.core.model.data import Data
@@ -50,6 +50,9 @@ def rewind(tx: Tx, run_id: int, step: int, past: Data) -> None:
         # On a stand-in, so that a limit lowered since then refuses the call instead of failing the run.
         state.check(tx, structs.replace(run, data=Data(), public_bytes=0, state_bytes=0), past.spaces[STATE.name])
     budgets.require_caps(tx, run.origin, "rewound")
+    if not run.outcome and not run.nested and tasks.has_begun(run):
+        cleanup.note_begun(run)
+    cleanup.note_rewind(run)
     endings.abandon(tx, run, past)
     retries.reopen(tx, run)
     state.replace(tx, run, past.raw(STATE))

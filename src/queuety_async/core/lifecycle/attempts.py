@@ -15,7 +15,7 @@ from queuety_async.core.model.events import Attempted, AttemptOutcome
 from queuety_async.core.model.kinds import call_of, current
 from queuety_async.core.model.run import CLEANUP_ROLES, Run, Task
 from queuety_async.core.model.tx import Failure, Tx
-from queuety_async.core.spending import budgets, limits
+from queuety_async.core.spending import budgets, forecasts, limits
 from queuety_async.definition.steps import Call
 from queuety_async.errors import ClaimLost
 
@@ -106,7 +106,7 @@ def _try_again(tx: Tx, run: Run, task: Task, delay: float) -> None:
 def _let_go(tx: Tx, run: Run, task: Task) -> None:
     """The handler of a revoked task has stopped, so what waited for that can go on."""
     del run.revoked[task.id]
-    for waiting in [each for each in run.idle if each.behind] if task.hung else ():
+    for waiting in [each for each in run.idle if each.behind]:
         run.idle.remove(waiting)
         tasks.make_ready(tx, run, waiting)
         tx.then(tasks.offer, run)
@@ -139,6 +139,7 @@ def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
     if report.changes and may_store(run, task):
         memos.apply(run, task, report.changes)
     if task.limits and not report.hung:
+        forecasts.note_end(tx, run, task, finished=report.outcome == "ok")
         limits.release(tx, run, task)
     if task.hung:  # Its attempt is in the journal already.
         _let_go(tx, run, task)

@@ -6,7 +6,7 @@ from queuety_async.core.model import memos
 from queuety_async.core.model.errors import AttemptError, RunError
 from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Run, Task
-from queuety_async.core.model.spaces import BEGUN, CLEANUP_FAILURES, HOOKS, LEFT_BEHIND, UNDO, UNDONE, Undo
+from queuety_async.core.model.spaces import BEGUN, CLEANUP_FAILURES, HOOKS, LEFT_BEHIND, UNDO, UNDONE, WENT_BACK, Undo
 from queuety_async.core.model.tx import Tx
 
 
@@ -42,11 +42,20 @@ def note_begun(run: Run, *, acted: bool = False) -> None:
         run.data.flag(BEGUN)
 
 
+def note_rewind(run: Run) -> None:
+    """What the steps that are rewound over did stays to be compensated."""
+    if run.data.has(BEGUN):
+        _push(run)
+    if run.data.has(UNDO):
+        run.data.flag(WENT_BACK)
+
+
 def past_state(run: Run, task: Task) -> Undo | None:
     """Where the journal has the state for a compensation, unless the present state is the right one."""
     undo = run.data.get(UNDO, str(task.index))
-    # Only a machine's action changes the state without a transition.
-    unchanged = undo and undo.transition == run.transitions and run.definition.form != "machine"
+    # Only a machine's action and a rewind change the state without a transition.
+    steady = run.definition.form != "machine" and not run.data.has(WENT_BACK)
+    unchanged = undo and undo.transition == run.transitions and steady
     return undo if undo and undo.last and not unchanged else None
 
 

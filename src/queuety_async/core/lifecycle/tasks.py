@@ -9,7 +9,7 @@ from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.kinds import call_of, current, queue_of
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.tx import Failure, Missing, Tx
-from queuety_async.core.spending import budgets, limits
+from queuety_async.core.spending import budgets, forecasts, limits
 from queuety_async.definition.handlers import REGISTRY, present_call, present_definition
 from queuety_async.definition.steps import Call
 
@@ -44,9 +44,9 @@ def make_ready(tx: Tx, run: Run, task: Task) -> None:
 
 
 def _would_overlap(run: Run, task: Task) -> bool:
-    """Whether a thread that timed out is still doing this task's work."""
+    """Whether an attempt that timed out or was cancelled is still doing this task's work."""
     place = (task.step, task.role, task.index)
-    return any(other.hung and (other.step, other.role, other.index) == place for other in run.revoked.values())
+    return any((other.step, other.role, other.index) == place for other in run.revoked.values())
 
 
 def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
@@ -140,8 +140,11 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
             budgets.stop_waiting(tx, run, task)
         if verdict is not True:
             raise Failure(run, Cause.BUDGET_EXCEEDED, verdict)
-    if (shared := limits.applying(tx, run, task, call, queue)) and not limits.admit(tx, task, shared):
-        return False
+    if shared := limits.applying(tx, run, task, call, queue):
+        forecast = forecasts.over(tx, run, call)
+        if not (forecasts.allow(tx, task, call, forecast) and limits.admit(tx, task, shared)):
+            return False
+        forecasts.hold(tx, run, task, call, forecast)
     budgets.hold_declared(tx, run, task, cost)
     task.worker = slots.worker
     task.starts += 1

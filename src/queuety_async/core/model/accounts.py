@@ -56,6 +56,13 @@ class Asking(Struct, array_like=True, gc=False):
     pinned: int
 
 
+class Trial(Struct, array_like=True, gc=False):
+    """The calls of a handler whose cost is not known yet."""
+
+    next_at: float
+    running: int
+
+
 class SharedAccount(Account, array_like=False, omit_defaults=True):
     """That of a queue, group or handler. A concurrency limit only holds, and a rate limit only spends."""
 
@@ -66,6 +73,9 @@ class SharedAccount(Account, array_like=False, omit_defaults=True):
     """What each of the holders that have waited for something holds."""
     asking: dict[str, Asking] | None = None
     """In a budget's gate, once a reservation has waited there."""
+    usual: dict[str, int] = {}
+    """In a budget's forecast, what each handler's recent calls charged."""
+    trials: dict[str, Trial] = {}
 
     def spent_at(self, now: float) -> int:
         return sum(each.units for each in self.window if each.counts_until > now)

@@ -65,7 +65,7 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     """It is the suspect that a crash would now be blamed on."""
     blames: int = 0
     behind: bool = False
-    """It is idle until the thread of an earlier attempt has returned."""
+    """It is idle until an earlier attempt has stopped."""
     hung: bool = False
     """It is revoked, and stands for a thread that has outlived its timeout."""
     call: str = ""
@@ -74,6 +74,8 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     """The calls that wait behind it. See `steps.function.calls`."""
     free: bool = False
     """No budget holds it back."""
+    unreserved: int = 0
+    """What this start has charged to period budgets outside reservations."""
 
     @property
     def branch(self) -> int | None:
@@ -147,7 +149,7 @@ class Header(Struct, array_like=True, eq=False):
     waits: list[Wait] = field(default_factory=list)
     ready: list[Task] = field(default_factory=list)
     idle: list[Task] = field(default_factory=list)
-    """Tasks that are backing off, parked, or behind a thread that has timed out."""
+    """Tasks that are backing off, parked, or behind an earlier attempt that has yet to stop."""
     claimed: dict[int, Task] = field(default_factory=dict)
     revoked: dict[int, Task] = field(default_factory=dict)
     """Tasks whose results are no longer wanted but whose handlers may still be running."""

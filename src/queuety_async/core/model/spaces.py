@@ -109,8 +109,10 @@ CANCELLED_REMAINING: Final = declare("cancelled_remaining", int, "visit")
 CALLED_OFF: Final = declare("called_off", int, "visit")
 """Present if the run's nested run was cancelled only because this one was."""
 
-UNDO: Final = declare("undo", Undo, "run", rewound=True)
-"""A stack, keyed by depth."""
+UNDO: Final = declare("undo", Undo, "run")
+"""A stack, keyed by depth. A rewind keeps it, since it undoes nothing in the outside world."""
+WENT_BACK: Final = declare("went_back", int, "run")
+"""Present once a rewind has changed the state of a run that has steps to compensate."""
 HOOKS: Final = declare("hooks", int, "run")
 """The hooks still to run, by their index in the definition's `hooks`."""
 CLEANUP_FAILURES: Final = declare("cleanup_failures", dict[str, str | None], "run", rewound=True)

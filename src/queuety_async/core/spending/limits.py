@@ -91,6 +91,10 @@ def record_of(tx: Tx, name: str) -> LimitRecord:
     return tx.record_named(name)
 
 
+def is_forecast(record: LimitRecord) -> bool:
+    return record.name.startswith(record_name("forecast", ""))
+
+
 def view(record: LimitRecord, capacity: int | None = None) -> SharedAccount:
     """To look at: an account that nobody uses has no record. The capacity is the caller's to know."""
     account = record.value or SharedAccount()
@@ -128,6 +132,18 @@ def follow_clock(tx: Tx, record: LimitRecord, period: float | None) -> None:
             reopen(tx, record)
 
 
+def turns_away(tx: Tx, task: Task, record: LimitRecord, until: float | None) -> bool:
+    """Move the task to the lane of a limit that has no room `until` then."""
+    # Room that has just come free goes to the head of the lane in the next commit, not to whoever freed it.
+    if not until and record.name not in tx.reopened:
+        return False
+    record.closed_until = until or record.closed_until
+    if task.lane:
+        queued_at = lanes.route(task.lane)
+        task.lane = lanes.task_lane(lanes.LIMITED, record.name, queued_at.queue, queued_at.handler)
+    return True
+
+
 def admit(tx: Tx, task: Task, shared: list[Limit]) -> bool:
     """Take the task's place in every limit, or move it to the lane of one that has no room."""
     tx.need_records(limit.name for limit in shared)
@@ -138,12 +154,7 @@ def admit(tx: Tx, task: Task, shared: list[Limit]) -> bool:
         if not (until := record.closed_until) or until <= tx.now:
             account = view(record, limit.capacity)
             until = account.time_to_shed(max(limit.weight, 1) - account.room(tx.now), tx.now)
-        # Room that has just come free goes to the head of the lane in the next commit, not to whoever freed it.
-        if until or limit.name in tx.reopened:
-            record.closed_until = until or record.closed_until
-            if task.lane:
-                queued_at = lanes.route(task.lane)
-                task.lane = lanes.task_lane(lanes.LIMITED, limit.name, queued_at.queue, queued_at.handler)
+        if turns_away(tx, task, record, until):
             return False
     task.limits = {limit.name: limit.weight for limit in shared if limit.period is None}
     for limit in shared:
@@ -198,7 +209,8 @@ def note_waiting(tx: Tx, run: Run, task: Task) -> None:
     """List the task, until it is released, among the holders that have waited."""
     for record in held_by(tx, task):
         waiting = view(record).waiting
-        if holder(run, task) not in waiting and record.name.startswith(record_name("budget", "")):
+        weighs = is_forecast(record) or record.name.startswith(record_name("budget", ""))
+        if holder(run, task) not in waiting and weighs:
             reopen(tx, record)  # The heavy call that closed it may have been cancelled since.
         waiting[holder(run, task)] = held(task, record)
 
@@ -226,7 +238,7 @@ def reopen(tx: Tx, record: LimitRecord) -> None:
     if record.closed_until:
         tx.reopened.add(record.name)
     record.closed_until = None
-    if record.value and record.value.held <= 0 and not record.value.window:
+    if record.value and record.value.held <= 0 and not (record.value.window or record.value.usual):
         record.value = None
 
 

@@ -17,6 +17,8 @@ from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import limits
 from queuety_async.definition.steps import Call
 
+_RECORDS = ("budget", "gate", "forecast")
+
 
 class PeriodBudget(NamedTuple):
     scope: str
@@ -24,6 +26,7 @@ class PeriodBudget(NamedTuple):
     period: float
     record: limits.LimitRecord
     gate: limits.LimitRecord
+    forecast: limits.LimitRecord
 
     @property
     def account(self) -> SharedAccount:
@@ -32,7 +35,7 @@ class PeriodBudget(NamedTuple):
 
 def load(tx: Tx, scopes: list[str]) -> list[PeriodBudget]:
     found = [
-        (scope, budget.cost_units, budget.period, [limits.record_name(kind, scope) for kind in ("budget", "gate")])
+        (scope, budget.cost_units, budget.period, [limits.record_name(kind, scope) for kind in _RECORDS])
         for scope in scopes
         if (budget := tx.policy.budgets.get(scope)) and budget.period
     ]
