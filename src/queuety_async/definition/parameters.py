@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from inspect import Parameter
 from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
 
-from queuety_async.definition.callables import Function, innermost, layers, signature_of
+from queuety_async.definition.callables import Function, always_passed, innermost, layers, signature_of
 from queuety_async.definition.namespace import Namespace
 from queuety_async.errors import InvalidPayload
 from queuety_async.values import (
@@ -70,6 +70,7 @@ class Parameters:
             raise TypeError("A generator has no result. Return a value, and stream with Context.current().emit(...).")
         self._name = getattr(function, "__name__", type(function).__name__)
         self._namespace = Namespace(written, scope)
+        self._passed = lru_cache(partial(always_passed, written))
         self._signature = signature_of(function)
         self._parameters = [*self._signature.parameters.values()]
         self._has_models = False
@@ -171,7 +172,7 @@ class Parameters:
         return args, kwargs
 
     def settle(self, value: object, output: Encoded, state: Mapping[str, bytes]) -> list[str]:
-        defaults = unset(value)
+        defaults = unset(value, self._passed)
         for key in state.keys() & defaults:
             output.pop(key, None)
         return [key for key in defaults if key in output]
