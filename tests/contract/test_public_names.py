@@ -12,8 +12,8 @@ EXPORTS = """
     OutcomeUnknown Pending Priority QueueStats Queuety QueuetyError RecentEvents RetryAfter ScheduleInfo State
     StepOutline StoreUnavailable Stream Tally TimelineEvent WaitMode WaitTimeout WebhookInfo WorkerInfo
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
-    WorkflowStatus handler is_handler
-    NotDurable Prepared Run Task TaskFailed Workflow durable task workflow Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
+    WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task workflow
+    Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
 """
 RUNTIME = """
     approve_workflow backup batch_status cancel_workflow chain cleanup_ctx configure count_gated_workflows
@@ -37,8 +37,8 @@ WORKFLOW = """
     wait_for_signals wait_for_workflow wait_for_workflow_group wait_for_workflows
 """
 CONTEXT = """
-    attempt charge chunks current deps emit idempotency_key key_for once parkable progress put_artifact remaining_cost_units
-    reserve scheduled_at step_name wait_for_decision wait_for_signal workflow_id
+    attempt charge chunks current deps emit idempotency_key key_for once parkable progress put_artifact
+    remaining_cost_units reserve scheduled_at step_name wait_for_decision wait_for_signal workflow_id
 """
 
 

@@ -204,6 +204,7 @@ class Engine(Process):
 
     def publish(self, tx: Tx, changes: Changes) -> None:
         executor, waiters, telemetry = self.executor, self.waiters, self.telemetry
+        raised = executor.raised | self.bodies.raised
         self.activity.committed(tx)
         for run_id, run in tx.runs.items():
             if run_id in tx.deleted:
@@ -214,9 +215,7 @@ class Engine(Process):
                 waiters.show(run, run_id)
             if telemetry.enabled:
                 telemetry.committed(run)
-            log_failures(
-                run, executor.raised.get(run_id) or self.bodies.raised.get(run_id)
-            )  # Whatever its status: it may have been retried already.
+            log_failures(run, raised.get(run_id))  # Whatever its status: it may have been retried already.
             run.events = []
         executor.raised.clear()
         self.bodies.committed(tx)

@@ -89,7 +89,7 @@ class Parking:
     def _pending(self) -> list[_Wait]:
         return [wait for wait in self._waits.values() if not wait.answered.done()]
 
-    def _has_news(self, wait: _Wait) -> bool:
+    def _may_be_answered(self, wait: _Wait) -> bool:
         """A hint, from this process's view of the run."""
         data, request = self._attempt.run.data, wait.request
         kept = request.signal and data.has(INBOX[request.signal])
@@ -109,7 +109,7 @@ class Parking:
                     if replay.usher or (activity != replay.activity and pause == _FIRST_PAUSE):
                         pause *= 1 + (not replay.usher)
                         continue
-                    if any(map(self._has_news, waits)) and await self._ask(waits):
+                    if any(map(self._may_be_answered, waits)) and await self._ask(waits):
                         pause = _FIRST_PAUSE
                         continue
                     survey = Survey(

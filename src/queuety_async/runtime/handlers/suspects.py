@@ -24,26 +24,28 @@ _PATIENCE = 3.0
 
 class Suspects:
     def __init__(self) -> None:
-        self._dock = asyncio.Lock()
+        self._trial_lock = asyncio.Lock()
         self._on_trial: tuple[Attempt, asyncio.TimerHandle] | None = None
 
     async def admit(self, attempt: Attempt) -> None:
         """Return when a task that has been through a crash may begin."""
         task, process = attempt.task, attempt.process
         suspect, excess = task.crashes >= CRASHES_BEFORE_SUSPICION, max(0, task.crashes - _FEW_CRASHES)
-        if not (suspect or self._dock.locked()):  # Otherwise it may be the killer, and a suspect would get the blame.
+        if not (
+            suspect or self._trial_lock.locked()
+        ):  # Otherwise it may be the killer, and a suspect would get the blame.
             return
         on_trial, admitted_at = False, attempt.run.updated_at
         async with attempt.slot_lent():
             await asyncio.sleep(0 if task.blames else _HEAD_START)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None if excess else _PATIENCE):
-                    await self._dock.acquire()
+                    await self._trial_lock.acquire()
                 if on_trial := suspect:
                     length = _SHORTEST_TRIAL * 3 ** min(excess, 12)
                     self._on_trial = attempt, process.loop.call_later(length, self.clear, attempt)
                 else:
-                    self._dock.release()
+                    self._trial_lock.release()
         if suspect:
             await process.writer.call_with_retry(attempt.claim.run, put_on_trial, attempt.claim, on_trial)
         if attempt.call.rate_limit:
@@ -58,4 +60,4 @@ class Suspects:
             self._on_trial = None
             if attempt.coroutine:
                 attempt.process.writer.call_with_retry(attempt.claim.run, put_on_trial, attempt.claim, False).cancel()
-            self._dock.release()
+            self._trial_lock.release()

@@ -48,23 +48,21 @@ class Watchdog:
                     task = asyncio.current_task(process.loop)
                     if task is not process.writer.task:
                         process.store.stalled()
-                    if (
-                        not warned
-                        and (body := self._bodies.running)
-                        and (frame := sys._current_frames().get(self._thread))
-                    ):
-                        warned = True
-                        log.warning(
-                            "Workflow %d is blocking the event loop at %s. Move I/O and long computations into a task.",
-                            *(body.run_id, place_of(frame)),
-                        )
-                    attempt = self._coroutines.get(task) if task and not warned else None
-                    if attempt and self._still_running(task):
-                        warned = True
-                        log.warning(
-                            "Step %r of workflow %d is blocking the event loop. Await its I/O, or make "
-                            "handler %r a plain def so that it runs in a thread.",
-                            attempt.step_name,
-                            attempt.claim.run,
-                            attempt.call.handler,
-                        )
+                    warned = warned or self._name_the_cause(task)
+
+    def _name_the_cause(self, task: asyncio.Task[None] | None) -> bool:
+        if (body := self._bodies.running) and (frame := sys._current_frames().get(self._thread)):
+            log.warning(
+                "Workflow %d is blocking the event loop at %s. Move I/O and long computations into a task.",
+                *(body.run_id, place_of(frame)),
+            )
+            return True
+        attempt = self._coroutines.get(task) if task else None
+        if not attempt or attempt.task.role == "turn" or not self._still_running(task):
+            return False
+        log.warning(
+            "Step %r of workflow %d is blocking the event loop. Await its I/O, or make "
+            "handler %r a plain def so that it runs in a thread.",
+            *(attempt.step_name, attempt.claim.run, attempt.call.handler),
+        )
+        return True

@@ -16,12 +16,12 @@ def log_failures(run: Run, raised: BaseException | None) -> None:
     """For the events of one commit. `raised` ended the last attempt that it reports, if that ran here."""
     cause = None
     for event in run.events:
-        if isinstance(event, Attempted) and (error := event.error):
+        if type(event) is Attempted and (error := event.error):
             cause = raised
             tasks = (*run.claimed.values(), *run.ready, *run.idle)
             if event.role in CLEANUP_ROLES and not any(task.attempt > event.attempt for task in tasks):
                 _log(run, "could not clean up", RunError(error.type, error.message, event.handler), cause)
-        elif isinstance(event, Ended) and event.error:
+        elif type(event) is Ended and event.error:
             _log(run, "failed", event.error, cause)
 
 
