@@ -130,6 +130,26 @@ async def test_wait_that_was_given_up_takes_no_late_signal(q, limit):
     assert await finish(q, run) == {"result": "restocked"}
 
 
+async def test_wait_that_lost_earlier_races_wins_a_later_one_without_delay(q, monkeypatch):
+    monkeypatch.setattr("queuety_async.runtime.handlers.replay._SLACK", 3600)
+
+    async def chat(state, ctx):
+        for turn in itertools.count():
+            message = asyncio.create_task(ctx.wait_for_signal(f"message:{turn}", "message"))
+            stop = asyncio.create_task(ctx.wait_for_signal("stop", "go"))
+            done, pending = await asyncio.wait([message, stop], return_when=asyncio.FIRST_COMPLETED)
+            if stop in done:
+                return turn
+            stop.cancel()
+            await asyncio.wait(pending)
+
+    run = await q.dispatch(job(chat))
+    for _ in range(3):
+        await parked(q, run)
+        await q.signal(run, "message")
+    assert await finish(q, run) == {"result": 3}
+
+
 @pytest.mark.parametrize("cut", ["deploy", "timeout"])
 async def test_fallback_that_is_cut_short_is_the_call_that_is_made_again(database, cut):
     calls, begun = [], asyncio.Event()

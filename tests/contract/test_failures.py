@@ -265,6 +265,7 @@ async def test_retry_uses_the_handlers_present_options(q, database, spawn, form,
         retry = await spawn(RETRY, database, run)
         await retry.finish()
     info = await q.wait_for_status(run, "completed", timeout=20)
+    assert info.status == "completed", info.error
     assert form == "nested" or info.budget["cost_units"] == 7
 
 

@@ -52,10 +52,10 @@ class Parking:
         else:
             answered = replay.check(key, "decision", (request.shown or b"null").decode(), same=_same_request)
         try:
-            if not answered:
-                async with replay.cancelled_alike(key, is_once=False):
+            async with replay.cancelled_alike(key, is_once=False):
+                if not answered:
                     await self._block(request)
-            answer = await replay.answer(key)
+                answer = await replay.answer(key)
         except asyncio.CancelledError:
             if not replay.ending and not self._attempt.interrupted:
                 claim = self._attempt.claim

@@ -274,8 +274,8 @@ class Replay:
                 replaying = False
             yield
         except asyncio.CancelledError as error:
+            self._cancelled[key] += 1
             if key not in self.memos and not (self.ending or self._attempt.interrupted):
-                self._cancelled[key] += 1
                 if replaying:
                     self.failed(failure_key, error)
                 else:
