@@ -6,8 +6,9 @@ from queuety_async.client.admin.activity import Activity, HandlerActivity, Tally
 from queuety_async.client.admin.queues import CostBudget, QueueStats
 from queuety_async.client.admin.schedules import ScheduleInfo
 from queuety_async.client.admin.webhooks import WebhookInfo
-from queuety_async.client.functions.decorators import Task, Workflow, task, workflow
+from queuety_async.client.functions.decorators import task, workflow
 from queuety_async.client.functions.run import Run
+from queuety_async.client.functions.targets import Task, Workflow
 from queuety_async.client.history.recent import RecentEvents
 from queuety_async.client.history.timeline import TimelineEvent
 from queuety_async.client.jobs import BatchInfo
@@ -23,8 +24,9 @@ from queuety_async.client.streams.reader import Stream
 from queuety_async.definition.arguments import Duration
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode, WorkflowStatus
-from queuety_async.definition.handlers import handler, is_handler
+from queuety_async.definition.handlers import is_handler
 from queuety_async.definition.machine import MachineBuilder
+from queuety_async.definition.registering import handler
 from queuety_async.definition.state import State
 from queuety_async.durable import Decision
 from queuety_async.errors import (

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType, FunctionType, MethodType
-from typing import Any, TypeAlias, TypedDict, TypeVar, overload
+from typing import Any, TypeAlias, TypedDict
 
-from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check, only
+from queuety_async.definition.arguments import NAME, Backoff, Duration, build, check, only
 from queuety_async.definition.callables import Function as Function
 from queuety_async.definition.callables import code_behind, innermost, layers
 from queuety_async.definition.models import Definition
@@ -26,8 +25,6 @@ Middleware: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[
 
 RetryOn: TypeAlias = type[BaseException] | Sequence[type[BaseException]] | Callable[[BaseException], bool]
 """Which exceptions are worth another attempt."""
-
-F = TypeVar("F", bound=Function)
 
 _MARK = "__queuety_handler__"
 
@@ -222,7 +219,7 @@ def present_definition(definition: Definition) -> Definition:
     return known.job_with(step.call) if known and definition.form == "job" and isinstance(step, Then) else present
 
 
-def _register(new: Handler) -> Handler:
+def add(new: Handler) -> Handler:
     if (same := _behind(new.function)) and same.call.handler != new.call.handler:
         raise HandlerConflict(
             f"{new.source.name} is already the handler {same.call.handler!r}, so it cannot also be "
@@ -248,130 +245,3 @@ def _register(new: Handler) -> Handler:
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         setattr(new.function, _MARK, new)
     return new
-
-
-@overload
-def handler(function: F, /) -> F: ...
-@overload
-def handler(
-    *,
-    name: str | None = None,
-    aliases: Sequence[str] = (),
-    cost_units: int | None = None,
-    max_attempts: int | None = None,
-    backoff: Backoff = "exponential",
-    timeout: Duration | None = None,
-    queue: str | None = None,
-    concurrency_group: str | None = None,
-    concurrency_limit: int | None = None,
-    rate_limit: tuple[int, Duration] | None = None,
-    middleware: Sequence[Middleware] = (),
-    on_failure: Function | None = None,
-    retry_on: RetryOn | None = None,
-) -> Callable[[F], F]: ...
-def handler(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
-    """Register a function so that workflows and jobs can run it. It stays callable as written.
-
-    A crash may run a handler again, but only one of its results is ever committed.
-
-    `name` defaults to the function's `__qualname__`; `aliases` are former names that stored runs may
-    still use. `concurrency_limit` bounds simultaneous calls across all processes, per `concurrency_group`
-    if there is one; `rate_limit=(n, seconds)` bounds starts likewise. `on_failure` is a handler that runs
-    when this one, dispatched as a job, has failed for good. With `retry_on`, any other exception fails at once.
-    """
-    register = registrar("handler", Signature, **options)
-
-    def decorate(target: F) -> F:
-        register(target)
-        return target
-
-    return decorate if function is None else decorate(function)
-
-
-def _import_name(function: Any) -> str:
-    """A script has the name of the module that importing it would give."""
-    module = function.__module__
-    if module in ("__main__", "__mp_main__"):
-        namespace = getattr(function, "__globals__", {})
-        spec, file = namespace.get("__spec__"), namespace.get("__file__")
-        module = spec.name if spec else inspect.getmodulename(file or "") or module
-    return f"{module}.{function.__qualname__}"
-
-
-def registrar(
-    label: str,
-    reading: type[Signature | Parameters],
-    /,
-    *,
-    name: str | None = None,
-    aliases: Sequence[str] = (),
-    cost_units: int | None = None,
-    middleware: Sequence[Middleware] = (),
-    on_failure: Function | None = None,
-    retry_on: RetryOn | None = None,
-    suffix: str = "",
-    **options: Any,
-) -> Callable[[Any], Handler]:
-    """Check the options of the decorator that is calling, and return what registers its function."""
-    only(options, ("name", "aliases", *_OPTIONS, "middleware", "on_failure", "retry_on"), f"{label} option")
-    takes_state = reading is Signature
-    retry_on = checked_retry_on(retry_on)
-    if isinstance(aliases, str):
-        raise TypeError("aliases is a list of names, not one string.")
-    if name is not None:
-        check(NAME, name, "handler name")
-    if callable(middleware) or not all(map(callable, middleware)):
-        raise TypeError("middleware is a list of `async def middleware(ctx, call_next)` functions.")
-    if cost_units is not None and (takes_state or cost_units):
-        check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
-    # Postponed annotations may name models that are local to the function applying the decorator.
-    caller = sys._getframe(2)
-    callers = [frame.f_code for frame in (caller, caller.f_back) if frame]
-    scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
-
-    def register(target: Any) -> Handler:
-        if isinstance(target, classmethod):
-            raise TypeError("A classmethod has no class yet. Register it after the class: handler(Class.method).")
-        called: Any = target.__func__ if isinstance(target, staticmethod) else target  # What the class hands out.
-        if isinstance(called, type):
-            raise TypeError(f"@{label} takes a function or a callable object, not the class {called.__name__}.")
-        if not callable(called):
-            raise TypeError(f"@{label} takes a function, not {target!r}. To name one, use @{label}(name=...).")
-        named = inspect.unwrap(called)
-        if name is None and (not hasattr(named, "__qualname__") or named.__name__ == "<lambda>"):
-            what = "lambda" if hasattr(named, "__qualname__") else f"{type(named).__name__} object"
-            raise ValueError(f"A {what} has no name of its own. Use {label}(name=...)(...).")
-        full_name = name or (named.__qualname__ if takes_state else _import_name(named))
-        return _register(
-            Handler(
-                function=called,
-                call=build(
-                    Call,
-                    f"{label} option",
-                    handler=full_name + suffix,
-                    cost_units=cost_units or int(takes_state),
-                    inherited=_OPTIONS,
-                    **options,
-                ),
-                step_name=name or named.__name__,
-                source=Source(called, callers),
-                costed=cost_units is not None,
-                aliases=tuple(check(NAME, alias, "alias") + suffix for alias in aliases),
-                middleware=tuple(middleware),
-                on_failure=registered(on_failure, ("state", "error")) if on_failure else None,
-                signature=reading(called, scope),
-                retry_on=retry_on,
-            )
-        )
-
-    return register
-
-
-def checked_retry_on(rule: Any) -> RetryOn | None:
-    """Classes come back as a tuple."""
-    if rule is None or (callable(rule) and not isinstance(rule, type)):
-        return rule
-    classes = tuple(rule) if isinstance(rule, list | tuple | set) else (rule,)
-    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
-        raise TypeError(f"retry_on is exception classes, or a function of the exception, not {rule!r:.80}.")
-    return classes

@@ -18,7 +18,7 @@ from pydantic_core import to_json
 
 from queuety_async.core.commands import webhooks
 from queuety_async.core.spending.limits import WEBHOOK_HANDLER
-from queuety_async.definition.handlers import handler
+from queuety_async.definition.registering import handler
 from queuety_async.errors import MissingExtra, NonRetryable, QueuetyError, RetryAfter
 from queuety_async.runtime.handlers.attempt import CURRENT
 
