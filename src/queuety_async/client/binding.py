@@ -16,9 +16,9 @@ from queuety_async.errors import NonRetryable, NotDurable, NotRunning
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.functions.loop import BodyLoop
 from queuety_async.runtime.handlers.attempt import CURRENT
-from queuety_async.runtime.handlers.replay import IN_THREAD
+from queuety_async.runtime.handlers.concurrency import IN_THREAD
 from queuety_async.runtime.handlers.threads import from_here
-from queuety_async.runtime.handlers.trail import costs_nothing
+from queuety_async.runtime.handlers.unpaid import costs_nothing
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -27,7 +27,7 @@ from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.suspects import Suspects
 from queuety_async.runtime.handlers.threads import in_thread
-from queuety_async.runtime.handlers.trail import Trail
+from queuety_async.runtime.handlers.unpaid import Unpaid
 from queuety_async.values import decode, encode, encode_mapping, explain, has_keys, storable
 
 log = logging.getLogger("queuety_async")
@@ -67,7 +67,7 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
             if handler.signature.wants_context or handler.middleware or handler.signature.streams:
                 context = attempt.part(Context)
             if attempt.memos:
-                Trail(free=True).follow(process.loop)
+                Unpaid(free=True).follow(process.loop)
             if handler.middleware:
 
                 async def call_handler() -> Any:

@@ -23,11 +23,12 @@ from queuety_async.core.model.tx import Tx
 from queuety_async.definition.arguments import NAME, SECONDS, Duration, build, check, check_key
 from queuety_async.errors import ClaimLost, NonRetryable, NotDurable, WaitTimeout
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt
+from queuety_async.runtime.handlers.concurrency import Parked, current_task
 from queuety_async.runtime.handlers.parking import Parking
-from queuety_async.runtime.handlers.replay import Parked, Replay, current_task
+from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.spending import Spending
 from queuety_async.runtime.handlers.threads import from_any_thread, in_thread
-from queuety_async.runtime.handlers.trail import TRAIL, Trail
+from queuety_async.runtime.handlers.unpaid import UNPAID, Unpaid
 from queuety_async.store.deciding import Command
 from queuety_async.values import decode, encode
 
@@ -131,13 +132,13 @@ class Context(Generic[Deps]):
                 f"write ctx.once({key!r}, fn, *args), so that a retry can skip the call."
             )
 
-        free = TRAIL.get().free
+        free = UNPAID.get().free
 
         async def call() -> bytes:
             nonlocal free
             free = False
             await self._spending.admit_deferred()
-            Trail(free=bool(self._attempt.memos)).follow(self._attempt.process.loop)
+            Unpaid(free=bool(self._attempt.memos)).follow(self._attempt.process.loop)
             try:
                 value = await self._invoke(fn, args)
             except Exception as error:
@@ -149,8 +150,8 @@ class Context(Generic[Deps]):
             try:
                 stored = await self._replay.once(key, call, self._spending.innermost_reservation())
             finally:
-                TRAIL.set(Trail(free))
-            TRAIL.set(Trail(free, key))
+                UNPAID.set(Unpaid(free))
+            UNPAID.set(Unpaid(free, key))
             return decode(stored)
 
     async def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -161,7 +162,7 @@ class Context(Generic[Deps]):
 
     async def _wait(self, key: str, signal: str | None, timeout: Duration | None, shown: bytes | None = None) -> Any:
         seconds = None if timeout is None else check(SECONDS, timeout, "timeout")
-        TRAIL.set(Trail(TRAIL.get().free))
+        UNPAID.set(Unpaid(UNPAID.get().free))
         with self._using(key):
             return await self._attempt.part(Parking).wait(Request(key, signal, seconds, shown))
 

@@ -14,7 +14,8 @@ from queuety_async.core.model.spaces import INBOX
 from queuety_async.errors import WaitTimeout
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.blocking import Survey
-from queuety_async.runtime.handlers.replay import WORK, Parked, Replay, Work, current_task, let_others_react
+from queuety_async.runtime.handlers.concurrency import WORK, Parked, Work, current_task, let_others_react
+from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.values import decode, fingerprint
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
@@ -106,8 +107,8 @@ class Parking:
                     waits, handler = self._pending(), self._attempt.coroutine
                     if not waits or not handler or replay.ending or self._attempt.interrupted:
                         return
-                    if replay.usher or (activity != replay.activity and pause == _FIRST_PAUSE):
-                        pause *= 1 + (not replay.usher)
+                    if replay.line.moving or (activity != replay.activity and pause == _FIRST_PAUSE):
+                        pause *= 1 + (not replay.line.moving)
                         continue
                     if any(map(self._may_be_answered, waits)) and await self._ask(waits):
                         pause = _FIRST_PAUSE

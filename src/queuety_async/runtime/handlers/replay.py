@@ -11,11 +11,8 @@ import asyncio
 import contextlib
 import functools
 import heapq
-import itertools
-import math
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -36,39 +33,17 @@ from queuety_async.errors import (
 from queuety_async.runtime.handlers import exceptions
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.blocking import Survey
-from queuety_async.runtime.handlers.trail import TRAIL
+from queuety_async.runtime.handlers.concurrency import IN_THREAD, WORK, Line, Parked, Work, current_task, scope, settle
+from queuety_async.runtime.handlers.unpaid import UNPAID
 from queuety_async.values import decode, fingerprint
 
 R = TypeVar("R")
 E = TypeVar("E", bound=BaseException)
 
-_TURNS_TO_REACT = 8
-"""Turns of the event loop in which a task that awaits another through `wait` or a group has seen it end."""
-_LAST = (math.inf, 0)
 _REFUSALS = (InvalidTransition, BudgetExceeded, KeyConflict, WorkflowNotFound, TimeoutError)
 """Verdicts on a call that might go the other way if it were made again."""
 _SLACK = 1.0
 """Seconds, beyond twice what it took before, in which a call that the handler had cancelled is cancelled again."""
-
-
-class Parked(BaseException):
-    """Unwinds a handler that must wait. Not an `Exception`, so that `except Exception` lets it pass."""
-
-
-@dataclass(slots=True, eq=False)
-class Work:
-    """A `once` call or a `reserve` block in flight. It may be paid for, so it finishes before the attempt ends."""
-
-    task: asyncio.Task[Any]
-    outer: Work | None
-    scope: str
-    """The key of the nearest `once`. What is done inside one is skipped along with it."""
-    done: asyncio.Future[None]
-
-    def chain(self) -> Iterator[Work]:
-        yield self
-        if self.outer:
-            yield from self.outer.chain()
 
 
 @dataclass(slots=True, eq=False)
@@ -95,23 +70,6 @@ class Repeats:
             self.left -= 1
             self.expected[item] -= 1
         return repeat
-
-
-WORK: ContextVar[Work | None] = ContextVar("queuety_work", default=None)
-IN_THREAD: ContextVar[bool] = ContextVar("queuety_in_thread", default=False)
-
-
-def scope() -> str:
-    return work.scope if (work := WORK.get()) else ""
-
-
-def current_task() -> asyncio.Task[Any]:
-    return cast("asyncio.Task[Any]", asyncio.current_task())
-
-
-async def let_others_react() -> None:
-    for _ in range(_TURNS_TO_REACT):
-        await asyncio.sleep(0)
 
 
 class Replay:
@@ -147,10 +105,8 @@ class Replay:
         """For a key whose caller was cancelled, the call or the commit that went on."""
         self._repeats: dict[str, Repeats] = {}
         self._last_words: list[Change] = []
-        self._line: list[tuple[tuple[float, int], int, asyncio.Future[None]]] = []
-        self._tickets = itertools.count()
-        self.usher: asyncio.Task[None] | None = None
         self._children: set[int] = set()
+        self.line = Line(self._loop)
 
     # Order.
 
@@ -164,21 +120,7 @@ class Replay:
         if self.is_direct() or (key is None and not self._restarted):
             return
         note = self._notes.get(key or "")
-        place = _LAST if key is None else (note.version if note else 0, self._places.get(key, 0))
-        turn = self._loop.create_future()
-        heapq.heappush(self._line, (place, next(self._tickets), turn))
-        self.usher = self.usher or self._loop.create_task(self._usher())
-        await turn
-
-    async def _usher(self) -> None:
-        place: tuple[float, int] = (0, 0)
-        while self._line:
-            if place != _LAST or self._line[0][0] != _LAST:
-                await let_others_react()
-            place, _, turn = heapq.heappop(self._line)
-            if not turn.done():
-                turn.set_result(None)
-        self.usher = None
+        await self.line.wait(None if key is None else (note.version if note else 0, self._places.get(key, 0)))
 
     def learn(self, found: dict[str, bytes], version: int = 0) -> None:
         """Take in memos that have just been committed."""
@@ -217,16 +159,7 @@ class Replay:
     async def settle(self, *, finish: bool) -> None:
         """The handler has ended. Let work in flight `finish`, unless the attempt is interrupted; cancel the rest."""
         self.ending = self.ending or asyncio.CancelledError
-        with contextlib.suppress(asyncio.CancelledError):
-            while self.works and finish and not self._attempt.interrupted:
-                await asyncio.wait([work.done for work in self.works])
-        # A block of the handler's own task that is still open belongs to a generator which was dropped.
-        if works := [work for work in self.works if work.task is not current_task()]:
-            for task in {work.task for work in works}:
-                if not task.cancelling():  # A second cancellation would cut its `finally` short.
-                    task.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([work.done for work in works])
+        await settle(self.works, lambda: finish and not self._attempt.interrupted)
 
     # Failures.
 
@@ -418,7 +351,7 @@ class Replay:
                     return cast(R, decode(self.memos[key]))
                 self.admit()
                 # After a failure, a task that has done work of its own may just have overtaken the others.
-                in_order = self.catching_up or self.is_direct() or TRAIL.get().free
+                in_order = self.catching_up or self.is_direct() or UNPAID.get().free
                 if in_order and (expected := self._expected_calls[asked]):
                     raise self.diverge([*expected], f"made {asked}", f"makes it with other data: {details.decode()}")
                 changes = [Change(each.key, each.value, replace(each.note, passed=True)) for each in self._unpassed]

@@ -14,9 +14,10 @@ from queuety_async.core.model.tx import Tx
 from queuety_async.definition.arguments import UNITS, check
 from queuety_async.errors import BudgetExceeded, ClaimLost, RetryAfter
 from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.handlers.concurrency import Parked
 from queuety_async.runtime.handlers.exceptions import leaves
-from queuety_async.runtime.handlers.replay import Parked, Replay
-from queuety_async.runtime.handlers.trail import TRAIL, Trail, pause
+from queuety_async.runtime.handlers.replay import Replay
+from queuety_async.runtime.handlers.unpaid import UNPAID, Unpaid, pause
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
 
@@ -71,8 +72,8 @@ class Spending:
             reservation.accounted = True
         if final and blocks:
             blocks[-1].final = True
-        claim, (free, after, _) = attempt.claim, TRAIL.get()
-        TRAIL.set(Trail(free))
+        claim, (free, after, _) = attempt.claim, UNPAID.get()
+        UNPAID.set(Unpaid(free))
         key = f"{memos.OWN}charge:{units}:{after}"
         before_wait = replay.repeats(memos.CHARGES).is_repeat(units)
         after_once = after and replay.memos.pop(key, None)
@@ -113,7 +114,7 @@ class Spending:
         forfeited = cancelled = False
         try:
             with replay.working():
-                Trail(free=bool(attempt.memos)).follow(loop)
+                Unpaid(free=bool(attempt.memos)).follow(loop)
                 yield
             forfeited = reservation.failed and not reservation.accounted
             for each in outer if forfeited else ():
@@ -127,8 +128,8 @@ class Spending:
             raise
         finally:
             _OPEN.set(outer)
-            inside = TRAIL.get().so_far()
-            TRAIL.set(Trail())
+            inside = UNPAID.get().so_far()
+            UNPAID.set(Unpaid())
             left, reservation.left = reservation.left, 0
             if left:
                 claim = attempt.claim
@@ -140,7 +141,7 @@ class Spending:
                     closing.cancel()  # It still commits.
                 else:
                     await closing
-            Trail(before.free and inside.free, inside.once).follow(loop)
+            Unpaid(before.free and inside.free, inside.once).follow(loop)
 
     def _refused_alike(self, units: int) -> contextlib.AbstractAsyncContextManager[None]:
         """A block has no key, so only those that the handler itself enters in turn can be told apart."""

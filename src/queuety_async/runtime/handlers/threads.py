@@ -13,9 +13,9 @@ import anyio
 import anyio.to_thread
 
 from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.handlers.concurrency import IN_THREAD
 from queuety_async.runtime.handlers.exits import as_failure
-from queuety_async.runtime.handlers.replay import IN_THREAD
-from queuety_async.runtime.handlers.trail import TRAIL, costs_nothing, pause
+from queuety_async.runtime.handlers.unpaid import UNPAID, costs_nothing, pause
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -25,11 +25,11 @@ _NO_LOOP = ("There is no current event loop", "no running event loop")
 
 async def in_thread(attempt: Attempt, function: Callable[[], T]) -> T:
     """A thread cannot be interrupted, so a cancellation waits for it, but not past the attempt's timeout."""
-    trail = TRAIL.get().so_far()
+    unpaid = UNPAID.get().so_far()
 
     def guarded() -> T:
         IN_THREAD.set(True)
-        trail.follow(attempt.process.loop)
+        unpaid.follow(attempt.process.loop)
         try:
             return function()
         except SystemExit as stop:  # In a task of its own, it would end the event loop.
@@ -66,19 +66,19 @@ def from_here(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
         return coroutine
     if running:
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
-    trail = pause()
+    unpaid = pause()
 
     async def call() -> T:
-        nonlocal trail
+        nonlocal unpaid
         try:
             return await coroutine
         finally:
-            trail = TRAIL.get()
+            unpaid = UNPAID.get()
 
     try:
         return asyncio.run_coroutine_threadsafe(call(), loop).result()
     finally:
-        trail.follow(loop)
+        unpaid.follow(loop)
 
 
 class _FromAnyThread:

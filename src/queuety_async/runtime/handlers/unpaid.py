@@ -1,6 +1,6 @@
 """Whether a handler that has started again can have paid for anything anew, which decides if a charge is a repeat.
 
-It can once it has awaited or blocked on anything but the runtime's own calls. Each task and thread has its own trail.
+It can once it has awaited or blocked on anything but the runtime's own calls. This is told for each task and thread.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class _Watch:
         return self._task is None or self._turns <= (asyncio.current_task() is not self._task)
 
 
-class Trail(NamedTuple):
+class Unpaid(NamedTuple):
     free: bool = False
     """Nothing can have been paid since the handler, or the nearest `once` or `reserve` block, began."""
     once: str | None = None
@@ -54,22 +54,22 @@ class Trail(NamedTuple):
     watch: _Watch | None = None
     """`None` during a call of the runtime, and once there is nothing left to notice."""
 
-    def so_far(self) -> Trail:
-        return Trail(self.free and self.watch.saw_nothing(), self.once) if self.watch else self
+    def so_far(self) -> Unpaid:
+        return Unpaid(self.free and self.watch.saw_nothing(), self.once) if self.watch else self
 
     def follow(self, loop: asyncio.AbstractEventLoop) -> None:
         """The handler's own code goes on from here."""
-        TRAIL.set(Trail(self.free, self.once, _Watch(loop) if self.free else None))
+        UNPAID.set(Unpaid(self.free, self.once, _Watch(loop) if self.free else None))
 
 
-_DOUBT = Trail()
-TRAIL: ContextVar[Trail] = ContextVar("queuety_trail", default=_DOUBT)
+_DOUBT = Unpaid()
+UNPAID: ContextVar[Unpaid] = ContextVar("queuety_unpaid", default=_DOUBT)
 
 
-def pause() -> Trail:
+def pause() -> Unpaid:
     """The runtime takes over from the handler's own code."""
-    TRAIL.set(trail := TRAIL.get().so_far())
-    return trail
+    UNPAID.set(unpaid := UNPAID.get().so_far())
+    return unpaid
 
 
 def costs_nothing(call: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
@@ -77,13 +77,13 @@ def costs_nothing(call: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any,
 
     @functools.wraps(call)
     async def unwatched(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not TRAIL.get().watch:
+        if not UNPAID.get().watch:
             return await call(*args, **kwargs)
         loop = asyncio.get_running_loop()
         pause()
         try:
             return await call(*args, **kwargs)
         finally:
-            TRAIL.get().follow(loop)
+            UNPAID.get().follow(loop)
 
     return unwatched
