@@ -104,7 +104,7 @@ class Queues(Area):
         claimed = await reader.runs(await reader.claimed(), {}, data=False)
         for run in filter(None, claimed.values()):
             for task in run.claimed.values():
-                of(queue_of(run, call_of(run, task))).running += 1
+                of(task.queue or queue_of(run, call_of(run, task))).running += 1
         policy = await reader.policy()
         for queue in policy.paused:
             of(queue).paused = True

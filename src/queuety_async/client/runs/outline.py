@@ -156,6 +156,7 @@ async def open_gates(
 async def workflow_outline(engine: Engine, workflow_id: int) -> WorkflowOutline:
     """The run's status, step graph and unfinished work, without its state. Raises `WorkflowNotFound`."""
     run = await find(engine, workflow_id, data=False)
-    if run.state_bytes + run.journal_bytes <= _SMALL_RUN and not run.fan:
+    calling = any(task.call for task in (*run.claimed.values(), *run.ready, *run.idle))  # The record names those.
+    if calling or (run.state_bytes + run.journal_bytes <= _SMALL_RUN and not run.fan):
         run = await find(engine, workflow_id)
     return _outline(run, await status_of(engine, run))

@@ -148,6 +148,8 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
     budgets.hold_declared(tx, run, task, cost)
     task.worker = slots.worker
     task.starts += 1
+    if task.call:
+        task.queue = queue
     task.lane = ""
     run.claimed[task.id] = task
     slots.free -= 1

@@ -76,6 +76,8 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     """No budget holds it back."""
     unreserved: int = 0
     """What this start has charged to period budgets outside reservations."""
+    queue: str = ""
+    """Of a function's call that has begun, for those who read only the header."""
 
     @property
     def branch(self) -> int | None:
