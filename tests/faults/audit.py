@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 
 from faults import history, internals
+from faults.function_audit import audit_functions
 from faults.handlers import RATE
 from faults.history import place
 from faults.verdicts import digest, expect, require
@@ -13,7 +14,7 @@ DELIVERY = "queuety.webhook"
 _EXPECTED_ERRORS = {
     *("OSError", "NonRetryable", "RetryAfter", "TimeoutError", "WorkflowFailed", "WorkflowCancelled", "WorkerCrashed"),
     *("BudgetExceeded", "DeadlineExceeded", "DependencyFailed", "ForEachFailed", "MaxIterationsExceeded"),
-    *("Rejected", "WaitTimeout", "WebhookRefused", "WebhookDeferred"),
+    *("Rejected", "WaitTimeout", "WebhookRefused", "WebhookDeferred", "Refusal", "ExceptionGroup", "WorkflowFinished"),
 }
 """Anything else is the engine's own exception or a storage fault that reached a handler, unless it was `provoked`."""
 _UNRESERVED = ("faults.charger", "faults.recorder")
@@ -34,6 +35,7 @@ async def audit(q, notes, unheard=None, purged=None):
         _kept_its_limits(run, runs)
         _started_each_child_once(run, runs)
         expect(run.info.state, run.events[-1]["state"], f"Run {run.id} loads another state than its timeline gives")
+    audit_functions(whole, seen)
     _each_failure_was_logged_once(runs, seen, unheard)
     _no_dispatch_is_lost_or_doubled(runs, seen, purged)
     _nothing_else_acknowledged_is_lost(runs, seen)
@@ -92,8 +94,14 @@ def _admitted_cost(event):
     return 0 if event["kind"] == "charge" and event["handler"] in _UNRESERVED else event.get("cost_units", 0)
 
 
-def _agents(ids, runs):
-    return sum(runs[child].info.name.startswith("agent") for child in ids)
+def _agents(run, ids, runs):
+    return sum(run.is_function or runs[child].info.name.startswith("agent") for child in ids)
+
+
+def _may_be_free(run, attempt):
+    """Whether the call cleans up, or came after the run's cancel or deadline."""
+    turns = [e["kind"] for e in run.events[: run.events.index(attempt)] if e["kind"] in _TURNS]
+    return attempt["handler"] == "tasks.hook" or turns[-1] == "ended"
 
 
 def _kept_its_limits(run, runs):
@@ -101,12 +109,16 @@ def _kept_its_limits(run, runs):
     # Only the last limits of a run are stored, and a copy need not have begun with those of its definition.
     limits = budget if not run.of("limits") else {} if run.is_copy else run.hidden.declared_limits
     used = Counter({f"max_{name}": run.inherited(name) for name in ("transitions", "cost_units", "started_workflows")})
-    for event in run.events:
+    free = 0
+    for before, event in zip([{}, *run.events], run.events, strict=False):
+        if run.is_function and event["kind"] == "step" and _may_be_free(run, before):
+            free += 1
+            continue
         limits = event["limits"] if event["kind"] == "limits" else limits
         more = Counter(
             max_transitions=event["kind"] == "step",
             max_cost_units=_admitted_cost(event),
-            max_started_workflows=_agents(event.get("workflow_ids", ()), runs),
+            max_started_workflows=_agents(run, event.get("workflow_ids", ()), runs),
         )
         if event.get("role") == "branch" and run.hidden.kinds[event["step"]] == "for_each":
             used["max_for_each_items"], more["max_for_each_items"] = 0, event["branch"] + 1
@@ -114,7 +126,7 @@ def _kept_its_limits(run, runs):
             used[name] += amount
             limit = limits.get(name, used[name])
             require(used[name] <= limit, f"Run {run.id} reached {used[name]} with {name}={limit}")
-    expect(budget["transitions"], used["max_transitions"], f"Run {run.id} miscounts its transitions")
+    expect(budget["transitions"], used["max_transitions"] + free, f"Run {run.id} miscounts its transitions")
     size = len(json.dumps(run.info.state, separators=(",", ":")))
     expect(budget["public_state_bytes"], size, f"Run {run.id} miscounts its bytes")
     require(size <= limits.get("max_state_bytes", size), f"Run {run.id} holds {size} bytes")
@@ -124,13 +136,17 @@ def _started_each_child_once(run, runs):
     started = [child for event in run.of("started") for child in event["workflow_ids"]]
     expect(sorted(started), [each.id for each in runs.values() if each.parent == run.id], f"Run {run.id} started")
     wanted = sum(len(event["state"].get("kids", ())) for event in run.steps("start"))
-    made, counted = _agents(started, runs), run.info.budget["started_workflows"] - run.inherited("started_workflows")
+    made = _agents(run, started, runs)
+    counted = run.info.budget["started_workflows"] - run.inherited("started_workflows")
+    wanted = made if run.is_function else wanted
     require(counted == wanted == made, f"Run {run.id} has {made} children for {wanted} items")
 
 
 def _no_dispatch_is_lost_or_doubled(runs, seen, purged):
     orders = defaultdict(list)
     for run in runs.values():
+        if run.is_function and (run.is_copy or not run.info.state.get("order")):
+            continue
         if "order" in run.info.state and (run.parent is None or run.hidden.form == "job"):
             orders[run.info.state["order"]].append(run.id)
     for token, ids in orders.items():
@@ -168,7 +184,8 @@ def _nothing_else_acknowledged_is_lost(runs, seen):
         endings = {event["status"] for event in runs[run_id].of("ended")}
         require("cancelled" in endings or (cascade and "completed" in endings), f"Run {run_id} lost its cancel")
     for run_id, state in seen["result"]:
-        results = [digest(event["state"]) for event in runs[run_id].of("finished", status="completed")]
+        states = [event["state"] for event in runs[run_id].of("finished", status="completed")]
+        results = [digest({"result": each["result"]} if runs[run_id].is_function else each) for each in states]
         require(state in results, f"Run {run_id} gave a result that it never had")
 
 
@@ -191,12 +208,12 @@ def _no_committed_step_ran_again(runs, seen):
                 continue
             where = (run.id, attempt["visit"], attempt["role"], attempt["branch"])
             claims[where] += 1
-            if attempt["outcome"] != "revoked" and attempt["role"] not in ("hook", "guard"):
+            if attempt["outcome"] != "revoked" and attempt["role"] not in ("hook", "guard", "turn"):
                 require(where not in committed, f"{where} was claimed again after it had committed")
                 if _was_taken(attempt, following):
                     committed.add(where)
         visits = [event["visit"] for event in run.of("step")]
-        require(len(visits) == len(set(visits)), f"Run {run.id} completed a visit twice")
+        require(run.is_function or len(visits) == len(set(visits)), f"Run {run.id} completed a visit twice")
         linear = not ({"parallel", "state"} & {*run.hidden.kinds.values()} or run.of("rewound") or run.is_copy)
         if linear and "tenant" in run.info.state:
             expect(run.hidden.state.get("_steps", 0), len(run.steps("then")), f"The results that run {run.id} took")

@@ -27,11 +27,15 @@ class Past:
 
     @property
     def is_copy(self):
-        return "copy" in self.info.state and self.parent is None
+        return self.hidden.copied if self.is_function else "copy" in self.info.state and self.parent is None
+
+    @property
+    def is_function(self):
+        return self.hidden.form == "function"
 
     def inherited(self, name):
         """What a replayed run had used of a budget before it began."""
-        return self.info.state["copy"].get(name) or 0 if self.is_copy else 0
+        return self.info.state["copy"].get(name) or 0 if self.is_copy and not self.is_function else 0
 
 
 def _events(timeline):
@@ -64,4 +68,4 @@ def by_kind(notes):
 
 def place(idempotency_key):
     run_id, _, visit, role, index = idempotency_key.split("-")
-    return int(run_id), int(visit), role, int(index) if role == "branch" else None
+    return int(run_id), int(visit), role, int(index) if role in ("branch", "call") else None

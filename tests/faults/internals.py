@@ -9,11 +9,16 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
-from queuety_async import Queuety
+from queuety_async import Queuety, ReplayDiverged
 from queuety_async.core import journal
 from queuety_async.core.commands import control
+from queuety_async.core.model.functions import INPUTS, Returned
+from queuety_async.core.model.spaces import COPIED
+from queuety_async.core.steps.function import calls, turns
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.runtime import engine
+from queuety_async.runtime.functions import bodies
+from queuety_async.runtime.functions.body import Body
 from queuety_async.store import cache, writer
 from queuety_async.values import decode, decode_mapping
 
@@ -22,6 +27,10 @@ MOST_CACHED = 3
 SQUEEZES = {
     "frequent snapshots": (journal, {"_SNAPSHOT_FLOOR": 300, "_SNAPSHOT_RATIO": 1}),
     "small cache": (cache, {"_MOST_RUNS": MOST_CACHED, "_FEWEST_RUNS": 1, "_ROOMY": 2, "_MOST_RECORDS": 4}),
+    "cold bodies": (bodies, {"_MOST_PARKED": 0}),
+    "slow replays": (bodies, {"_REPLAYED_IN_LINE": 2, "_SLICE": -1}),
+    "few lines": (calls, {"_MOST_LINES": 1}),
+    "few turns": (turns, {"_TURNS_PER_TX": 2}),
 }
 """Thresholds, lowered so that a handful of small runs pass them."""
 
@@ -52,7 +61,9 @@ class Runtime(Queuety):
 def determined(loop, random, squeezes):
     """Give the engine the loop's clocks and seeded randomness, and no watchdog thread."""
     modules = {
-        time: SimpleNamespace(time=loop.wall_clock, monotonic=loop.time, thread_time=lambda: 0.0),
+        time: SimpleNamespace(
+            time=loop.wall_clock, monotonic=loop.time, thread_time=lambda: 0.0, perf_counter=loop.time
+        ),
         uuid: SimpleNamespace(uuid4=lambda: uuid.UUID(int=random.getrandbits(128))),
     }
     stand_ins = {
@@ -109,6 +120,23 @@ class Hidden(NamedTuple):
     from_snapshot: bool
     kept: list
     """Waits, tasks and funds that it has not given up."""
+    copied: bool
+    replayed: object
+    """What a completed function returns when it is given its recorded inputs again."""
+
+
+def _replayed(run, settings):
+    if not (run.body and run.outcome == "completed" and run.data.has(INPUTS)):
+        return None
+    body = Body(run, settings)
+    try:
+        while body.position < run.body.seen:
+            body.replay(run)
+    except ReplayDiverged as error:  # A replay does not expect to reach the end.
+        return decode(body.turn.ending.value) if isinstance(body.turn.ending, Returned) else str(error)
+    finally:
+        body.drop()
+    return "no end"
 
 
 async def hidden(q, ids):
@@ -126,6 +154,8 @@ async def hidden(q, ids):
             run.origin.scheduled_at,
             run.base > 1,
             [*filter(None, (run.waits, run.ready, run.idle, run.claimed, run.revoked, funds, run.tree_live))],
+            run.data.has(COPIED),
+            _replayed(run, q._engine.settings),
         )
     return found
 

@@ -3,6 +3,8 @@
 import contextlib
 
 from faults import handlers, internals, workflows
+from faults.bodies import FUNCTIONS
+from faults.programs import Programs
 from faults.verdicts import digest
 from queuety_async import (
     BudgetExceeded,
@@ -38,14 +40,22 @@ class Traffic:
     def __init__(self, random, orders=0, *, steers=True, purges=False):
         self.random = random
         self.generator = workflows.Generator(random)
+        self.programs = Programs(random)
         self.runs = []
         self._machines = []
         self._orders = orders
         starting = [*[self.dispatch] * 4, self.job, self.job, self.jobs, self.burst, self.schedule, self.machine]
         steering = [self.signal, self.cancel, self.pause, self.retry, self.retry, self.rewind, self.lift, self.queue]
         steering += [self.signal, self.fork, self.replay, *[self.purge] * purges]
+        starting += [self.function] * 3
         self._steers = steers
         self._starting, self._steering = workflows.favour(random, starting), workflows.favour(random, steering)
+        self.opening = self.dispatch
+        if random.random() < 0.25:
+            self.only_functions()
+
+    def only_functions(self):
+        self.opening, self._starting = self.function, [self.function]
 
     async def act(self, q, witness, action=None):
         """Make a call, by default a random one, and put up with a refusal."""
@@ -60,12 +70,12 @@ class Traffic:
         # Now and then the next id, which is often a child.
         return self.random.choice(self.runs[-4:]) + self.random.choice((0, 0, 0, 1))
 
-    async def _place(self, q, witness, target, **options):
+    async def _place(self, q, witness, target, arguments=None, **options):
         random = self.random
         self._orders += 1
         token, key = f"order-{witness.nonce()}", random.choice((None, f"key-{self._orders // 2}"))
         peers = random.sample(self.runs[-8:], min(len(self.runs), 2))
-        payload = self.generator.payload() | {"order": token, "peers": peers}
+        payload = (arguments or self.generator.payload()) | {"order": token, "peers": peers}
         with _noting_refusal(witness, token):
             run_id = await q.dispatch(target, payload, idempotency_key=key, **options)
         witness.note("dispatched", run_id, token, key, "unique" in options)
@@ -74,6 +84,11 @@ class Traffic:
 
     async def dispatch(self, q, witness):
         await self._place(q, witness, self.generator.workflow())
+
+    async def function(self, q, witness):
+        name, tenant = self.programs.function(), self.random.choice("aab")
+        target = name if self.random.random() < 0.15 else FUNCTIONS[name]
+        await self._place(q, witness, target, self.programs.arguments() | {"tenant": tenant})
 
     async def job(self, q, witness):
         options = [{}, {"delay": 0.2}, {"unique": "one"}, {"priority": "urgent"}, {"after": self.runs[-2:]}]
@@ -123,30 +138,37 @@ class Traffic:
 
     async def cancel(self, q, witness):
         run_id, cascade = self._pick(), self.random.random() < 0.5
-        await q.cancel_workflow(run_id, cascade=cascade)
+        await q.cancel_workflow(run_id, cascade=cascade, force=self.random.random() < 0.2)
         witness.note("cancelled", run_id, cascade)
 
     async def pause(self, q, witness):
         await q.pause_workflow(self._pick())
 
     async def retry(self, q, witness):
-        await q.retry_workflow(self._pick(), **self._lifted())
+        run_id, after_cleanup = self._pick(), self.random.random() < 0.3
+        if after_cleanup:
+            witness.note("undone", run_id)
+        await q.retry_workflow(run_id, after_cleanup=after_cleanup, **self._lifted())
 
     async def rewind(self, q, witness):
         with contextlib.suppress(ValueError):  # The run has not been to that step.
             await q.rewind_workflow(self._pick(), self.random.choice((0, 0, 1)))
 
     async def fork(self, q, witness):
-        token = f"fork-{witness.nonce()}"
+        token, run_id = f"fork-{witness.nonce()}", self._pick()
+        if (info := await q.workflow_status(run_id)) and info.name in FUNCTIONS:
+            with contextlib.suppress(ValueError):  # It has made no such call.
+                self.runs.append(await q.fork_workflow(run_id, at_step=self.random.choice((None, 1, 2, 3, "plain"))))
+            return
         with contextlib.suppress(ValueError), _noting_refusal(witness, token):  # The run has not been to that step.
             at_step = self.random.choice((None, 0, 1))
-            self.runs.append(await q.fork_workflow(self._pick(), at_step=at_step, state={"order": token, "copy": {}}))
+            self.runs.append(await q.fork_workflow(run_id, at_step=at_step, state={"order": token, "copy": {}}))
             witness.note("dispatched", self.runs[-1], token, None, False)
 
     async def replay(self, q, witness):
         token, export = f"replay-{witness.nonce()}", await q.export_workflow(self._pick())
         export["state"] |= {"order": token, "copy": dict(export["budget"])}
-        with contextlib.suppress(InvalidPayload), _noting_refusal(witness, token):  # It may be a batch.
+        with contextlib.suppress(InvalidPayload), _noting_refusal(witness, token):  # It may be a batch or a function.
             self.runs.append(await q.replay_workflow(export))
             witness.note("dispatched", self.runs[-1], token, None, False)
 
@@ -184,7 +206,7 @@ class Traffic:
                 try:
                     if status == "paused":
                         await q.resume_workflow(run_id)
-                    elif status == "waiting_for_signal":
+                    elif status in ("waiting_for_signal", "cancelled", "failed"):
                         await self._answer(q, witness, await q.workflow_status(run_id))
                 except BudgetExceeded:
                     await q.set_limits(run_id, max_transitions=None, max_state_bytes=None, max_for_each_items=None)
@@ -192,6 +214,10 @@ class Traffic:
     async def _answer(self, q, witness, info):
         if not (details := info and info.wait_details):
             return
+        if info.name in FUNCTIONS and self.random.random() < 0.2:  # Neither fits.
+            with contextlib.suppress(InvalidPayload):
+                await q.signal(info.workflow_id, self.random.choice(workflows.SIGNALS))
+                await q.submit_workflow_input(info.workflow_id, {"text": 7})
         if details.get("gate") == "input":
             await q.submit_workflow_input(info.workflow_id, {"text": "hello"}, token=info.wait_token)
         elif details.get("gate") == "event":

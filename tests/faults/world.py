@@ -159,7 +159,7 @@ class World:
     async def _disturb(self):
         random, traffic = self.random, self.traffic
         if not self._story:
-            self.spawn(traffic.act(self.processes[0], self.processes[0].witness, traffic.dispatch))
+            self.spawn(traffic.act(self.processes[0], self.processes[0].witness, traffic.opening))
         for _ in range(random.randint(0, 3) if self._story else random.randint(4, 14)):
             await asyncio.sleep(random.choice((0, 0.001, 0.01, 0.05, 0.3)))
             if not self.processes:
