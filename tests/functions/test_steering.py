@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from queuety_async import Context, Queuety, task, workflow
+from queuety_async import Context, Queuety, WorkflowFailed, task, workflow
 
 pytestmark = pytest.mark.usefixtures("either_way")
 
@@ -39,3 +39,50 @@ async def test_outline_of_a_large_run_names_its_running_call(q, database):
     async with Queuety(database, worker=False) as client:
         assert [each.names for each in (await client.workflow_outline(run)).pending] == [[f"{__name__}.hold"]]
     await run.cancel()
+
+
+@workflow
+async def echo(word: str) -> str:
+    return word
+
+
+@pytest.mark.parametrize("start", [echo, echo.dispatch])
+async def test_retry_after_a_refused_start_repeats_nothing_that_was_begun_beside_it(q, request, start):
+    calls = []
+
+    @task(name=f"{request.node.name} call")
+    async def call() -> None:
+        calls.append(1)
+
+    @workflow(name=request.node.name, max_started_workflows=1)
+    async def flow() -> None:
+        for outcome in await asyncio.gather(start("a"), start("b"), call(), return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    run = await flow.dispatch()
+    with pytest.raises(WorkflowFailed, match="max_started_workflows"):
+        await run.result()
+    await q.retry_workflow(run, max_started_workflows=5)
+    await run.result(timeout=20)
+    assert (len(await q.list_workflows()), calls) == (3, [1])
+
+
+async def test_dispatch_begun_as_the_body_fails_happens_once_after_a_retry(q):
+    broken = True
+
+    async def check():
+        if broken:
+            raise LookupError
+
+    @workflow
+    async def flow() -> None:
+        await asyncio.gather(echo.dispatch("a"), check())
+
+    run = await flow.dispatch()
+    with pytest.raises(WorkflowFailed):
+        await run.result()
+    broken = False
+    await q.retry_workflow(run)
+    await run.result(timeout=20)
+    assert len(await q.list_workflows()) == 2

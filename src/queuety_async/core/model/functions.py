@@ -110,6 +110,8 @@ OWNED: Final = declare("owned", int, "visit", forked=True)
 AWAITING: Final = declare("awaiting", list[int], "visit")
 """The operations that wait for each run."""
 CANCELLED: Final = declare("cancelled", int, "visit")
+AGAIN: Final = declare("again", int, "visit")
+"""The refused commands and children that a retry tries again. Only a replay of the body can make them anew."""
 MISFITS: Final = declare("misfits", str, "visit")
 """Why the latest input to each gate was refused, by the gate's token."""
 CALLS: Final = declare("calls", bytes, "run", forked=True)
@@ -148,3 +150,5 @@ class Turn(Struct):
     listening: Sequence[str] = ()
     until: float | None = None
     ending: Returned | Restarted | Aborted | None = None
+    again: Sequence[tuple[int, Operation, Command]] = ()
+    """See `AGAIN`."""

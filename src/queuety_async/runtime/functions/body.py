@@ -16,10 +16,12 @@ from queuety_async.core.model import codec
 from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.model.functions import (
     ACCEPTED,
+    AGAIN,
     INPUTS,
     LATE,
     OPERATIONS,
     Aborted,
+    Command,
     Fault,
     Input,
     Operation,
@@ -88,6 +90,8 @@ class Body:
         self.expected: matching.Expected | None = None
         """Set while a turn is replayed."""
         self.twin: Body | None = None
+        self._refused = {*run.data.ids(AGAIN)} if run.data.has(AGAIN) else ()
+        self._again: list[tuple[int, Operation, Command]] = []
         self._seed = 0
         self._last_operation = 0
         self._main: asyncio.Task[Any] | None = None
@@ -145,6 +149,8 @@ class Body:
         self.expected, self._last_operation = None, run.body.operations
         turn = self._take(given, now)
         turn.until = self.loop.first_timer() if self.loop.timers else None
+        if self._again:
+            turn.again, self._again = self._again, []
         if self.listeners:
             turn.listening = sorted({*self.listeners.values()})
         if not (turn.ending or self._futures or turn.listening or turn.until is not None):
@@ -278,14 +284,19 @@ class Body:
             self.turn.begun.append((self._last_operation, operation, extra))
             return self._last_operation
         if number := expected.take(operation):
-            return number
+            return self._replayed(number, operation, extra)
         found = f"has {matching.describe(operation)} ({place or self._place()})"
         if accepted := expected.take_accepted(operation, self.accepted):
             self.differences.append(f"The record has {matching.describe(accepted[1])}, where the code {found}.")
-            return accepted[0]
+            return self._replayed(accepted[0], operation, extra)
         nearest = expected.nearest(operation)
         self.diverge(matching.describe(nearest) if nearest else "nothing more at that point", found)
         return 0
+
+    def _replayed(self, number: int, operation: Operation, extra: Any) -> int:
+        if number in self._refused:
+            self._again.append((number, operation, extra))
+        return number
 
     def patched(self, name: str, *, retired: bool) -> bool:
         if name not in self.patches:

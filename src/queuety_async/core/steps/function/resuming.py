@@ -7,6 +7,7 @@ from collections import Counter
 from queuety_async.core.lifecycle import retries
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.functions import (
+    AGAIN,
     AWAITING,
     CANCELLED,
     FAULT,
@@ -30,23 +31,6 @@ def operations(data: Data) -> dict[int, Operation]:
     return {int(number): operation for number, operation in data.all(OPERATIONS).items()}
 
 
-def _cut(run: Run, body: BodyState) -> int:
-    """A command that was refused is not kept anywhere, so the turn that began it is taken again."""
-    fault = run.data.get(FAULT)
-    cut = min(fault.turn, body.seen) if fault else body.seen
-    for number in range(cut, len(run.data.raw(INPUTS))):
-        given = run.data.get(INPUTS, str(number))
-        operation = run.data.get(OPERATIONS, str(given.operation)) if given and given.kind == "error" else None
-        if (
-            given
-            and operation
-            and operation.kind in ("command", "child")
-            and not run.data.get(OWNED, str(given.operation))
-        ):
-            cut = min(cut, operation.turn)
-    return cut
-
-
 def begun_since_failure(tx: Tx, run: Run) -> list[str]:
     """The calls that may have undone work, in this run and in the children that a retry would take up."""
     fault = run.data.get(FAULT)
@@ -64,7 +48,8 @@ def begun_since_failure(tx: Tx, run: Run) -> list[str]:
 
 def resume(tx: Tx, run: Run, body: BodyState) -> None:
     """Forget all that came of the failure, keep every result, and take up the operations that are then open."""
-    data, cut = run.data, _cut(run, body)
+    data, fault = run.data, run.data.get(FAULT)
+    cut = min(fault.turn, body.seen) if fault else body.seen
     kept = {number: operation for number, operation in operations(data).items() if operation.turn < cut}
     cancelled = {int(operation.name) for operation in kept.values() if operation.kind == "cancel"}
     inputs = [
@@ -80,7 +65,7 @@ def resume(tx: Tx, run: Run, body: BodyState) -> None:
                 data.pop(space, str(number))
     for index in range(cut, len(inputs)):
         data.put(INPUTS, str(index), inputs[index])
-    for dropped in (FAULT, AWAITING, CANCELLED, REQUESTS, calls.NEXT, calls.TAILS):
+    for dropped in (FAULT, AGAIN, AWAITING, CANCELLED, REQUESTS, calls.NEXT, calls.TAILS):
         data.drop(dropped)
     run.body = BodyState(cut, body.operations, body.epoch + 1)
     answers = Counter(given.operation for given in inputs if given.kind in ("result", "error", "stopped"))
@@ -100,6 +85,8 @@ def resume(tx: Tx, run: Run, body: BodyState) -> None:
             turns.open_gate(tx, run, number, operation)
         elif child or operation.kind == "await":
             tx.then(_await_again, run, turns.lifetime(run), number, child or int(operation.name))
+        elif operation.kind in ("command", "child"):
+            data.flag(AGAIN, number)
     calls.enqueue(tx, run, again)
     turns.tell(tx, run, "tick")  # By which the body says again what it waits for.
 

@@ -9,6 +9,7 @@ from queuety_async.core.model import codec, lanes, state
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Attempted, DataChanged, Emitted, Misfit, Rewound, Stalled, WaitOutcome
 from queuety_async.core.model.functions import (
+    AGAIN,
     AWAITING,
     CALLS,
     CANCELLED,
@@ -65,7 +66,7 @@ def lifetime(run: Run) -> int:
 
 def tell(tx: Tx, run: Run, kind: InputKind, operation: int = 0, value: bytes = b"null", name: str = "") -> None:
     """Add an input. The body gets it in this commit if it can."""
-    if run.body and (not run.body.over or kind == "signal"):  # A run that has failed keeps signals for its retry.
+    if run.body and (not run.body.over or kind in ("signal", "result")):  # A failed run keeps those for its retry.
         run.data.put(INPUTS, str(run.data.count(INPUTS)), Input(kind, tx.now, operation, wrap(value), name))
         tx.then(advance, run)
 
@@ -128,6 +129,10 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
     most = step_of(run).max_operations
     if body.seen > most + 1 or body.operations + len(turn.begun) > most:
         _check_length(tx, run, body, turn, most)
+    for number, operation, command in turn.again:
+        if str(number) in data.raw(AGAIN):
+            data.pop(AGAIN, str(number))
+            _begin(tx, run, number, operation, command)
     begun, cancelled = [], set()
     for number, operation, extra in turn.begun:
         body.operations = number
@@ -140,7 +145,7 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
             begun.append((number, operation))
         elif operation.kind == "cancel":
             cancelled.add(int(operation.name))
-        elif not (turn.ending and operation.kind in ("gate", "await", "child")):
+        elif not (turn.ending and _is_moot(operation, turn.ending)):
             _begin(tx, run, number, operation, extra)
         data.put(OPERATIONS, str(number), operation)
     if turn.ending or (run.outcome and body.free_calls > MOST_FREE_CALLS):
@@ -156,6 +161,12 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
         tx.then(advance, run)
     elif run.ready:
         tasks.offer(tx, run)
+
+
+def _is_moot(operation: Operation, ending: Returned | Restarted | Aborted) -> bool:
+    """A retry takes the turn of a failure again, and would repeat a command of it."""
+    failed = isinstance(ending, Aborted) and ending.error
+    return operation.kind in ("gate", "await", "child") or bool(failed and operation.kind == "command")
 
 
 def _check_length(tx: Tx, run: Run, body: BodyState, turn: Turn, most: int) -> None:
@@ -225,7 +236,7 @@ def _perform(tx: Tx, run: Run, life: int, number: int, is_child: bool, command: 
     if is_child and (lifetime(run) != life or str(number) in run.data.raw(CANCELLED)):
         return
     result = command(tx, run)
-    if lifetime(run) != life:
+    if not run.body or run.body.epoch != life:
         return
     if isinstance(result, Raised):
         tell_error(tx, run, number, result)
