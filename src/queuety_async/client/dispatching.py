@@ -10,13 +10,14 @@ from typing import Any, TypeVar, Unpack
 
 from pydantic_core import to_json
 
-from queuety_async.client.options import Prepared, Target, prepare_run
+from queuety_async.client.options import Prepared, Target, own_options, prepare_run
 from queuety_async.core.commands import dispatch as dispatch_commands
 from queuety_async.core.commands.dispatch import unless_cascaded
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.definition.draft import DispatchOptions, Payload
+from queuety_async.errors import KeyConflict
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.store import borrowed
@@ -25,6 +26,7 @@ from queuety_async.values import join, join_list, raised_by
 T = TypeVar("T")
 
 _BETWEEN_YIELDS = 1000
+_TWO_FORMS = "dispatch_many takes a target and its payloads, or one list of prepared calls."
 
 
 def _identity(new: NewRun) -> bytes:
@@ -47,7 +49,8 @@ async def dispatch(
     the handler starts again. With an asyncpg
     or SQLAlchemy `connection` or session, the run commits with its transaction instead.
     """
-    new = prepare_run(engine.settings, target, payload, options, idempotency_key)
+    connection = own_options(target).get("connection") if connection is None else connection
+    new = prepare_run(engine.settings, target, payload, options, idempotency_key, connection)
     return (await start_runs(engine, [new], connection))[0]
 
 
@@ -63,19 +66,35 @@ async def dispatch_many(
 
     Instead of a target and payloads, it takes a list of what `prepare` gives, of any tasks and workflow functions.
     """
-    settings = engine.settings
-    if isinstance(target, Iterable) and not isinstance(target, str) and payloads is None:
-        new_runs = await prepare_runs(engine, target, lambda call: prepare_run(settings, call, None, options))
-        return await start_runs(engine, new_runs, connection) if new_runs else []
-    if payloads is None or (isinstance(target, Iterable) and not isinstance(target, str)):
-        raise TypeError("dispatch_many takes a target and its payloads, or one list of prepared calls.")
-    new_runs = await prepare_runs(engine, payloads, lambda payload: prepare_run(settings, target, payload, options))
-    if len(new_runs) > 1 and new_runs[0].origin.key is not None:
-        raise ValueError(
-            "This builder has an idempotency key, so only the first payload would run. "
-            "Remove the key, or call dispatch with a key for each payload."
-        )
+    prepare = functools.partial(prepare_run, engine.settings, options=options, connection=connection)
+    if isinstance(target, str) or not isinstance(target, Iterable):
+        if payloads is None:
+            raise TypeError(_TWO_FORMS)
+        new_runs = await prepare_runs(engine, payloads, functools.partial(prepare, target))
+        if len(new_runs) > 1 and new_runs[0].origin.key is not None:
+            raise ValueError(
+                "This builder has an idempotency key, so only the first payload would run. "
+                "Remove the key, or call dispatch with a key for each payload."
+            )
+    elif payloads is None:
+        new_runs = await prepare_runs(engine, target, lambda call: prepare(call, None))
+        _check_repeats(new_runs)
+    else:
+        raise TypeError(_TWO_FORMS)
     return await start_runs(engine, new_runs, connection) if new_runs else []
+
+
+def _check_repeats(new_runs: Sequence[NewRun]) -> None:
+    """The second would be answered with the run of the first. There is no run yet for a `KeyConflict` to name."""
+    first: dict[tuple[str, str], object] = {}
+    for new in new_runs:
+        origin, name = new.origin, new.definition.name
+        for label, key, work in (
+            ("idempotency key", origin.key, (name, origin.arguments)),
+            ("unique name", origin.unique and origin.unique[1:], name),
+        ):
+            if key and first.setdefault((label, key), work) != work:
+                raise ValueError(f"Two of these calls differ and have the same {label}, {key!r}. Give each its own.")
 
 
 async def prepare_runs(engine: Engine, sources: Iterable[T], make: Callable[[T], NewRun]) -> list[NewRun]:
@@ -103,14 +122,18 @@ async def start_runs(
     A handler that starts again gets the same ids: for equal runs, or for the same `what` if that is given.
     """
     commit, attempt = engine.settings.commit_dispatch or commit_runs, engine.executor.caller()
-    if attempt is None:
-        return await commit(engine, new_runs, connection, None, command)
-    send = functools.partial(commit, engine, new_runs, connection, attempt.run)
-    command = functools.partial(unless_cascaded, command, attempt.claim.task)
-    details = [] if what else [*map(_identity, new_runs)]
-    what = what or f"a dispatch of {new_runs[0].definition.name!r}"
-    keyed = any(new.origin.key is not None for new in new_runs)
-    return await attempt.part(Replay).call(what, None if keyed else join_list(details), command, send)
+    try:
+        if attempt is None:
+            return await commit(engine, new_runs, connection, None, command)
+        send = functools.partial(commit, engine, new_runs, connection, attempt.run)
+        command = functools.partial(unless_cascaded, command, attempt.claim.task)
+        details = [] if what else [*map(_identity, new_runs)]
+        what = what or f"a dispatch of {new_runs[0].definition.name!r}"
+        keyed = any(new.origin.key is not None for new in new_runs)
+        return await attempt.part(Replay).call(what, None if keyed else join_list(details), command, send)
+    except KeyConflict as conflict:
+        conflict.run = engine.owner.get_run(conflict.workflow_id)
+        raise
 
 
 async def commit_runs(

@@ -15,9 +15,11 @@ from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY, Function, Registered, named_job, registered
 from queuety_async.definition.models import Definition, Limits
-from queuety_async.definition.parameters import Parameters
+from queuety_async.errors import InvalidPayload
 from queuety_async.runtime.settings import Settings
-from queuety_async.values import Encoded, encode_mapping, fingerprint, join
+from queuety_async.values import Capacity, Encoded, encode_mapping, fingerprint, join, raised_by
+
+_DISPATCH_OPTIONS = DispatchOptions.__annotations__.keys()
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,27 @@ Target: TypeAlias = Draft | Function | Prepared | str
 """A builder, a workflow function, a task or handler (which runs as a job), or the name of one."""
 
 
-def definition_of(target: Target | Registered) -> Definition:
-    target = target.target if isinstance(target, Prepared) else target
-    if isinstance(target, Registered):
-        target._handler.check_current()
-        return target._definition
-    if isinstance(target, Draft):
-        return target.checked_definition()
-    if isinstance(target, str):
-        return named_job(target)
-    handler = registered(target)
+def _bare(target: Target) -> Any:
+    return target.target if isinstance(target, Prepared) else target
+
+
+def definition_of(target: Target) -> Definition:
+    given = _bare(target)
+    if isinstance(given, Draft):
+        return given.checked_definition()
+    if isinstance(given, str):
+        return named_job(given)
+    handler = given._handler if isinstance(given, Registered) else registered(given)
     handler.check_current()
-    return handler.job
+    return given._definition if isinstance(given, Registered) else handler.job
+
+
+def own_options(target: Target) -> Mapping[str, Any]:
+    """Those that the target brings along, from `options` or from a builder's key."""
+    given = _bare(target)
+    if isinstance(given, Draft):
+        return {"idempotency_key": given.dispatch_key}
+    return given._options if isinstance(given, Registered) else {}
 
 
 class LimitOptions(TypedDict, total=False):
@@ -73,41 +84,60 @@ def checked_key(key: str | None, settings: Settings) -> str | None:
 
 
 def prepare_run(
-    settings: Settings, target: Target, payload: Payload, options: DispatchOptions, key: str | None = None
+    settings: Settings,
+    target: Target,
+    payload: Payload,
+    options: DispatchOptions,
+    key: str | None = None,
+    connection: Any = None,
 ) -> NewRun:
-    given = target.target if isinstance(target, Prepared) else target
-    definition = definition_of(given)
-    if isinstance(given, Draft):
-        key = given.dispatch_key if key is None else key
-    elif isinstance(given, Registered) and (own := given._options):
+    """`connection` is the one that the run will commit with."""
+    definition = definition_of(target)
+    if own := own_options(target):
+        if own.get("connection") is not None and own["connection"] is not connection:
+            raise TypeError(
+                "The connection in options() would go unused here. Give it to the call that commits, as in "
+                "dispatch_many(..., connection=...). A batch, a chain, a schedule or a workflow function has none."
+            )
         key = own.get("idempotency_key") if key is None else key
-        options = cast(
-            DispatchOptions, {name: own[name] for name in own if name in DispatchOptions.__annotations__} | options
-        )
-    origin = Origin(definition.priority, checked_key(key, settings))
-    if isinstance(target, Prepared):
-        if payload is not None:
-            raise TypeError("A prepared call has its arguments already, so it takes no payload.")
-        new, digest = NewRun(definition, target.arguments, origin), target.digest
+        options = cast(DispatchOptions, {name: own[name] for name in own.keys() & _DISPATCH_OPTIONS} | options)
+    new = NewRun(definition, {}, Origin(definition.priority, checked_key(key, settings)))
+    if definition.returns:
+        _give_arguments(new, target, payload, settings.capacity)
     else:
-        new, digest = NewRun(definition, encode_mapping(payload, "the payload", settings.capacity), origin), ""
-        if definition.returns and isinstance(
-            parameters := REGISTRY[definition.name].signature
-            if isinstance(given, str)
-            else getattr(given, "_parameters", None),
-            Parameters,
-        ):
-            parameters.check(new.payload)
-    if key is not None and definition.returns:
-        origin.arguments = digest or fingerprint(join(new.payload))[:32]
+        new.payload = encode_mapping(payload, "the payload", settings.capacity)
     if options:
         _apply(settings, new, options)
     return new
 
 
+def _give_arguments(new: NewRun, target: Target, payload: Payload, capacity: Capacity) -> None:
+    """Those of a task or a workflow function are stored alike, whether they come from a call or as a payload."""
+    given = _bare(target)
+    handler = given._handler if isinstance(given, Registered) else REGISTRY[new.definition.name]
+    parameters = handler.parameters
+    if not isinstance(target, Prepared):
+        values = parameters.from_payload(payload, capacity)
+        arguments = parameters.encode(values, capacity)
+        digest = "" if new.origin.key is None else parameters.digest(values, arguments)
+    elif payload is None:
+        arguments, digest = target.arguments, target.digest
+        for name, value in arguments.items():
+            if len(value) > capacity.value_bytes:
+                raise InvalidPayload(
+                    f"Cannot store the argument {name!r} of {handler.step_name}: it takes {len(value):,} bytes and "
+                    f"the limit is {capacity.value_bytes:,} {raised_by('value_bytes')}."
+                )
+    else:
+        raise TypeError("A prepared call has its arguments already, so it takes no payload.")
+    if new.origin.key is not None:
+        new.origin.arguments = digest or fingerprint(join(arguments))[:32]
+    new.payload = parameters.with_defaults_for(handler.call.concurrency_group, arguments, capacity)
+
+
 def _apply(settings: Settings, new: NewRun, options: DispatchOptions) -> None:
-    if unknown := options.keys() - DispatchOptions.__annotations__.keys():
-        known = ", ".join(f"{name}=" for name in DispatchOptions.__annotations__)
+    if unknown := options.keys() - _DISPATCH_OPTIONS:
+        known = ", ".join(f"{name}=" for name in _DISPATCH_OPTIONS)
         raise TypeError(f"Unknown dispatch option {min(unknown)!r}. The options are {known}.")
     origin = new.origin
     if limits := options.get("limits"):

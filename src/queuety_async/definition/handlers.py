@@ -98,6 +98,12 @@ class Handler:
         inherited = [name for name in self.call.inherited if name not in given]
         return build(Call, "step option", **dict(self.call) | given | {"inherited": inherited}) if given else self.call
 
+    @property
+    def parameters(self) -> Parameters:
+        """Of a task or a workflow function."""
+        assert isinstance(self.signature, Parameters)
+        return self.signature
+
     def use_free(self) -> Call:
         return self.call if self.costed else self.use(cost_units=0)
 

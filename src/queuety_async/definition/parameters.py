@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from inspect import Parameter
+from string import Formatter
 from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
@@ -18,7 +19,9 @@ from queuety_async.values import (
     Codec,
     Encoded,
     decode,
+    decode_mapping,
     encode,
+    encode_mapping,
     explain,
     fingerprint,
     join,
@@ -27,6 +30,7 @@ from queuety_async.values import (
 )
 
 _SIMPLE = (int, str, float, bool, type(None))
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Typed:
@@ -131,18 +135,24 @@ class Parameters:
             join(encoded | {name: codec.without_defaults(given[name]) for name, codec in types.items()})
         )[:32]
 
-    def check(self, payload: Encoded) -> None:
-        """For arguments that come as a payload."""
-        if unknown := payload.keys() - self._signature.parameters.keys() if not self._rest else None:
+    def from_payload(self, payload: object, capacity: Capacity) -> Mapping[str, object]:
+        """As `by_name`, for arguments that come as a payload."""
+        if not (isinstance(payload, Mapping) and all(isinstance(name, str) for name in payload)):
+            payload = decode_mapping(encode_mapping(payload, "the payload", capacity))
+        if not self._rest and (unknown := payload.keys() - self._signature.parameters.keys()):
             raise TypeError(f"{self._name}() got an unexpected keyword argument {min(unknown)!r}")
-        if lacking := self._lacking(payload):
-            raise TypeError(f"{self._name}() missing a required argument: {lacking[0]!r}")
-        self.bind(payload)
+        for each in self._parameters:
+            if each.default is Parameter.empty and each.kind not in _VARIADIC and each.name not in payload:
+                raise TypeError(f"{self._name}() missing a required argument: {each.name!r}")
+        return payload
 
-    def _lacking(self, state: Mapping[str, bytes]) -> list[str]:
-        variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-        needed = (each for each in self._parameters if each.default is Parameter.empty and each.kind not in variadic)
-        return [each.name for each in needed if each.name not in state]
+    def with_defaults_for(self, template: str | None, arguments: Encoded, capacity: Capacity) -> Encoded:
+        """Adds the defaults that a concurrency group names, which are needed before any worker has the call."""
+        if not template:
+            return arguments
+        named = {name for _, name, _, _ in Formatter().parse(template)} - arguments.keys()
+        left = (each for each in self._parameters if each.name in named and each.default is not Parameter.empty)
+        return arguments | self.encode({each.name: each.default for each in left}, capacity)
 
     def bind(
         self, state: Mapping[str, bytes], extra: Sequence[bytes] = (), context: object = None

@@ -9,11 +9,12 @@ from typing import Any
 
 from queuety_async.client.dispatching import commit_runs
 from queuety_async.client.model import moment
-from queuety_async.client.options import Target, definition_of
+from queuety_async.client.options import Prepared, Target, definition_of
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.definition.enums import Priority
+from queuety_async.definition.handlers import Registered
 from queuety_async.runtime.engine import Engine
 from queuety_async.testing.memory import MemoryQueuety
 from queuety_async.values import decode_mapping, encode_mapping
@@ -70,7 +71,12 @@ class FakeQueuety(MemoryQueuety):
     def dispatched(self, target: Target | None = None, payload: Mapping[str, Any] | None = None) -> list[Dispatch]:
         """The runs started, oldest first: all, or those of a builder, handler or name whose payload has these items."""
         name = target if target is None or isinstance(target, str) else definition_of(target).name
-        wanted = decode_mapping(encode_mapping(payload, "the payload", self._settings.capacity)).items()
+        capacity = self._settings.capacity
+        if isinstance(target, Registered) and payload:
+            encoded = target._handler.parameters.encode(payload, capacity)
+        else:
+            encoded = encode_mapping(payload, "the payload", capacity)
+        wanted = decode_mapping(target.arguments | encoded if isinstance(target, Prepared) else encoded).items()
         return [each for each in self._recorded if name in (None, each.name) and wanted <= each.payload.items()]
 
     def assert_dispatched(self, target: Target, payload: Mapping[str, Any] | None = None, *, times: int = 1) -> None:

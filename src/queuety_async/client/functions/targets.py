@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
 
 from queuety_async.client.binding import current_runtime, in_any_handler
@@ -21,7 +21,6 @@ from queuety_async.definition.handlers import (
     Registered,
     RetryOn,
 )
-from queuety_async.definition.parameters import Parameters
 from queuety_async.definition.registering import checked_retry_on
 from queuety_async.definition.steps import Call
 from queuety_async.errors import KeyConflict, NotDurable
@@ -48,13 +47,14 @@ class Options(DispatchOptions, total=False):
 
 _OF_THE_CALL = ("timeout", "backoff", "cost_units")
 _ALSO_IN_A_BODY = (*_OF_THE_CALL, "retry_on", "queue", "max_attempts")
+_ROOMY = Capacity(value_bytes=2**62)
+"""For a prepared call, whose size is checked by the runtime that it is given to."""
 
 
 class _Dispatchable(Registered, Generic[P, T]):
     def __init__(self, handler: Handler) -> None:
-        assert isinstance(handler.signature, Parameters)
         functools.update_wrapper(cast(Any, self), handler.function, updated=())
-        self._handler, self._call, self._parameters = handler, handler.call, handler.signature
+        self._handler, self._call, self._parameters = handler, handler.call, handler.parameters
         self._definition = handler.job
         self._options: dict[str, Any] = {}
 
@@ -100,18 +100,20 @@ class _Dispatchable(Registered, Generic[P, T]):
         given = self._parameters.by_name(args, kwargs)
         if body := body_here():
             operation = self._start_from(body, "command", f"a dispatch of {self._definition.name}", given)
-            return body.perform(*operation, lambda stored: Run(int(stored), None, self._parameters.result))
+            return self._started(body, operation)
         runtime = self._options.get("queuety") or current_runtime()
         return self._dispatch(runtime, self._prepare(given, runtime._settings.capacity))
 
     @in_any_handler
     async def _dispatch(self, runtime: Any, prepared: Prepared) -> Run[T]:
+        return Run(await runtime.dispatch(prepared), runtime, self._parameters.result)
+
+    async def _started(self, body: Body, operation: tuple[Operation, str, Command]) -> Run[T]:
         try:
-            run_id = await runtime.dispatch(prepared, connection=self._options.get("connection"))
+            return Run(await body.perform(*operation, int), None, self._parameters.result)
         except KeyConflict as conflict:
-            conflict.run = Run(conflict.workflow_id, runtime)
+            conflict.run = Run(conflict.workflow_id)
             raise
-        return Run(run_id, runtime, self._parameters.result)
 
     def _start_from(
         self, body: Body, kind: OperationKind, name: str, given: Mapping[str, object]
@@ -120,12 +122,13 @@ class _Dispatchable(Registered, Generic[P, T]):
             raise NotDurable("A workflow function cannot use a connection. Move that line into a @task.")
         prepared = self._prepare(given, body.settings.capacity)
         new = prepare_run(body.settings, prepared, None, {})
-        return *body.written(kind, name, prepared.arguments, prepared.digest), refusable(
-            functools.partial(dispatch.for_body, new)
-        )
+        command = refusable(functools.partial(dispatch.for_body, new))
+        return *body.written(kind, name, prepared.arguments, prepared.digest), command
 
-
-_ROOMY = Capacity()
+    def _refuse(self, options: Iterable[str]) -> None:
+        for name in options:
+            if self._options.get(name) not in (None, False):
+                raise TypeError(f"{name}= is for a run of its own. Use .dispatch(...), and await the run's result.")
 
 
 class Task(_Dispatchable[P, T], Generic[P, R, T]):
@@ -148,10 +151,7 @@ class Task(_Dispatchable[P, T], Generic[P, R, T]):
 
     @functools.cached_property
     def _stored_call(self) -> tuple[Call, str, bytes]:
-        if unfit := [
-            name for name, value in self._options.items() if name not in _ALSO_IN_A_BODY and value is not None
-        ]:
-            raise TypeError(f"{unfit[0]}= is for a run of its own. Use .dispatch(...), and await the run's result.")
+        self._refuse(name for name in self._options if name not in _ALSO_IN_A_BODY)
         call = self._handler.use(**{name: self._options.get(name) for name in _ALSO_IN_A_BODY if name != "retry_on"})
         return _stored(call.model_copy(update={"retry_on": self._call.retry_on}))
 
@@ -162,7 +162,8 @@ class Task(_Dispatchable[P, T], Generic[P, R, T]):
         operation, place = body.written("call", self._call.handler, arguments, parameters.digest(given, arguments))
         call, operation.call, stored = self._stored_call
         if call.concurrency_group and "{" in call.concurrency_group:
-            _, operation.call, stored = _stored(call.model_copy(update={"concurrency_group": _group(call, arguments)}))
+            group = _group(call, parameters.with_defaults_for(call.concurrency_group, arguments, _ROOMY))
+            _, operation.call, stored = _stored(call.model_copy(update={"concurrency_group": group}))
         return body.perform(operation, place, stored, parameters.result.decode)
 
 
@@ -190,5 +191,6 @@ class Workflow(_Dispatchable[P, T]):
             raise NotDurable(
                 f"{name} is a workflow, so start it: `run = await {name}.dispatch(...)`, then `await run.result()`."
             )
+        self._refuse(("idempotency_key", "unique"))  # It could be given another's run, and would then cancel that.
         operation = self._start_from(body, "child", self._definition.name, self._parameters.by_name(args, kwargs))
         return body.perform(*operation, self._parameters.result.decode)

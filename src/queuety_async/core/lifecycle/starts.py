@@ -48,7 +48,7 @@ def new_child(parent: Run, definition: Definition, payload: Encoded) -> NewRun:
 def _without_steering(new: NewRun) -> Encoded:
     """Or a handler that returns `{**state}` would let whoever wrote the payload steer the run."""
     steering = {state.NEXT_STEP, state.EVENT} if new.definition.form == "machine" else {state.NEXT_STEP}
-    if new.payload.keys().isdisjoint(steering):
+    if new.definition.returns or new.payload.keys().isdisjoint(steering):
         return new.payload
     return {key: value for key, value in new.payload.items() if key not in steering}
 
