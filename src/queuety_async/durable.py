@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar, overload
 
 from queuety_async.core.model.functions import unwrap
 from queuety_async.definition.arguments import NAME, check, check_key
-from queuety_async.definition.parameters import Parameters, Typed
+from queuety_async.definition.parameters import Typed
 from queuety_async.errors import InvalidPayload
 from queuety_async.runtime.functions.body import Body, running_body
 from queuety_async.runtime.functions.loop import BodyLoop
@@ -158,6 +158,8 @@ def info() -> Info:
 def publish(key: str, value: Any) -> None:
     """Put a value in the run's public state, where `Run.value` and its status show it."""
     body = running_body("durable.publish")
+    if key == "result":
+        raise ValueError("The key 'result' is for what the function returns. Publish under another.")
     capacity = body.settings.capacity
     body.note("publish", check_key(key, "key", capacity), {"value": encode(value, f"the value of {key!r}", capacity)})
 
@@ -186,8 +188,7 @@ def restart(*args: Any, **kwargs: Any) -> NoReturn:
     The run keeps its id, key, budgets, published values, stream and unconsumed signals.
     """
     body = running_body("durable.restart")
-    parameters = body.handler.signature
-    assert isinstance(parameters, Parameters)
+    parameters = body.handler.parameters
     body.restart(parameters.encode(parameters.by_name(args, kwargs), body.settings.capacity))
 
 

@@ -49,8 +49,7 @@ def pause(tx: Tx, run_id: int) -> None:
     if not run.paused:
         run.paused = True
         tx.log(run, Paused)
-        if run.nested:
-            tx.then(_steer_nested, run.nested, True)
+        _steer_parts(tx, run, paused=True)
 
 
 def resume(tx: Tx, run_id: int) -> None:
@@ -59,8 +58,7 @@ def resume(tx: Tx, run_id: int) -> None:
         return
     run.paused = False
     tx.log(run, Resumed)
-    if run.nested:
-        tx.then(_steer_nested, run.nested, False)
+    _steer_parts(tx, run, paused=False)
     if run.held_back:
         run.wake_at = None
         endings.proceed_or_complete(tx, run)
@@ -69,6 +67,11 @@ def resume(tx: Tx, run_id: int) -> None:
         if not isinstance(wait, HandlerWait):
             tx.then(waits.poke, run, wait)
     tx.then(tasks.offer, run)
+
+
+def _steer_parts(tx: Tx, run: Run, *, paused: bool) -> None:
+    for part in [run.nested] if run.nested else endings.open_children(run):
+        tx.then(_steer_nested, part, paused)
 
 
 def _steer_nested(tx: Tx, run_id: int, paused: bool) -> None:

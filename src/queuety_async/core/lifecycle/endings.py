@@ -33,15 +33,24 @@ def stop_body(tx: Tx, run: Run) -> None:
     if run.body and not run.body.over:
         run.body.over, run.body.stalled = True, None
         halt(tx, run, run.outcome or "done")
-        for child in run.data.all(OWNED).values() if run.data.has(AWAITING) else ():
-            if str(child) in run.data.raw(AWAITING):
-                cancel_own(tx, run, child)
+        for child in open_children(run):
+            tx.then(cancel, child, False, False)
         tx.then(clean_up, run)
 
 
-def cancel_own(tx: Tx, run: Run, child: int) -> bool:
+def _is_own(run: Run, child: int) -> bool:
     """Unless the run is a copy, and the child its original's."""
-    if own := child > run.id or not run.data.has(COPIED):
+    return child > run.id or not run.data.has(COPIED)
+
+
+def open_children(run: Run) -> list[int]:
+    """The workflows that a function has called and is waiting for."""
+    called = run.data.all(OWNED).values() if run.data.has(AWAITING) else ()
+    return [child for child in called if str(child) in run.data.raw(AWAITING) and _is_own(run, child)]
+
+
+def cancel_own(tx: Tx, run: Run, child: int) -> bool:
+    if own := _is_own(run, child):
         tx.then(cancel, child, False, False)
     return own
 

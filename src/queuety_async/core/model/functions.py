@@ -116,7 +116,9 @@ MISFITS: Final = declare("misfits", str, "visit")
 """Why the latest input to each gate was refused, by the gate's token."""
 CALLS: Final = declare("calls", bytes, "run", forked=True)
 """Each combination of a task and its options that the body has called, by digest."""
-PUBLISHED: Final = declare("published", int, "run", forked=True)
+PUBLISHED: Final = declare("published", int, "run", rewound=True, forked=True)
+HIDDEN: Final = declare("hidden", bytes, "run", rewound=True, forked=True)
+"""The arguments of the last restart that the state lacks, because a value was published under the same name."""
 TAGS: Final = declare("tags", str, "run", forked=True)
 
 Command: TypeAlias = Callable[[Any, Any], "bytes | Raised"]

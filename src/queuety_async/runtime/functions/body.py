@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import sys
 import traceback
@@ -37,7 +38,6 @@ from queuety_async.core.model.functions import (
 from queuety_async.core.model.run import Run
 from queuety_async.core.steps.function import turns
 from queuety_async.definition.handlers import REGISTRY, Handler
-from queuety_async.definition.parameters import Parameters
 from queuety_async.errors import (
     BudgetExceeded,
     ErrorInfo,
@@ -47,9 +47,10 @@ from queuety_async.errors import (
     TaskFailed,
     WorkflowCancelled,
     WorkflowFailed,
+    WorkflowNotFound,
 )
 from queuety_async.runtime.functions import matching
-from queuety_async.runtime.functions.loop import BodyLoop
+from queuety_async.runtime.functions.loop import BodyLoop, Patient
 from queuety_async.runtime.handlers import exceptions
 from queuety_async.runtime.settings import Settings
 from queuety_async.values import Encoded, storable
@@ -156,7 +157,8 @@ class Body:
         if not (turn.ending or self._futures or turn.listening or turn.until is not None):
             stuck = NotDurable(
                 f"The function waits at {self._place()} for something that can never happen, such as a thread or an "
-                "event that nothing sets. It can wait for tasks, workflows, timers and what `durable` offers."
+                "event that nothing sets. It can wait for tasks, workflows, timers and what `durable` offers. Move "
+                "any other wait into a @task."
             )
             turn.ending = self._abort(stuck)
         return turn
@@ -199,8 +201,7 @@ class Body:
         loop.drain()
 
     async def _run(self, arguments: Encoded) -> bytes:
-        parameters = self.handler.signature
-        assert isinstance(parameters, Parameters)
+        parameters = self.handler.parameters
         args, kwargs = parameters.bind(arguments)
         return parameters.result.encode(await self.handler.function(*args, **kwargs), self.settings.capacity)
 
@@ -324,15 +325,10 @@ class Body:
             raise
 
     async def _stopped(self, number: int, kind: OperationKind) -> None:
-        while kind in ("call", "child") and not self.closed:
-            future: asyncio.Future[Input] = asyncio.Future(loop=self.loop)
-            self._futures[number] = future
-            try:
+        if kind in ("call", "child"):
+            future = self._futures[number] = Patient(loop=self.loop)
+            with contextlib.suppress(asyncio.CancelledError):
                 await future
-                return
-            except asyncio.CancelledError:
-                if number not in self._futures:
-                    return
 
     async def perform(self, operation: Operation, place: str, extra: Any, read: Callable[[bytes], Any]) -> Any:
         """Begin an operation, and return its value as `read` gives it or raise its error."""
@@ -352,6 +348,8 @@ class Body:
         raised: Raised | None = _decode_raised(unwrap(given.value)) if given.kind == "error" else None
         if raised is None:
             error = WorkflowCancelled(int(operation.name)) if operation.kind == "await" else asyncio.CancelledError()
+        elif operation.kind == "await" and raised.type == "WorkflowNotFound" and raised.step is None:
+            error = WorkflowNotFound(int(operation.name))
         elif operation.kind == "await":
             error = WorkflowFailed(
                 int(operation.name), ErrorInfo(type=raised.type, message=raised.message, step=raised.step)

@@ -14,8 +14,8 @@ import itertools
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from typing import Any, NoReturn, cast
 
 from queuety_async.errors import NotDurable
 
@@ -23,6 +23,7 @@ log = logging.getLogger("queuety_async")
 
 _MOST_CALLBACKS = 5_000_000
 """In one turn. A body that needs more is taken to be spinning."""
+_BETWEEN_LOOKS = 100
 _ROUNDS_OF_CANCELLING = 50
 _ONE_TASK_PER_THREAD = sys.version_info >= (3, 14)
 
@@ -36,6 +37,14 @@ class _Task(asyncio.Task[Any]):
 
     def __hash__(self) -> int:
         return self._number
+
+
+class Patient(asyncio.Future[Any]):
+    """A task that awaits it hears of a cancel only once it is done, unless the body is being dropped."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        body = cast(BodyLoop, self.get_loop()).owner
+        return (body is None or body.closed) and super().cancel(msg)
 
 
 class _InOrder(set[Any]):
@@ -143,8 +152,23 @@ class BodyLoop(asyncio.AbstractEventLoop):
 
     def drain(self) -> None:
         """Call from `inside`."""
+        for _ in range(_MOST_CALLBACKS // _BETWEEN_LOOKS):
+            self._run(_BETWEEN_LOOKS)
+            if not self._ready:
+                return
+            if self._is_only_cancelling():
+                self._run(len(self._ready))
+                if self._is_only_cancelling():
+                    return
+        raise NotDurable("The function keeps running without waiting for anything. Poll with asyncio.sleep(seconds).")
+
+    def _is_only_cancelling(self) -> bool:
+        """A cancel scope of anyio cancels its tasks over and over until they end, which may take until a later turn."""
+        return all(getattr(each[0], "__name__", "") == "_deliver_cancellation" for each in self._ready)
+
+    def _run(self, most: int) -> None:
         ready = self._ready
-        for _ in range(_MOST_CALLBACKS):
+        for _ in range(most):
             if not ready:
                 return
             function, args, context, _ = ready.popleft()
@@ -155,7 +179,6 @@ class BodyLoop(asyncio.AbstractEventLoop):
                     pass  # Its task has it as its exception.
                 except Exception as error:
                     self.call_exception_handler({"message": "a callback raised.", "exception": error})
-        raise NotDurable("The function keeps running without waiting for anything. Poll with asyncio.sleep(seconds).")
 
     def inside(self, function: Callable[..., None], *args: Any) -> None:
         """Call with this as the running loop. Python 3.14 refuses to enter a task from inside another."""
@@ -163,7 +186,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         task = asyncio.current_task(host) if _ONE_TASK_PER_THREAD and host else None
         if host and task:
             asyncio._leave_task(host, task)
-        sys.set_asyncgen_hooks(None, None)
+        sys.set_asyncgen_hooks(None, self._close_generator)
         asyncio._set_running_loop(self)
         try:
             function(*args)
@@ -172,6 +195,11 @@ class BodyLoop(asyncio.AbstractEventLoop):
             sys.set_asyncgen_hooks(*hooks)
             if host and task:
                 asyncio._enter_task(host, task)
+
+    def _close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+        """One that is collected between turns is left as it is: its `finally` must not run outside the body."""
+        if asyncio._get_running_loop() is self:
+            self.create_task(generator.aclose())
 
     def unwind(self) -> None:
         """Cancel every task until it has ended, or is plainly not going to."""

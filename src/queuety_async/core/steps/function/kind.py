@@ -11,6 +11,7 @@ from queuety_async.core.model.events import Stepped
 from queuety_async.core.model.functions import (
     CANCELLED,
     FAULT,
+    HIDDEN,
     INPUTS,
     OPERATIONS,
     PUBLISHED,
@@ -35,7 +36,7 @@ class FunctionKind(Kind[FunctionBody], kind="function"):
             return
         run.body = BodyState(epoch=run.body.epoch + 1 if run.body else 0)
         arguments = {key: value for key, value in run.state.items() if key not in run.data.raw(PUBLISHED)}
-        first = run.data.get(INPUTS, "0") or turns.start_input(tx, arguments)
+        first = run.data.get(INPUTS, "0") or turns.start_input(tx, {**arguments, **run.data.raw(HIDDEN)})
         run.data.drop(INPUTS)
         run.data.put(INPUTS, "0", first)
         for arrival, name, data in inbox.everything(run) if run.unconsumed_signals else ():

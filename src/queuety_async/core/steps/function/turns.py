@@ -14,6 +14,7 @@ from queuety_async.core.model.functions import (
     CALLS,
     CANCELLED,
     FAULT,
+    HIDDEN,
     INPUTS,
     LATE,
     MISFITS,
@@ -41,7 +42,7 @@ from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import REQUESTS, WATCHERS
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.model.waits import BodyGate, BodyRuns, BodySignals, TimerWait
-from queuety_async.core.steps.function import calls
+from queuety_async.core.steps.function import calls, cycles
 from queuety_async.core.waiting import inbox, waits
 from queuety_async.definition.steps import FunctionBody
 from queuety_async.errors import ReplayDiverged
@@ -157,6 +158,7 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
         _cancel(tx, run, cancelled)
     if run.waits or turn.listening or turn.until is not None or data.has(AWAITING):
         _show_waits(tx, run, turn)
+        cycles.check_soon(tx, run)
     if body.seen < data.count(INPUTS):
         tx.then(advance, run)
     elif run.ready:
@@ -262,6 +264,8 @@ def watch(tx: Tx, run: Run, life: int, number: int, target_id: int) -> None:
     elif not any(isinstance(wait, BodyRuns) for wait in run.waits):
         waits.open_wait(tx, run, BodyRuns(), None, run.data.ids(AWAITING)[:_LISTED])
         run.waits.sort(key=lambda wait: wait.type == "timer")
+    if target.waits:
+        cycles.check_soon(tx, run)
 
 
 def hear(tx: Tx, run: Run, target: Run) -> None:
@@ -333,7 +337,8 @@ def _conclude(tx: Tx, run: Run, turn: int, ending: Returned | Restarted | Aborte
         endings.end(tx, run, "completed")
     elif isinstance(ending, Restarted):
         published = {key: value for key, value in run.state.items() if key in run.data.raw(PUBLISHED)}
-        state.replace(tx, run, published | ending.arguments)
+        state.replace(tx, run, ending.arguments | published)
+        run.data.replace(HIDDEN.name, {key: value for key, value in ending.arguments.items() if key in published})
         if not run.revoked:
             run.data.drop(CALLS)
         tx.log(run, Rewound, 0)
