@@ -63,8 +63,12 @@ def docs(session: nox.Session) -> None:
 def newest(session: nox.Session) -> None:
     """Run the tests that depend on the interpreter on the newest Python, on SQLite."""
     session.install("-e", WITH_EXTRAS, *TOOLS)
-    parts = session.posargs or ["tests/contract", "tests/agents", "tests/language"]
+    parts = session.posargs or ["tests/contract", "tests/agents", "tests/language", "tests/functions"]
     session.run(*PYTEST, "--stores", "sqlite", *parts)
+    # A workflow function's loop is run from inside the program's, so that one's kind matters.
+    in_process = [f"tests/functions/test_{name}.py" for name in ("bodies", "changed_code", "tasks")]
+    for loop in () if session.posargs else ("uvloop", "eager"):
+        session.run("pytest", "--stores", "sqlite", "--loop", loop, "--asyncio-debug", *in_process)
 
 
 @nox.session(default=False, python=PYTHONS, reuse_venv=False, venv_backend="uv")

@@ -1,6 +1,21 @@
+import asyncio
+import importlib
+
 import pytest
 
 from queuety_async.runtime.functions import bodies
+
+
+def pytest_asyncio_loop_factories(config):
+    name = config.getoption("--loop")
+
+    def new_loop():
+        loop = importlib.import_module("uvloop" if name == "uvloop" else "asyncio").new_event_loop()
+        if name == "eager":
+            loop.set_task_factory(asyncio.eager_task_factory)
+        return loop
+
+    return {name: new_loop}
 
 
 @pytest.fixture(params=["warm", "replayed"])

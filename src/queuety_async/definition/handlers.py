@@ -202,6 +202,12 @@ def named_job(name: str) -> Definition:
     return Definition(name=name, form="named_job", steps=(step,))
 
 
+def present_name(name: str) -> str:
+    """What a handler, a task or a workflow function is called now, if this is one of its aliases."""
+    known = REGISTRY.get(name)
+    return name if known is None else known.workflow.name if known.workflow else known.call.handler
+
+
 def present_call(call: Call) -> Call:
     """The call with its handler's present options, if this process has the handler."""
     known = REGISTRY.get(call.handler)

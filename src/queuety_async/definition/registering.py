@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check, only
@@ -55,14 +55,16 @@ def handler(function: F | None = None, /, **options: Any) -> F | Callable[[F], F
     return decorate if function is None else decorate(function)
 
 
-def _import_name(function: Any) -> str:
+def import_name(module: str, namespace: Mapping[str, Any]) -> str:
     """A script has the name of the module that importing it would give."""
-    module = function.__module__
-    if module in ("__main__", "__mp_main__"):
-        namespace = getattr(function, "__globals__", {})
-        spec, file = namespace.get("__spec__"), namespace.get("__file__")
-        module = spec.name if spec else inspect.getmodulename(file or "") or module
-    return f"{module}.{function.__qualname__}"
+    if module not in ("__main__", "__mp_main__"):
+        return module
+    spec, file = namespace.get("__spec__"), namespace.get("__file__")
+    return spec.name if spec else inspect.getmodulename(file or "") or module
+
+
+def _full_name(function: Any) -> str:
+    return f"{import_name(function.__module__, getattr(function, '__globals__', {}))}.{function.__qualname__}"
 
 
 def registrar(
@@ -112,7 +114,7 @@ def registrar(
         if name is None and (not hasattr(named, "__qualname__") or named.__name__ == "<lambda>"):
             what = "lambda" if hasattr(named, "__qualname__") else f"{type(named).__name__} object"
             raise ValueError(f"A {what} has no name of its own. Use {label}(name=...)(...).")
-        full_name = name or (named.__qualname__ if takes_state else _import_name(named))
+        full_name = name or (named.__qualname__ if takes_state else _full_name(named))
         return add(
             Handler(
                 function=called,

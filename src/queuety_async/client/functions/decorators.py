@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from queuety_async.client.functions.targets import Task, Workflow
+from queuety_async.client.functions.targets import Pending, Task, Workflow
 from queuety_async.client.options import LimitOptions, checked_limits
 from queuety_async.definition.arguments import NAME, Duration, build, check, only
 from queuety_async.definition.callables import Function
@@ -56,13 +56,13 @@ class WorkflowOptions(LimitOptions, total=False):
 
 class _TaskDecorator(Protocol):
     @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, V]], /) -> Task[P, Coroutine[Any, Any, V], V]: ...
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, V]], /) -> Task[P, Pending[V], V]: ...
     @overload
     def __call__(self, function: Callable[P, V], /) -> Task[P, V, V]: ...
 
 
 @overload
-def task(function: Callable[P, Coroutine[Any, Any, V]], /) -> Task[P, Coroutine[Any, Any, V], V]: ...
+def task(function: Callable[P, Coroutine[Any, Any, V]], /) -> Task[P, Pending[V], V]: ...
 @overload
 def task(function: Callable[P, V], /) -> Task[P, V, V]: ...
 @overload
@@ -126,9 +126,10 @@ def workflow(function: Any = None, /, **options: Any) -> Any:
             limits=limits,
             **given,
         )
-        if (old := REGISTRY.get(full_name)) and not old.workflow:
-            raise HandlerConflict(f"The name {full_name!r} belongs to {old.source}. Rename one: @workflow(name=...).")
-        REGISTRY[full_name] = handler  # A dispatch by name gets the version that was registered last.
+        for each in (full_name, *(aliases or ())):
+            if (old := REGISTRY.get(each)) and not old.workflow:
+                raise HandlerConflict(f"The name {each!r} belongs to {old.source}. Rename one: @workflow(name=...).")
+            REGISTRY[each] = handler  # A dispatch by name gets the version that was registered last.
         return Workflow(handler)
 
     return decorate if function is None else decorate(function)

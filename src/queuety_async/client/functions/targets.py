@@ -6,7 +6,7 @@ import copy
 import functools
 import hashlib
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
+from typing import Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, cast
 
 from queuety_async.client.binding import current_runtime, in_any_handler
 from queuety_async.client.functions.commands import body_here, refusable
@@ -25,12 +25,15 @@ from queuety_async.definition.registering import checked_retry_on
 from queuety_async.definition.steps import Call
 from queuety_async.errors import KeyConflict, NotDurable
 from queuety_async.runtime.functions.body import Body, running_body
+from queuety_async.runtime.functions.matching import DISPATCH
 from queuety_async.runtime.handlers.exceptions import class_name
 from queuety_async.values import Capacity, Encoded, decode
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T", covariant=True)
+Pending: TypeAlias = Coroutine[None, None, T]
+"""With `Any` in it, mypy would give up on a `gather` of different results."""
 
 
 class Options(DispatchOptions, total=False):
@@ -90,7 +93,7 @@ class _Dispatchable(Registered, Generic[P, T]):
         """A call for `dispatch_many`, a batch or a chain, which commit many at once."""
         return self._prepare(self._parameters.by_name(args, kwargs), _ROOMY)
 
-    def dispatch(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Run[T]]:
+    def dispatch(self, *args: P.args, **kwargs: P.kwargs) -> Pending[Run[T]]:
         """Start a run of its own, which is on disk once this is awaited.
 
         Arguments that do not fit raise `TypeError` or `InvalidPayload`, and nothing is stored. An idempotency key
@@ -99,7 +102,7 @@ class _Dispatchable(Registered, Generic[P, T]):
         """
         given = self._parameters.by_name(args, kwargs)
         if body := body_here():
-            operation = self._start_from(body, "command", f"a dispatch of {self._definition.name}", given)
+            operation = self._start_from(body, "command", DISPATCH + self._definition.name, given)
             return self._started(body, operation)
         runtime = self._options.get("queuety") or current_runtime()
         return self._dispatch(runtime, self._prepare(given, runtime._settings.capacity))
@@ -145,7 +148,7 @@ class Task(_Dispatchable[P, T], Generic[P, R, T]):
             )
         return cast(R, self._call_from(body, args, kwargs))
 
-    def call(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+    def call(self, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
         """In a workflow function, a durable call of a task that may be a plain `def`."""
         return self._call_from(running_body(f"{self._handler.step_name}.call"), args, kwargs)
 
@@ -184,7 +187,7 @@ def _group(call: Call, arguments: Encoded) -> str:
 class Workflow(_Dispatchable[P, T]):
     """What `@workflow` returns."""
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
         """In another workflow function, a child run. Failure and cancellation cross both ways."""
         if (body := body_here()) is None:
             name = self._handler.step_name

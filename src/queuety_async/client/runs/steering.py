@@ -157,6 +157,8 @@ async def retry_workflow(
     `dry_run` changes nothing, and returns the differences between the record and this process's code.
     """
     checked = checked_limits(limits)
+    if isinstance(accept_changes, str | Registered):
+        raise TypeError("accept_changes is a list of tasks, as in accept_changes=[write].")
     names = [
         each._definition.name if isinstance(each, Registered) else check(NAME, each, "task") for each in accept_changes
     ]

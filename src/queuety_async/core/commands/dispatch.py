@@ -14,7 +14,7 @@ from queuety_async.core.model.spaces import CASCADED, GROUPS
 from queuety_async.core.model.tx import Missing, Tx, refusing
 from queuety_async.core.spending import budgets
 from queuety_async.core.steps import batch
-from queuety_async.definition.handlers import REGISTRY
+from queuety_async.definition.handlers import present_name
 from queuety_async.definition.models import Definition
 from queuety_async.errors import ClaimLost, KeyConflict
 
@@ -22,9 +22,8 @@ _JOB_FORMS = ("job", "named_job")
 
 
 def _name(definition: Definition) -> str:
-    """A job goes by its handler's present name."""
-    known = REGISTRY.get(definition.name) if definition.form in _JOB_FORMS else None
-    return known.call.handler if known else definition.name
+    """A job or a function goes by its present name."""
+    return present_name(definition.name) if definition.form in (*_JOB_FORMS, "function") else definition.name
 
 
 def check_same_work(tx: Tx, new: NewRun, owner_id: int, label: str) -> None:

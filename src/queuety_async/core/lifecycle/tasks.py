@@ -101,10 +101,10 @@ def _spawn(tx: Tx, run: Run, waiting: list[Task]) -> bool:
 
 
 def _is_barred(tx: Tx, run: Run, body: BodyState, task: Task, call: Call) -> bool:
-    """No call begins for a body that is stalled or has yet to hear of its cancel, and no code diverges twice."""
+    """No code diverges twice, and no call begins that the body may no longer want."""
     if task.role == "turn":
         return bool(body.refused_by) and lanes.mark(tx.slots.worker, call.handler) in body.refused_by
-    return task.role == "call" and bool(body.stalled or (run.outcome and body.waking))
+    return task.role == "call" and run.holds_calls()
 
 
 def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:

@@ -154,3 +154,5 @@ class Turn(Struct):
     ending: Returned | Restarted | Aborted | None = None
     again: Sequence[tuple[int, Operation, Command]] = ()
     """See `AGAIN`."""
+    revised: Sequence[tuple[int, Operation]] = ()
+    """Calls without an outcome, as the code now writes them, where that change has been accepted."""

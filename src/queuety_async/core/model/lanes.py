@@ -6,6 +6,7 @@ rows are never the truth; they only say which run to load, lowest rank first.
 
 from __future__ import annotations
 
+import zlib
 from typing import Final, NamedTuple
 
 from queuety_async.definition.handlers import REGISTRY
@@ -55,4 +56,5 @@ def time_rank(time: float) -> int:
 
 def mark(worker: str, handler: str) -> str:
     """Stands for the code that a worker now has under a name. In a lane's `limit`, it keeps that code away."""
-    return f"!{worker}.{id(REGISTRY.get(handler)):x};"
+    # Short, because a name has room for only so many, and workers whose marks are dropped try again.
+    return f"!{zlib.crc32(f'{worker}.{id(REGISTRY.get(handler))}'.encode()):08x}"

@@ -215,6 +215,10 @@ class Run(Header, kw_only=True):
     def queue(self) -> str:
         return self.origin.queue or self.definition.queue
 
+    def holds_calls(self) -> bool:
+        """Whether its body is stalled, or has yet to hear of its cancel or to check its record after a retry."""
+        return bool(self.body and (self.body.stalled or (self.body.waking and (self.outcome or self.retried))))
+
     def lanes(self) -> dict[str, int]:
         """The rank this run should have in each lane."""
         rows = {}
@@ -228,7 +232,8 @@ class Run(Header, kw_only=True):
                 times.append(self.wake_at)
             elif self.ready and not 0 < self.width <= len(self.claimed):
                 for task in self.ready:
-                    rows[task.lane] = min(task.rank, rows.get(task.lane, task.rank))
+                    if not (task.call and self.holds_calls()):  # Or it would stand in the way of the runs behind it.
+                        rows[task.lane] = min(task.rank, rows.get(task.lane, task.rank))
             if self.waits:
                 times += [wait.until for wait in self.waits if wait.until is not None]
             if self.idle:

@@ -143,6 +143,8 @@ async def differences(run: Run, settings: Settings, accepted: Mapping[str, int])
     body.accepted = {**body.accepted, **accepted}
     try:
         await catch_up(body, run, min(fault.turn, run.body.seen) if fault and run.body.over else None)
+        if not run.body.over:
+            body.rehearse(run)
     except ReplayDiverged as error:
         return body.differences, str(error)
     finally:

@@ -13,6 +13,8 @@ from functools import cached_property
 from random import Random
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from queuety_async.core.model import codec
 from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.model.functions import (
@@ -98,6 +100,7 @@ class Body:
         self._main: asyncio.Task[Any] | None = None
         self._futures: dict[int, asyncio.Future[Input]] = {}
         self._diverged: str | None = None
+        self._revised: dict[int, Operation] = {}
         self._reached: dict[int, tuple[BaseException, int]] = {}
         """For each exception that was handed to the body or that it was handling, the first turn of that."""
 
@@ -149,6 +152,9 @@ class Body:
         assert run.body
         self.expected, self._last_operation = None, run.body.operations
         turn = self._take(given, now)
+        if self._revised:
+            turn.revised = [(number, each) for number, each in self._revised.items() if number in self._futures]
+            self._revised = {}
         turn.until = self.loop.first_timer() if self.loop.timers else None
         if self._again:
             turn.again, self._again = self._again, []
@@ -163,9 +169,17 @@ class Body:
             turn.ending = self._abort(stuck)
         return turn
 
-    def _take(self, given: Input, clock: float | None) -> Turn:
+    def rehearse(self, run: Run) -> None:
+        """Take, in silence, the turns that are still to come from what is stored. Raises `ReplayDiverged`."""
+        assert run.body
+        self.expected, self._last_operation = None, run.body.operations
+        while given := run.data.get(INPUTS, str(self.position)):
+            if self._take(given, None, quiet=True).ending:
+                return
+
+    def _take(self, given: Input, clock: float | None, *, quiet: bool = False) -> Turn:
         turn = self.turn = Turn([], [])
-        self.loop.quiet = self.expected is not None
+        self.loop.quiet = quiet or self.expected is not None
         try:
             self.loop.inside(self._feed, given, clock or given.at)
         except NotDurable as spinning:
@@ -289,6 +303,10 @@ class Body:
         found = f"has {matching.describe(operation)} ({place or self._place()})"
         if accepted := expected.take_accepted(operation, self.accepted):
             self.differences.append(f"The record has {matching.describe(accepted[1])}, where the code {found}.")
+            if operation.kind == "call":
+                self._revised[accepted[0]] = replace(
+                    accepted[1], arguments=operation.arguments, digest=operation.digest
+                )
             return self._replayed(accepted[0], operation, extra)
         nearest = expected.nearest(operation)
         self.diverge(matching.describe(nearest) if nearest else "nothing more at that point", found)

@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 
 from queuety_async.core.model.functions import Operation, unwrap
+from queuety_async.definition.handlers import present_name
 from queuety_async.values import fingerprint, join
 
+DISPATCH = "a dispatch of "
+"""Followed by its target, the name of that command."""
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))),
     os.path.dirname(os.__file__) + os.sep + "asyncio",
@@ -54,8 +57,15 @@ def _exactly(operation: Operation) -> object:
     return operation.kind, operation.name, *operation.arguments, *map(bytes, operation.arguments.values())
 
 
+def _name(operation: Operation) -> str:
+    """The same before and after its target has moved."""
+    if operation.kind == "command" and operation.name.startswith(DISPATCH):
+        return DISPATCH + present_name(operation.name.removeprefix(DISPATCH))
+    return present_name(operation.name) if operation.kind in ("call", "child") else operation.name
+
+
 def _in_essence(operation: Operation) -> object:
-    return operation.kind, operation.name, operation.digest or fingerprint(_arguments(operation))[:32]
+    return operation.kind, _name(operation), operation.digest or fingerprint(_arguments(operation))[:32]
 
 
 class Expected:
@@ -76,14 +86,15 @@ class Expected:
 
     def take_accepted(self, found: Operation, accepted: Mapping[str, int]) -> tuple[int, Operation] | None:
         """One whose arguments are allowed to differ."""
-        if found.kind in ("call", "child") and (last := accepted.get(found.name)):
+        if found.kind in ("call", "child"):
+            last = max((last for name, last in accepted.items() if present_name(name) == found.name), default=0)
             for number, recorded in self.left.items():
-                if (recorded.kind, recorded.name) == (found.kind, found.name) and number <= last:
+                if (recorded.kind, _name(recorded)) == (found.kind, found.name) and number <= last:
                     return number, self.left.pop(number)
         return None
 
     def nearest(self, found: Operation) -> Operation | None:
-        same_name = (each for each in self.left.values() if each.name == found.name)
+        same_name = (each for each in self.left.values() if _name(each) == found.name)
         return next(same_name, None) or next(iter(self.left.values()), None)
 
     def _take(self, key: Callable[[Operation], object], found: Operation) -> int | None:

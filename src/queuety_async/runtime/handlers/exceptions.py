@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn, cast
@@ -12,6 +13,8 @@ import msgspec
 from pydantic import ValidationError
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from queuety_async.definition.handlers import REGISTRY
+from queuety_async.definition.registering import import_name
 from queuety_async.errors import InvalidPayload, RetryAfter
 from queuety_async.values import Capacity, decode, encode, storable
 
@@ -72,7 +75,8 @@ def message_of(error: BaseException) -> str:
 
 
 def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    namespace = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    return f"{import_name(kind.__module__, namespace)}:{kind.__qualname__}"
 
 
 def _as_json(value: object) -> list[Any]:
@@ -148,7 +152,17 @@ def _rebuild(stored: _Stored, known: dict[str, Any], also: Any = Exception) -> E
 
 
 def loaded_classes() -> dict[str, Any]:
-    return {class_name(kind): kind for kind in _loaded()}
+    """A class that has moved along with a task is also found in the module that the task's alias names."""
+    known = {class_name(kind): kind for kind in _loaded()}
+    moves = {
+        (alias.rpartition(".")[0], getattr(handler.function, "__module__", None))
+        for handler in REGISTRY.values()
+        for alias in (each.partition("@")[0] for each in handler.aliases)
+    }
+    moved = {
+        f"{old}:{kind.__qualname__}": kind for old, new in moves for kind in known.values() if kind.__module__ == new
+    }
+    return moved | known
 
 
 def rebuild(stored: bytes | str, known: dict[str, Any] | None = None, also: type[Exception] = Exception) -> Exception:

@@ -56,8 +56,7 @@ class FunctionKind(Kind[FunctionBody], kind="function"):
             tx.log(run, Stepped, 0, run.visit, run.transitions, 0)
             turns.tell(tx, run, "result", task.index, output)
         elif run.body:
-            run.body.waking = False
-            tx.then(turns.advance, run)
+            tx.then(turns.woken, run)
         else:  # It was dispatched by name, so its first task was made before it was known to be a function.
             starts.proceed(tx, run)
 

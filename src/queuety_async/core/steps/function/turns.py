@@ -110,6 +110,13 @@ def wake(tx: Tx, run: Run) -> None:
     tx.then(tasks.offer, run)
 
 
+def woken(tx: Tx, run: Run) -> None:
+    """The turn follows at once, so that no call that was held for it is claimed first."""
+    if run.body:
+        run.body.waking = False
+        advance(tx, run)
+
+
 def stall(tx: Tx, run: Run, reason: str) -> None:
     """This worker's code does not fit the record. Any other may try."""
     assert run.body
@@ -125,6 +132,8 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
     body.seen += 1
     if body.stalled:
         body.stalled, body.refused_by = None, ""
+    if turn.revised:
+        _revise(run, body, turn)
     for name, arrival in turn.consumed:
         inbox.consume(run, name, f"{arrival:012}")
     most = step_of(run).max_operations
@@ -169,6 +178,16 @@ def _is_moot(operation: Operation, ending: Returned | Restarted | Aborted) -> bo
     """A retry takes the turn of a failure again, and would repeat a command of it."""
     failed = isinstance(ending, Aborted) and ending.error
     return operation.kind in ("gate", "await", "child") or bool(failed and operation.kind == "command")
+
+
+def _revise(run: Run, body: BodyState, turn: Turn) -> None:
+    """A call that has yet to start gets its new arguments. The record keeps those that any other was given."""
+    unseen = (run.data.get(INPUTS, str(index)) for index in range(body.seen, len(run.data.raw(INPUTS))))
+    started = {given.operation for given in unseen if given and given.kind != "signal"}
+    started |= {task.index for task in run.claimed.values() if task.call}
+    for number, operation in turn.revised:
+        if number not in started:
+            run.data.put(OPERATIONS, str(number), operation)
 
 
 def _check_length(tx: Tx, run: Run, body: BodyState, turn: Turn, most: int) -> None:
