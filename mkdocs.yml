@@ -38,10 +38,12 @@ plugins:
 nav:
   - index.md
   - Tutorial:
+      - tutorial/workflow-functions.md
       - tutorial/first-workflow.md
       - tutorial/web-service.md
       - tutorial/agents.md
   - How-to:
+      - how-to/tasks.md
       - how-to/fan-out.md
       - how-to/wait-for-workflows.md
       - how-to/loops-and-timers.md
@@ -58,6 +60,7 @@ nav:
       - how-to/deploy.md
       - how-to/upgrade.md
       - how-to/postgresql.md
+      - how-to/change-live-code.md
       - how-to/change-a-live-workflow.md
       - how-to/inspect-and-repair.md
       - how-to/dashboard.md
@@ -65,6 +68,7 @@ nav:
       - how-to/webhooks.md
       - how-to/retention-and-backups.md
   - Concepts:
+      - concepts/choosing-a-style.md
       - concepts/handlers-and-state.md
       - concepts/replay.md
       - concepts/budgets.md
@@ -73,6 +77,7 @@ nav:
       - concepts/coming-from.md
   - Reference:
       - reference/api.md
+      - reference/workflow-functions.md
       - reference/cli.md
       - reference/limits.md
       - performance.md
