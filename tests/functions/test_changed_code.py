@@ -266,6 +266,36 @@ async def test_accepted_calls_keep_their_results_and_a_dry_run_shows_them_first(
     assert CALLS == ["old", "after"]
 
 
+async def test_change_that_the_check_found_is_accepted_before_the_run_stalls(q, either_way):
+    run = await parked(q, drafting("old"))
+    drafting("new")
+    assert [*await q.check_workflows()] == [run]
+    await q.retry_workflow(run, accept_changes=[write])
+    assert (await q.check_workflows(), (await run.status()).status) == ({}, "waiting_for_signal")
+    assert (await finished(run), CALLS) == (["OLD", "AFTER"], ["old", "after"])
+
+
+async def test_acceptance_disturbs_no_call_in_flight(q):
+    began, go = asyncio.Event(), asyncio.Event()
+
+    @task
+    async def slow() -> None:
+        CALLS.append("slow")
+        began.set()
+        await go.wait()
+
+    @workflow
+    async def flow() -> str:
+        await slow()
+        return await write("after")
+
+    run = await flow.dispatch()
+    await began.wait()
+    await q.retry_workflow(run, accept_changes=[slow])
+    go.set()
+    assert (await run.result(10), CALLS) == ("AFTER", ["slow", "after"])
+
+
 async def test_acceptance_does_not_reach_later_calls(q):
     def deploy(first, second):
         @workflow(name="twice")

@@ -153,7 +153,7 @@ async def retry_workflow(
     The failed runs that it started and waits for are retried too. Handlers run with their present options.
 
     A workflow function that began calls after it failed is refused, unless `after_cleanup`. For one that has failed
-    or is stalled, `accept_changes` names the tasks whose recorded calls stand although their arguments now differ.
+    or not ended, `accept_changes` names the tasks whose recorded calls stand although their arguments now differ.
     `dry_run` changes nothing, and returns the differences between the record and this process's code.
     """
     checked = checked_limits(limits)

@@ -91,9 +91,12 @@ def set_limits(tx: Tx, run_id: int, limits: Mapping[str, int | None]) -> None:
 def retry(
     tx: Tx, run_id: int, limits: Mapping[str, int | None], accepted: Sequence[str] = (), after_cleanup: bool = False
 ) -> None:
-    """Take up the failed visit again, with what it had committed. A function that is stalled is tried again too."""
+    """Take up the failed visit again, with what it had committed. A function that is stalled is tried again too.
+
+    Changes can be accepted before that, because a parked run stalls only when it wakes, which may be months on.
+    """
     run = tx.run(run_id)
-    if (body := run.body) and body.stalled:
+    if (body := run.body) and (body.stalled or (accepted and not run.outcome)):
         retries.change_limits(tx, run, limits)
         _accept(run, accepted)
         body.refused_by, body.epoch = "", body.epoch + 1
