@@ -68,7 +68,7 @@ def newest(session: nox.Session) -> None:
     # A workflow function's loop is run from inside the program's, so that one's kind matters.
     in_process = [f"tests/functions/test_{name}.py" for name in ("bodies", "changed_code", "tasks")]
     for loop in () if session.posargs else ("uvloop", "eager"):
-        session.run("pytest", "--stores", "sqlite", "--loop", loop, "--asyncio-debug", *in_process)
+        session.run(*PYTEST, "--stores", "sqlite", "--loop", loop, "--asyncio-debug", *in_process)
 
 
 @nox.session(default=False, python=PYTHONS, reuse_venv=False, venv_backend="uv")

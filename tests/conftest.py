@@ -14,9 +14,7 @@ NO_SKIPS = "QUEUETY_NO_SKIPS"
 
 def pytest_addoption(parser):
     parser.addoption("--stores", default="sqlite,postgres", help=f"Stores to test on, from {','.join(STORES)}.")
-    parser.addoption(
-        "--loop", choices=("asyncio", "eager", "uvloop"), default="asyncio", help="The loop of tests/functions."
-    )
+    parser.addoption("--loop", choices=("asyncio", "eager", "uvloop"), default="asyncio", help="For tests/functions.")
 
 
 def pytest_configure(config):

@@ -61,6 +61,10 @@ async def stall_of(run):
     return info.stalled_reason
 
 
+async def stalls(q, run):
+    return [event.kind for event in await q.workflow_timeline(run)].count("stalled")
+
+
 async def finished(run):
     await run.signal("go")
     return await run.result(10)
@@ -394,7 +398,19 @@ async def test_stalled_runs_are_tried_once_and_hold_up_no_other(database):
             fresh = await changed.options(queuety=client).dispatch()
             assert await finished(fresh) == ["NEW", "AFTER"]
         for run in stuck:
-            assert [event.kind for event in await q.workflow_timeline(run)].count("stalled") == 1
+            assert await stalls(q, run) == 1
+
+
+async def test_each_worker_tries_a_stalled_run_once(q, database):
+    run = await parked(q, drafting("old"))
+    changed = drafting("new")
+    async with Queuety(database), Queuety(database):
+        await run.signal("go")
+        async with asyncio.timeout(10):
+            while await stalls(q, run) < 3:
+                await asyncio.sleep(0.01)
+        assert await finished(await changed.options(queuety=q).dispatch()) == ["NEW", "AFTER"]
+        assert await stalls(q, run) == 3
 
 
 async def test_calls_of_stalled_runs_do_not_start_or_stand_in_the_way_of_others(database):
