@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from queuety_async import Context, Queuety, WorkflowFailed, task, workflow
+from queuety_async import Context, Queuety, WorkflowFailed, durable, task, workflow
 
 pytestmark = pytest.mark.usefixtures("either_way")
 
@@ -86,3 +86,17 @@ async def test_dispatch_begun_as_the_body_fails_happens_once_after_a_retry(q):
     await q.retry_workflow(run)
     await run.result(timeout=20)
     assert len(await q.list_workflows()) == 2
+
+
+async def test_signal_to_a_paused_function_that_was_rewound_reaches_its_new_start(q):
+    @workflow
+    async def flow() -> str:
+        return await durable.receive("word")
+
+    run = await flow.dispatch()
+    await q.wait_for_status(run, "waiting_for_signal")
+    await q.pause_workflow(run)
+    await q.rewind_workflow(run, 0)
+    await run.signal("word", "hello")
+    await q.resume_workflow(run)
+    assert await run.result(timeout=20) == "hello"

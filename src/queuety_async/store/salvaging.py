@@ -20,8 +20,10 @@ log = logging.getLogger("queuety_async")
 
 _LANES: Final = "SELECT run, lane, rank FROM queuety_lanes WHERE run IN_INTS($1)"
 _MAY_WAIT: Final = """
-    SELECT id FROM queuety_runs r WHERE status IN ('waiting_for_workflows', 'paused')
-    AND EXISTS (SELECT 1 FROM queuety_journal j WHERE j.run = r.id AND j.seq >= r.base AND j.events LIKE $1)"""
+    SELECT id FROM queuety_runs r WHERE ended_at IS NULL AND EXISTS (
+        SELECT 1 FROM queuety_journal j WHERE j.run = r.id AND j.seq >= r.base AND j.events LIKE $1
+        AND (r.status IN ('waiting_for_workflows', 'paused') OR j.events LIKE '%~awaiting%'))"""
+"""A function may await a run in any status."""
 _MAY_BE_UNDER: Final = "SELECT id FROM queuety_runs WHERE id > $1 AND origin LIKE $2"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.lifecycle import endings
 from queuety_async.core.model.events import DataChanged
+from queuety_async.core.model.functions import AWAITING
 from queuety_async.core.model.records import SET_ASIDE, SetAside
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import WATCHERS
@@ -74,7 +75,7 @@ def _rejoin(tx: Tx, run: Run, waiter_id: int) -> None:
     """List a waiter in the run again, and tell it how the run stands."""
     if waiter := tx.find(waiter_id):
         tokens = [wait.token for wait in waiter.waits if wait.type == "workflow"]
-        if tokens and run.id in dependencies.targets(waiter):
+        if tokens and run.id in (waiter.data.ids(AWAITING) if waiter.body else dependencies.targets(waiter)):
             run.data.put(WATCHERS, str(waiter_id), tokens[0])
         elif waiter.id == run.parent and str(waiter_id) not in run.data.raw(WATCHERS):
             run.data.put(WATCHERS, str(waiter_id), "")  # Its cleanup may be waiting for this run.
@@ -96,7 +97,7 @@ def take_up(tx: Tx, run: Run, places_freed: bool) -> None:
             task.limits = None
     tx.log(run, DataChanged)
     if any(wait.type == "workflow" for wait in run.waits):
-        for target in dependencies.open_targets(run):
+        for target in run.data.ids(AWAITING) if run.body else dependencies.open_targets(run):
             tx.then(_announce, target)
     tx.then(endings.clean_up, run)
 

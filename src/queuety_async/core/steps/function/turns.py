@@ -67,7 +67,8 @@ def lifetime(run: Run) -> int:
 
 def tell(tx: Tx, run: Run, kind: InputKind, operation: int = 0, value: bytes = b"null", name: str = "") -> None:
     """Add an input. The body gets it in this commit if it can."""
-    if run.body and (not run.body.over or kind in ("signal", "result")):  # A failed run keeps those for its retry.
+    # A run that has failed keeps signals and results for its retry. One that is rewound has no record yet.
+    if run.body and (not run.body.over or (kind in ("signal", "result") and run.data.has(INPUTS))):
         run.data.put(INPUTS, str(run.data.count(INPUTS)), Input(kind, tx.now, operation, wrap(value), name))
         tx.then(advance, run)
 
