@@ -26,16 +26,16 @@ async def audit(q, notes, unheard=None, purged=None):
     runs, seen, purged = await history.read(q), history.by_kind(notes), purged or {}
     nothing_unexplained_was_reported(notes)
     errors = _EXPECTED_ERRORS.union(*seen["provoked"])
-    for run in runs.values():
-        _ended_cleanly(run, errors)
     # A run that is cancelled while it cannot be read loses its counts.
     lost = {run.id for run in runs.values() if [run.id] in seen["damaged"] and run.info.status == "cancelled"}
     whole = {run.id: run for run in runs.values() if run.id not in lost}
+    audit_functions(whole, runs, seen)
+    for run in runs.values():
+        _ended_cleanly(run, errors, counts_lost=run.id in lost)
     for run in whole.values():
         _kept_its_limits(run, runs)
         _started_each_child_once(run, runs)
         expect(run.info.state, run.events[-1]["state"], f"Run {run.id} loads another state than its timeline gives")
-    audit_functions(whole, seen)
     _each_failure_was_logged_once(runs, seen, unheard)
     _no_dispatch_is_lost_or_doubled(runs, seen, purged)
     _nothing_else_acknowledged_is_lost(runs, seen)
@@ -72,9 +72,10 @@ def nothing_unexplained_was_reported(notes):
         require(kind != "warned" or fields[0] in kinds, f"Unexpected warning: {fields[1:]}")
 
 
-def _ended_cleanly(run, expected_errors):
+def _ended_cleanly(run, expected_errors, counts_lost):
     require(run.info.ended_at, f"Run {run.id} never ended: {run.info.status}, {run.hidden.kept}")
     require(not run.hidden.kept, f"Run {run.id} kept {run.hidden.kept}")
+    require(counts_lost or not run.hidden.tree_live, f"Run {run.id} counts {run.hidden.tree_live} live descendants")
     for error in filter(None, (event.get("error") for event in run.events)):
         require(error["type"] in expected_errors, f"Run {run.id} met {error}")
 

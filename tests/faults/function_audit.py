@@ -6,24 +6,27 @@ from faults.history import place
 from faults.verdicts import digest, expect, require
 
 
-def audit_functions(runs, seen):
-    functions = {run.id: run for run in runs.values() if run.info.name.startswith("functions.")}
+def audit_functions(whole, runs, seen):
+    functions = {run.id: run for run in whole.values() if run.info.name.startswith("functions.")}
     labels = {place(key): label for key, label in seen["called"]}
     answers = {answer: (place(key), label) for key, label, answer in seen["answered"]}
     for run in functions.values():
         require(not run.of("stalled"), f"Run {run.id} stalled under unchanged code: {run.of('stalled')[:1]}")
-        if not ([run.id] in seen["undone"] or run.of("rewound")[run.events[0]["state"].get("laps", 0) :]):
-            _did_nothing_twice(run, runs, labels, seen)
+        if not _may_repeat(run, runs, seen):
+            _did_nothing_twice(run, runs, labels)
         if run.info.status == "completed" and run.hidden.replayed is not None:
             expect(run.info.state["result"], run.hidden.replayed, f"Run {run.id} has another result than its replay")
             if not run.is_copy:
                 _saw_what_happened(run, runs, answers)
 
 
-def _did_nothing_twice(run, runs, labels, seen):
-    """A label stands for one line of the program in one lap. Going on after cleanup may come to a line again."""
-    if seen["undone"] and run.parent:
-        return
+def _may_repeat(run, runs, seen):
+    """A rewind comes to a line again, and so may a retry after cleanup, which takes up children too."""
+    return [run.id] in seen["going back"] or bool(run.parent and _may_repeat(runs[run.parent], runs, seen))
+
+
+def _did_nothing_twice(run, runs, labels):
+    """A label stands for one line of the program in one lap."""
     places = [(run.id, each["visit"], "call", each["branch"]) for each in run.of("attempt", role="call", outcome="ok")]
     done = Counter(("call", labels[each]) for each in places if each in labels)
     done.update(("run", each.events[0]["state"]["label"]) for each in runs.values() if each.parent == run.id)
@@ -39,6 +42,7 @@ def _saw_what_happened(run, runs, answers):
     for kind, label, value in trace:
         what = f"Run {run.id} saw {value} at the {kind} {label}"
         if kind == "call":
+            require(value in answers, f"{what}, which no handler returned")
             (run_id, visit, _, branch), asked = answers[value]
             taken = run.of("attempt", visit=visit, branch=branch, outcome="ok")
             require((run_id, asked) == (run.id, label) and taken, f"{what}, which is not that call's result")

@@ -120,6 +120,7 @@ class Hidden(NamedTuple):
     from_snapshot: bool
     kept: list
     """Waits, tasks and funds that it has not given up."""
+    tree_live: int
     copied: bool
     replayed: object
     """What a completed function returns when it is given its recorded inputs again."""
@@ -153,7 +154,8 @@ async def hidden(q, ids):
             run.origin.caps or [],
             run.origin.scheduled_at,
             run.base > 1,
-            [*filter(None, (run.waits, run.ready, run.idle, run.claimed, run.revoked, funds, run.tree_live))],
+            [*filter(None, (run.waits, run.ready, run.idle, run.claimed, run.revoked, funds))],
+            run.tree_live,
             run.data.has(COPIED),
             _replayed(run, q._engine.settings),
         )

@@ -13,10 +13,14 @@ from queuety_async.core.commands import control, dispatch, effects, purging, sch
 from queuety_async.core.lifecycle import deliveries, tasks
 from queuety_async.core.model import state
 from queuety_async.core.model.data import Data
+from queuety_async.core.model.functions import FAULT
+from queuety_async.core.model.functions import Fault as BodyFault
 from queuety_async.core.spending import budgets, limits, periods
+from queuety_async.core.steps.function import resuming, turns
 from queuety_async.core.steps.then import ThenKind
 from queuety_async.core.waiting import deadlocks, dependencies
 from queuety_async.runtime import engine
+from queuety_async.runtime.functions.body import Body
 from queuety_async.runtime.handlers.replay import Repeats, Replay
 from queuety_async.runtime.scheduling.poller import Poller
 from queuety_async.store.writer import Writer
@@ -101,6 +105,21 @@ def _warn(pause, *args):
     pause(*args)
 
 
+def _retry_from_the_start(resume, tx, run, body):
+    run.data.put(FAULT, "", BodyFault(0))
+    resume(tx, run, body)
+
+
+def _shift_the_clock(check, body, run, recorded, clock):
+    return check(body, run, recorded, clock and clock + 0.01)
+
+
+def _garble_results(tell, tx, run, kind, operation=0, value=b"null", name=""):
+    is_answer = kind == "result" and value.isdigit() and int(value) > 10**6  # And not a run's id.
+    tell(tx, run, kind, operation, value + b"0" * is_answer, name)
+
+
+_BODIES = "generated_functions"
 FAULTS = {
     "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
     "repeated-step": Fault(ThenKind, "result", _repeat_first_step, "claimed again after it had committed"),
@@ -128,6 +147,9 @@ FAULTS = {
     "no-period-budget": Fault(periods, "fits", lambda *_: True, "whole budget", "period_budget"),
     "clock-not-followed": Fault(schedules, "follow_clock", _nothing, "never ended", "fast_clock"),
     "bunched-suspects": Fault(limits, "start_late", lambda *_: 0, "started within", "suspects_under_a_rate"),
+    "retry-from-the-start": Fault(resuming, "resume", _retry_from_the_start, ") 2 times", _BODIES),
+    "drifting-clock": Fault(Body, "_check", _shift_the_clock, "stalled under unchanged code", _BODIES),
+    "garbled-results": Fault(turns, "tell", _garble_results, "no handler returned", _BODIES),
     "no-isolation": Fault(Writer, "_isolate", _fail_the_whole_batch, "shared a commit", "bad_command"),
 }
 

@@ -147,12 +147,13 @@ class Traffic:
     async def retry(self, q, witness):
         run_id, after_cleanup = self._pick(), self.random.random() < 0.3
         if after_cleanup:
-            witness.note("undone", run_id)
+            witness.note("going back", run_id)
         await q.retry_workflow(run_id, after_cleanup=after_cleanup, **self._lifted())
 
     async def rewind(self, q, witness):
         with contextlib.suppress(ValueError):  # The run has not been to that step.
-            await q.rewind_workflow(self._pick(), self.random.choice((0, 0, 1)))
+            witness.note("going back", run_id := self._pick())
+            await q.rewind_workflow(run_id, self.random.choice((0, 0, 1)))
 
     async def fork(self, q, witness):
         token, run_id = f"fork-{witness.nonce()}", self._pick()

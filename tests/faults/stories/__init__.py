@@ -1,12 +1,24 @@
 """Situations that random traffic would seldom bring about. Each checks its own promise, under the seed's faults."""
 
-from faults.stories import damage, definitions, history, machines, replays, schedules, spending, waits, webhooks
+from faults.stories import (
+    damage,
+    definitions,
+    functions,
+    history,
+    machines,
+    replays,
+    schedules,
+    spending,
+    waits,
+    webhooks,
+)
 from faults.stories.telling import STORIES
 
 __all__ = [
     "STORIES",
     "damage",
     "definitions",
+    "functions",
     "history",
     "machines",
     "replays",
