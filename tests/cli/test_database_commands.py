@@ -13,7 +13,7 @@ from typing import get_args
 import click
 import pytest
 
-from queuety_async import Priority, Queuety, WorkflowStatus, handler
+from queuety_async import Priority, Queuety, WorkflowStatus, handler, task
 from queuety_async.cli import main, parameters
 from queuety_async.client.admin.webhooks import WebhookEvent
 from queuety_async.definition.models import Limits
@@ -82,6 +82,17 @@ async def test_payload_file_reads_the_same_however_it_was_saved(q, queuety, tmp_
     path.write_bytes('{\r\n  "say": "Zoë"\r\n}\r\n'.encode(encoding))
     state = await queuety.json("dispatch", "cli:echo", "--by-name", "--payload", f"@{path}", "--wait")
     assert state["heard"] == "Zoë"
+
+
+@task
+async def greet(name: str) -> str:
+    return name
+
+
+@sqlite_only
+async def test_dispatch_names_an_argument_that_a_task_does_not_take(q, queuety):
+    refused = await queuety("dispatch", f"{__name__}.greet", "--payload", '{"nam": "a"}', code=2)
+    assert "unexpected keyword argument 'nam'" in refused.stderr
 
 
 @sqlite_only

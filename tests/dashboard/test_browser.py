@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from playwright.async_api import expect
 
-from queuety_async import Queuety, handler
+from queuety_async import Queuety, durable, handler, workflow
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -123,3 +123,25 @@ async def test_output_streams_in_and_the_theme_is_remembered(q, page):
     await expect(page.locator("#live")).to_have_text("Offline")
     await q.start()
     await expect(page.locator("#live")).to_have_text("Live")
+
+
+async def test_a_function_is_answered_and_forked(q, page):
+    @workflow
+    async def ask() -> int:
+        return await durable.input("How many?", int)
+
+    run = await ask.dispatch()
+    await q.wait_for_status(run, "waiting_for_signal")
+    await page.goto(f"/runs/{run}")
+    gate = page.locator(".gate")
+    await gate.get_by_role("textbox").fill("many")
+    await gate.get_by_role("button", name="Submit").click()
+    await expect(gate.get_by_role("alert")).to_contain_text("valid integer")
+    await gate.get_by_role("textbox").fill("3")
+    await gate.get_by_role("button", name="Submit").click()
+    assert await run.result(timeout=30) == 3
+    await page.goto(f"/runs/{run}")
+    await page.get_by_role("button", name="Fork", exact=True).click()
+    await page.get_by_role("button", name="Start fork").click()
+    await page.wait_for_url(f"**/runs/{run + 1}")
+    assert await q.get_run(run + 1).result(timeout=30) == 3

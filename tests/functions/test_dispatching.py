@@ -119,3 +119,9 @@ async def test_fake_matches_typed_arguments_and_prepared_calls():
         q.assert_dispatched(ship, {"label": b"\xff"})
         q.assert_dispatched(ship.prepare(Order(number=1), b"\xff"))
         q.assert_dispatched(ship.prepare(Order(number=2), b"\xff"), times=0)
+
+
+async def test_call_for_one_runtime_is_not_stored_by_another(q, tmp_path):
+    async with Queuety(tmp_path / "other.db") as other:
+        with pytest.raises(TypeError, match="another runtime"):
+            await q.dispatch_many([echo.options(queuety=other).prepare("a")])

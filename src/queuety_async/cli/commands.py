@@ -88,6 +88,7 @@ def reporting() -> Iterator[None]:
         InvalidPayload: Exit.USAGE,
         QueuetyError: Exit.REFUSED,
         ValueError: Exit.USAGE,
+        TypeError: Exit.USAGE,
         OSError: Exit.REFUSED,
     }
     try:

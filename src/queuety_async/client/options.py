@@ -99,6 +99,8 @@ def prepare_run(
                 "The connection in options() would go unused here. Give it to the call that commits, as in "
                 "dispatch_many(..., connection=...). A batch, a chain, a schedule or a workflow function has none."
             )
+        if (runtime := own.get("queuety")) is not None and runtime._settings is not settings:
+            raise TypeError("options(queuety=...) names another runtime than the one that this call is made on.")
         key = own.get("idempotency_key") if key is None else key
         options = cast(DispatchOptions, {name: own[name] for name in own.keys() & _DISPATCH_OPTIONS} | options)
     new = NewRun(definition, {}, Origin(definition.priority, checked_key(key, settings)))

@@ -26,7 +26,7 @@ class StepOutline(Model):
     name: str
     kind: str
     """`then`, `parallel`, `for_each`, `repeat`, `delay`, `start`, `nested`, `wait_runs`, `wait_signals`, `gate`,
-    `batch` or `state`."""
+    `batch`, `state` or `function`."""
     jumps: list[tuple[int, str]]
     """The index of each step it may lead to, with the reason if it is not simply the next. The end is the last + 1."""
 
