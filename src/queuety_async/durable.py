@@ -68,9 +68,14 @@ log = logging.getLogger("queuety_async.workflow")
 log.addFilter(_is_live)
 
 
-@lru_cache(maxsize=256)
+_cached_type = lru_cache(maxsize=256)(Typed)
+
+
 def _typed(annotation: Any) -> Typed:
-    return Typed(annotation, "the value")
+    try:
+        return _cached_type(annotation, "the value")
+    except TypeError:  # `Annotated` may hold what has no hash.
+        return Typed(annotation, "the value")
 
 
 def _set_aside(body: Body, name: str, error: InvalidPayload, gate: int = 0) -> None:

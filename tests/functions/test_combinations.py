@@ -1,6 +1,7 @@
 """A workflow function together with other runs, with the runtime's controls, and with what builds on asyncio."""
 
 import asyncio
+from typing import Annotated
 
 import anyio
 import pytest
@@ -145,3 +146,59 @@ async def test_cancel_scope_of_anyio_waits_for_its_calls_to_stop(q):
         break
     await run.signal("enough")
     assert await run.result(timeout=30) == "after"
+
+
+async def test_cycle_that_a_builder_closes_fails_too(q):
+    run = await waiter.dispatch()
+    builder = await q.dispatch(q.workflow("last").wait_for_signal("go").wait_for_workflow(run.id))
+    await run.signal("run", builder)
+    await q.wait_for_status(run, "waiting_for_workflows")
+    await q.signal(builder, "go")
+    with pytest.raises(WorkflowFailed, match="in a cycle"):
+        await run.result(timeout=30)
+
+
+async def test_task_fails_that_awaits_a_function_whose_child_needs_its_group(q):
+    @task(concurrency_group="one")
+    async def inner() -> None:
+        pass
+
+    @workflow
+    async def child() -> None:
+        await inner()
+
+    @workflow
+    async def parent() -> None:
+        await child()
+
+    @task(concurrency_group="one", max_attempts=1)
+    async def outer() -> None:
+        await (await parent.dispatch()).result()
+
+    with pytest.raises(WorkflowFailed, match="group"):
+        await (await outer.dispatch()).result(timeout=30)
+
+
+@pytest.mark.parametrize("wrap", [asyncio.gather, asyncio.shield])
+async def test_set_of_futures_keeps_its_order(q, wrap):
+    @workflow
+    async def flow() -> str:
+        names = {wrap(echo(name)): name for name in "abcdefghijklmnop"}
+        done, _ = await asyncio.wait({*names})
+        return await echo(await echo("".join(names[each] for each in done)))
+
+    assert await (await flow.dispatch()).result(timeout=30) == "abcdefghijklmnop"
+
+
+async def test_retry_publishes_what_a_limit_had_refused(q):
+    @workflow(max_state_bytes=50)
+    async def flow() -> int:
+        durable.publish("long", "x" * 100)
+        return await durable.receive("number", Annotated[int, {"has": "no hash"}])
+
+    run = await flow.dispatch()
+    with pytest.raises(WorkflowFailed, match="max_state_bytes"):
+        await run.result()
+    await q.retry_workflow(run, max_state_bytes=1000)
+    await run.signal("number", 1)
+    assert (await run.result(), await run.value("long")) == (1, "x" * 100)

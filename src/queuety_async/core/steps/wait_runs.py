@@ -7,9 +7,10 @@ from queuety_async.core.model import state
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.kinds import Kind
 from queuety_async.core.model.run import Run
-from queuety_async.core.model.spaces import COLLECTED, GROUPS
+from queuety_async.core.model.spaces import COLLECTED, GROUPS, WATCHERS
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.model.waits import RunsWait
+from queuety_async.core.steps.function import cycles
 from queuety_async.core.waiting import dependencies
 from queuety_async.definition.arguments import LARGEST
 from queuety_async.definition.models import Nested
@@ -95,6 +96,8 @@ class WaitForRunsKind(Kind[WaitForRuns, RunsWait], kind="wait_runs"):
         quorum = state.read_quorum(run, step.quorum) if step.quorum else None
         tx.need(ids)
         dependencies.watch(tx, run, ids, step.mode, step.timeout, quorum)
+        for target in filter(None, map(tx.find, ids)) if run.data.has(WATCHERS) else ():
+            cycles.check_soon(tx, target)
 
     def poke(self, tx: Tx, run: Run, step: WaitForRuns, wait: RunsWait) -> None:
         collect(tx, run, step, wait, single=step.single, cancel_remaining=step.cancel_remaining)

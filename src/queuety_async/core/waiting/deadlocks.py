@@ -64,7 +64,7 @@ def _reaches_competitor(tx: Tx, run: Run, task: Task, awaited: Sequence[int]) ->
 
 def _awaited_by(run: Run) -> list[int]:
     by_handlers = (run.data.get(_space(task)) or () for task in run.claimed.values())
-    return [*(dependencies.open_targets(run) if run.waits else ()), *chain.from_iterable(by_handlers)]
+    return [*(dependencies.awaited(run) if run.waits else ()), *chain.from_iterable(by_handlers)]
 
 
 def _limits_in_the_way(tx: Tx, awaited: Sequence[int]) -> set[str]:
@@ -91,9 +91,9 @@ def _blockers(tx: Tx, run: Run, full: set[str]) -> set[int] | None:
         return None
     blockers: set[int] = set()
     if run.waits:
-        if not dependencies.blocking_wait(run):
+        if not (dependencies.blocking_wait(run) or dependencies.body_is_blocked(run)):
             return None
-        blockers.update(dependencies.open_targets(run))
+        blockers.update(dependencies.awaited(run))
     for task in run.claimed.values():
         if awaited := run.data.get(_space(task)):
             blockers.update(awaited)

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from queuety_async.core.model.errors import Cause
+from queuety_async.core.model.functions import AWAITING
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import OUTCOMES, TARGETS, WATCHERS, Ending
 from queuety_async.core.model.tx import Failure, Tx
-from queuety_async.core.model.waits import RunsWait
+from queuety_async.core.model.waits import BodyRuns, RunsWait
 from queuety_async.core.waiting import waits
 from queuety_async.definition.enums import WaitMode
 
@@ -23,6 +24,11 @@ def open_targets(run: Run) -> list[int]:
     """The awaited runs that have yet to finish."""
     done = run.data.raw(OUTCOMES)
     return [target for target in targets(run) if str(target) not in done]
+
+
+def awaited(run: Run) -> list[int]:
+    """As `open_targets`, also for a function."""
+    return run.data.ids(AWAITING) if run.body else open_targets(run)
 
 
 def outcomes(run: Run) -> dict[int, Ending]:
@@ -103,6 +109,11 @@ def blocking_wait(run: Run) -> RunsWait | None:
     """The run's wait on other runs, if nothing but those runs can end it."""
     wait = run.waits[0] if run.waits else None
     return wait if isinstance(wait, RunsWait) and wait.until is None and run.deadline is None else None
+
+
+def body_is_blocked(run: Run) -> bool:
+    """Whether the run is a function that, apart from its calls, waits for other runs and for nothing else."""
+    return len(run.waits) == 1 and isinstance(run.waits[0], BodyRuns) and run.deadline is None
 
 
 def check_cycle(tx: Tx, run: Run, wait: RunsWait) -> None:

@@ -39,6 +39,36 @@ class _Task(asyncio.Task[Any]):
         return self._number
 
 
+class _Future(asyncio.Future[Any]):
+    """Hashed like a task, because it may be in the same sets."""
+
+    def __init__(self, loop: BodyLoop) -> None:
+        self._number = next(loop.future_numbers)
+        super().__init__(loop=loop)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+_GATHERING: Any = vars(asyncio.tasks)["_GatheringFuture"]
+
+
+class _Gathering(_GATHERING):  # type: ignore[misc]
+    _number: int
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+def _new_gathering(kind: Any, *_: Any, loop: Any = None) -> Any:
+    """`gather` makes its future without asking the loop."""
+    if type(loop) is not BodyLoop:
+        return asyncio.Future.__new__(kind)
+    future = asyncio.Future.__new__(_Gathering)
+    future._number = next(loop.future_numbers)
+    return future
+
+
 class Patient(asyncio.Future[Any]):
     """A task that awaits it hears of a cancel only once it is done, unless the body is being dropped."""
 
@@ -82,10 +112,13 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def __init__(self, owner: Any) -> None:
         # `as_completed` starts its coroutines in the order of a set of them, and those cannot be given a hash. So
         # on these loops, and no others, the sets that asyncio.tasks makes keep the order of what they were given.
-        vars(asyncio.tasks).setdefault("set", _set)
+        if "set" not in vars(asyncio.tasks):
+            vars(asyncio.tasks)["set"] = _set
+            _GATHERING.__new__ = staticmethod(_new_gathering)
         self.owner = owner
         self.now = 0.0
         self.numbers = itertools.count()
+        self.future_numbers = itertools.count()
         self.quiet = False
         self._ready: deque[_Callback] = deque()
         self.timers: list[tuple[float, int, _Callback]] = []
@@ -113,7 +146,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         return handle
 
     def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
+        return _Future(self)
 
     def create_task(self, coro: Coroutine[Any, Any, Any], **options: Any) -> asyncio.Task[Any]:  # type: ignore[override]
         options.pop("eager_start", None)

@@ -7,7 +7,6 @@ from queuety_async.core.model.functions import AWAITING, CANCELLED, INPUTS, OPER
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import WATCHERS
 from queuety_async.core.model.tx import Failure, Tx
-from queuety_async.core.model.waits import BodyRuns
 from queuety_async.core.waiting import dependencies
 
 _SEARCHED = 1000
@@ -15,10 +14,10 @@ _SEARCHED = 1000
 
 
 def _awaits_only_runs(run: Run) -> bool:
-    if not run.body or run.outcome or run.deadline or run.claimed or run.ready or run.idle or run.revoked:
+    if not run.body or run.outcome or run.claimed or run.ready or run.idle or run.revoked:
         return False
     caught_up = run.body.seen == run.data.count(INPUTS)
-    return caught_up and [*map(type, run.waits)] == [BodyRuns] and run.data.count(AWAITING) <= _SEARCHED
+    return caught_up and dependencies.body_is_blocked(run) and run.data.count(AWAITING) <= _SEARCHED
 
 
 def _has_unsettled(run: Run) -> bool:
@@ -45,12 +44,10 @@ def _check(tx: Tx, run: Run) -> None:
             returns = returns or other is run
             continue
         blocked[other.id] = other
-        if _awaits_only_runs(other):
-            left += other.data.ids(AWAITING)
-        elif (wait := dependencies.blocking_wait(other)) and dependencies.verdict(wait) is None:
-            left += dependencies.open_targets(other)
-        else:
+        wait = dependencies.blocking_wait(other)
+        if not (_awaits_only_runs(other) or (wait and dependencies.verdict(wait) is None)):
             return
+        left += dependencies.awaited(other)
     if returns and not any(map(_has_unsettled, blocked.values())):
         listed = ", ".join(map(str, sorted(blocked)[:20]))
         raise Failure(run, Cause.DEPENDENCY_FAILED, f"Workflows {listed} wait for each other in a cycle.")

@@ -87,6 +87,9 @@ def resume(tx: Tx, run: Run, body: BodyState) -> None:
             tx.then(_await_again, run, turns.lifetime(run), number, child or int(operation.name))
         elif operation.kind in ("command", "child"):
             data.flag(AGAIN, number)
+    for key, value in {each.name: each.arguments["value"] for each in kept.values() if each.kind == "publish"}.items():
+        if run.state.get(key) != unwrap(value):  # A limit had refused it, or it was replaced after the cut.
+            tx.then(turns.publish, run, key, unwrap(value))
     calls.enqueue(tx, run, again)
     turns.tell(tx, run, "tick")  # By which the body says again what it waits for.
 

@@ -220,7 +220,7 @@ def _begin(tx: Tx, run: Run, number: int, operation: Operation, extra: Any) -> N
             if gate and (asked := run.data.get(OPERATIONS, str(gate))):
                 run.data.put(MISFITS, open_gate(tx, run, gate, asked, again=True), reason)
         case "publish":
-            tx.then(_publish, run, operation.name, values["value"])
+            tx.then(publish, run, operation.name, values["value"])
         case "emit":
             tx.log(run, Emitted, run.step, run.visit, None, 1, [values["chunk"].decode()])
         case "tag":
@@ -228,7 +228,7 @@ def _begin(tx: Tx, run: Run, number: int, operation: Operation, extra: Any) -> N
                 run.data.put(TAGS, name, decode(value))
 
 
-def _publish(tx: Tx, run: Run, key: str, value: bytes) -> None:
+def publish(tx: Tx, run: Run, key: str, value: bytes) -> None:
     state.apply(run, state.check(tx, run, {key: value}))
     run.data.flag(PUBLISHED, key)
     tx.log(run, DataChanged)
