@@ -14,6 +14,7 @@ import pytest
 from pydantic import BaseModel
 
 from queuety_async import Queuety, ReplayDiverged, WorkflowCancelled, WorkflowFailed, durable, task, workflow
+from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.testing import MemoryQueuety
 
 CALLS = []
@@ -277,6 +278,28 @@ async def test_change_that_the_check_found_is_accepted_before_the_run_stalls(q, 
     await q.retry_workflow(run, accept_changes=[write])
     assert (await q.check_workflows(), (await run.status()).status) == ({}, "waiting_for_signal")
     assert (await finished(run), CALLS) == (["OLD", "AFTER"], ["old", "after"])
+
+
+async def test_acceptance_outlasts_a_replay_that_began_before_it(database, monkeypatch):
+    replayed, accepted, warm_up = asyncio.Event(), asyncio.Event(), Bodies.warm_up
+
+    async def slow_to_report(bodies, attempt):
+        report = await warm_up(bodies, attempt)
+        replayed.set()
+        await accepted.wait()
+        return report
+
+    monkeypatch.setattr(Bodies, "warm_up", slow_to_report)
+    async with Queuety(database) as q:
+        run = await parked(q, drafting("old"))
+        drafting("new")
+        await run.signal("go")
+        await stall_of(run)
+    async with Queuety(database) as q:
+        await replayed.wait()
+        await q.retry_workflow(run, accept_changes=[write])
+        accepted.set()
+        assert await q.get_run(run).result(10) == ["OLD", "AFTER"]
 
 
 async def test_acceptance_disturbs_no_call_in_flight(q):

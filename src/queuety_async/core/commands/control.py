@@ -12,7 +12,7 @@ from queuety_async.core.model.functions import ACCEPTED
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import HandlerWait
-from queuety_async.core.steps.function import resuming
+from queuety_async.core.steps.function import resuming, turns
 from queuety_async.core.waiting import waits
 from queuety_async.errors import InvalidTransition, WorkflowFinished
 
@@ -102,6 +102,9 @@ def retry(
         body.refused_by, body.epoch = "", body.epoch + 1
         for task in run.ready:
             task.lane = ""
+        for task in [task for task in run.claimed.values() if task.role == "turn"]:
+            run.revoked[task.id] = run.claimed.pop(task.id)  # Its replay began without the acceptance, and would stall.
+            turns.wake(tx, run)
         tx.log(run, Retried, run.step)
         tx.then(tasks.offer, run)
         return
