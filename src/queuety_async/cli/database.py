@@ -58,7 +58,7 @@ async def check(q: Queuety, modules: tuple[str, ...]) -> None:
         problems, lambda found: output.table(("id", "reason"), [[*each.values()] for each in found], "Every run fits.")
     )
     if problems:
-        raise Problem(f"{len(problems):,} runs would stall under this code.")
+        raise Problem(f"Runs that would stall under this code: {len(problems):,}.")
 
 
 def _overview(status: dict[str, Any]) -> None:
