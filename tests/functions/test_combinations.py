@@ -202,3 +202,25 @@ async def test_retry_publishes_what_a_limit_had_refused(q):
     await q.retry_workflow(run, max_state_bytes=1000)
     await run.signal("number", 1)
     assert (await run.result(), await run.value("long")) == (1, "x" * 100)
+
+
+class Refused(FileNotFoundError):
+    __slots__ = ("code",)
+
+
+async def test_failure_keeps_the_attributes_that_are_in_slots(q):
+    @task(max_attempts=1)
+    async def read() -> None:
+        error = Refused(2, "missing", "a.txt")
+        error.code = 7
+        raise error
+
+    @workflow
+    async def flow() -> list:
+        try:
+            await read()
+        except Refused as error:
+            return [error.errno, error.filename, error.code]
+        return []
+
+    assert await (await flow.dispatch()).result() == [2, "a.txt", 7]

@@ -7,6 +7,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Iterator
+from types import MemberDescriptorType
 from typing import Any, NoReturn, cast
 
 import msgspec
@@ -87,8 +88,15 @@ def _as_json(value: object) -> list[Any]:
         return []
 
 
+def _slots(kind: type) -> dict[str, MemberDescriptorType]:
+    """Attributes that `vars` lacks. Those of most built-in classes hold whole objects of the program's."""
+    bases = (base for base in kind.__mro__ if base is OSError or base.__module__ != "builtins")
+    return {name: each for base in bases for name, each in vars(base).items() if type(each) is MemberDescriptorType}
+
+
 def _describe(error: BaseException) -> _Stored:
-    attributes = {name: kept for name, value in vars(error).items() for kept in _as_json(value)}
+    values = {name: getattr(error, name) for name in _slots(type(error)) if hasattr(error, name)} | vars(error)
+    attributes = {name: kept for name, value in values.items() for kept in _as_json(value)}
     args = [each for value in error.args for each in _as_json(value) or [storable(repr(value))]]
     if isinstance(error, ValidationError):
         args = [error.title, [[each["type"], each["msg"], each["loc"]] for each in error.errors()]]
@@ -141,6 +149,10 @@ def _instance(kind: Any, stored: _Stored, known: dict[str, Any]) -> Exception:
         with contextlib.suppress(TypeError):
             built_in.__init__(error, *stored.args)
     vars(error).update(stored.attributes, _queuety_message=stored.message)
+    for name, slot in _slots(kind).items():
+        if name in stored.attributes:
+            with contextlib.suppress(AttributeError, TypeError):  # A class written in C may refuse.
+                slot.__set__(error, stored.attributes[name])
     return cast(Exception, error)
 
 
