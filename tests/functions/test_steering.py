@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from queuety_async import Context, Queuety, WorkflowFailed, durable, task, workflow
+from queuety_async.testing import MemoryQueuety
 
 pytestmark = pytest.mark.usefixtures("either_way")
 
@@ -100,3 +101,19 @@ async def test_signal_to_a_paused_function_that_was_rewound_reaches_its_new_star
     await run.signal("word", "hello")
     await q.resume_workflow(run)
     assert await run.result(timeout=20) == "hello"
+
+
+async def test_paused_function_that_was_rewound_does_not_start_once_it_is_cancelled(database):
+    @workflow
+    async def flow() -> None:
+        durable.emit("began")
+        await durable.receive("never")
+
+    async with MemoryQueuety(database) as q:
+        run = await flow.dispatch()
+        await q.wait_for_status(run, "waiting_for_signal")
+        await q.pause_workflow(run)
+        await q.rewind_workflow(run, 0)
+        await run.cancel()
+        await q.advance(1)
+        assert [event.kind for event in await q.workflow_timeline(run)].count("chunks") == 1

@@ -78,9 +78,10 @@ def cancel(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> None:
 
 def end(tx: Tx, run: Run, outcome: Outcome, error: RunError | None = None, *, overdue: bool = False) -> None:
     """Every run ends here. It is finished once its compensations and hooks have run."""
-    if run.body and not run.body.seen:
-        stop_body(tx, run)
-    elif not (run.outcome or outcome == "completed" or run.body):  # A body is told, and stops its own calls.
+    if run.body and not run.body.over:
+        if not run.body.seen:  # Otherwise it is told, and stops its own calls.
+            stop_body(tx, run)
+    elif not (run.outcome or outcome == "completed"):
         if tasks.has_begun(run):
             cleanup.note_begun(run)
         halt(tx, run, outcome)
