@@ -119,7 +119,7 @@ def _garble_results(tell, tx, run, kind, operation=0, value=b"null", name=""):
     tell(tx, run, kind, operation, value + b"0" * is_answer, name)
 
 
-_BODIES = "generated_functions"
+_BODIES, _LIMITED = "generated_functions", "limited_workflows"
 FAULTS = {
     "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
     "repeated-step": Fault(ThenKind, "result", _repeat_first_step, "claimed again after it had committed"),
@@ -129,10 +129,14 @@ FAULTS = {
     "no-concurrency-limit": Fault(limits, "admit", _ignoring_shared("running"), "ran at once"),
     "no-rate-limit": Fault(limits, "admit", _ignoring_shared("rate"), "started within"),
     "no-shared-budget": Fault(limits, "admit", _ignoring_shared("budget"), "at once under a cost budget"),
-    "no-item-limit": Fault(budgets, "check", _ignoring_budget("max_for_each_items"), "with max_for_each_items"),
-    "no-child-limit": Fault(budgets, "check", _ignoring_budget("max_started_workflows"), "with max_started_workflows"),
-    "no-cost-cap": Fault(budgets, "_shortfall", lambda *_, **__: None, "with max_cost_units"),
-    "no-tree-cap": Fault(budgets, "fits", _fits_its_own_run, "under a cap of"),
+    "no-item-limit": Fault(
+        budgets, "check", _ignoring_budget("max_for_each_items"), "with max_for_each_items", _LIMITED
+    ),
+    "no-child-limit": Fault(
+        budgets, "check", _ignoring_budget("max_started_workflows"), "with max_started_workflows", _LIMITED
+    ),
+    "no-cost-cap": Fault(budgets, "_shortfall", lambda *_, **__: None, "with max_cost_units", _LIMITED),
+    "no-tree-cap": Fault(budgets, "fits", _fits_its_own_run, "under a cap of", _LIMITED),
     "unlogged-failure": Fault(engine, "log_failures", _nothing, "were not logged"),
     "stray-warning": Fault(control, "pause", _warn, "Unexpected warning"),
     "stale-snapshot": Fault(Data, "snapshot", _stale_snapshot, "another state than its timeline"),

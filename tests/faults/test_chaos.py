@@ -29,7 +29,7 @@ async def test_kills_freezes_restarts_and_a_full_disk_break_no_guarantee(chaos):
     code, report = await chaos("--kills", 6)
 
     assert code == 0, report
-    for happened in ("kill: 6", "freeze: 1", "restart_database: 1", "fill_disk: 1", "runs completed"):
+    for happened in ("kill: 6", "freeze: 1", "restart_database: 1", "fill_disk: 1", "runs completed", "form function"):
         assert happened in report
 
 

@@ -27,7 +27,13 @@ class Generator:
         self._leaves = favour(random, [*plain, self._peers])
         self._parents = [self._nested, self._children, self._children] * random.choice((1, 1, 8))
         self._limit_odds = {name: random.choice((0, 0.1, 0.8 if "cost" in name else 0.2)) for name in LIMITS}
+        self._bounds = LIMITS
         self._option_odds = random.choice((0.05, 0.15, 0.5))
+
+    def insist_on(self, limit):
+        """From now on every workflow has this limit, at its tightest, and no other. Many have children."""
+        self._bounds, self._parents = {limit: (LIMITS[limit][0],) * 2}, self._parents[:3] * 4
+        self._limit_odds = {limit: 1}
 
     def payload(self):
         random = self.random
@@ -62,7 +68,7 @@ class Generator:
 
     def _options(self, builder):
         random = self.random
-        for name, (low, high) in LIMITS.items():
+        for name, (low, high) in self._bounds.items():
             if random.random() < self._limit_odds[name]:
                 builder = getattr(builder, name)(random.randint(low, high))
         choices = (

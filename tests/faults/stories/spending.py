@@ -2,6 +2,7 @@
 
 import asyncio
 
+from faults.handlers import Witness
 from faults.stories.telling import HELD, children, ending, ends, events, flow, story
 from faults.verdicts import refused, require
 from queuety_async import (
@@ -111,3 +112,12 @@ async def cut_off_while_spending(q, world):
         world.spawn(world.cut_off(process, 4))
     await world.start_process()
     await ends(q, ids, "completed", "A buyer that was taken over")
+
+
+@story(alone=True)
+async def limited_workflows(q, world):
+    """Generated workflows under one limit each, which no other limit then comes before."""
+    traffic, witness = world.traffic, Witness("user", world.random, world.notes.append)
+    for limit in ("max_for_each_items", "max_started_workflows", "max_cost_units", "max_tree_cost_units"):
+        traffic.generator.insist_on(limit)
+        await traffic.act(q, witness, traffic.dispatch)
