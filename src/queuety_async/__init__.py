@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 else:
     # Loaded on first use, so that `queuety --help` and the pytest plugin do not pay for the engine.
     def __getattr__(name: str) -> object:
-        if name[0].isupper() or name in ("__all__", "durable", "handler", "is_handler", "task", "workflow"):
+        if name[0].isupper() or name in ("__all__", "durable", "handler", "is_handler", "task", "usd", "workflow"):
             public = importlib.import_module("queuety_async.public")
             globals().update({each: getattr(public, each) for each in public.__all__}, __all__=public.__all__)
         if name not in globals():

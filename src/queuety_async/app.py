@@ -12,6 +12,7 @@ from opentelemetry.trace import TracerProvider
 
 from queuety_async.client import dispatching, jobs, machines
 from queuety_async.client.admin import activity, maintenance
+from queuety_async.client.admin import budgets as budgeting
 from queuety_async.client.admin.queues import Queues
 from queuety_async.client.admin.schedules import Schedules
 from queuety_async.client.admin.webhooks import Webhooks
@@ -215,8 +216,14 @@ class Queuety:
     check_workflows = delegate(checking.check_workflows)
     workers = delegate(workers.workers)
     handler_activity = delegate(activity.handler_activity)
+    usage = delegate(budgeting.usage)
     purge = delegate(maintenance.purge)
     backup = delegate(maintenance.backup)
+
+    @property
+    def budgets(self) -> budgeting.Budgets:
+        """Named budgets, such as one for each tenant, that runs draw on with `dispatch(budgets=[...])`."""
+        return budgeting.Budgets(self)
 
     @property
     def queues(self) -> Queues:

@@ -41,6 +41,10 @@ class BudgetExceeded(QueuetyError):
     """A budget would be, or was, passed. The message names the limit and the figures."""
 
 
+class UnknownBudget(QueuetyError, LookupError, ValueError):
+    """No named budget has this name, and no pattern matches it. Nothing was stored."""
+
+
 class WorkflowNotFound(QueuetyError, LookupError):
     """No run has this id."""
 

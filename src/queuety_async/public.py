@@ -3,6 +3,7 @@
 import queuety_async.durable as durable
 from queuety_async.app import Queuety
 from queuety_async.client.admin.activity import Activity, HandlerActivity, Tally
+from queuety_async.client.admin.budgets import BudgetInfo, Usage
 from queuety_async.client.admin.queues import CostBudget, QueueStats
 from queuety_async.client.admin.schedules import ScheduleInfo
 from queuety_async.client.admin.webhooks import WebhookInfo
@@ -26,6 +27,7 @@ from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode, WorkflowStatus
 from queuety_async.definition.handlers import is_handler
 from queuety_async.definition.machine import MachineBuilder
+from queuety_async.definition.money import Money, usd
 from queuety_async.definition.registering import handler
 from queuety_async.definition.state import State
 from queuety_async.durable import Decision
@@ -52,6 +54,7 @@ from queuety_async.errors import (
     RetryAfter,
     StoreUnavailable,
     TaskFailed,
+    UnknownBudget,
     WaitTimeout,
     WorkflowCancelled,
     WorkflowFailed,
@@ -69,6 +72,7 @@ __all__ = [
     "ArtifactInfo",
     "BatchInfo",
     "BudgetExceeded",
+    "BudgetInfo",
     "Capacity",
     "Chunk",
     "ClaimLost",
@@ -92,6 +96,7 @@ __all__ = [
     "MachineBuilder",
     "MachineInfo",
     "MissingExtra",
+    "Money",
     "NonRetryable",
     "NotDurable",
     "NotRunning",
@@ -116,6 +121,8 @@ __all__ = [
     "Task",
     "TaskFailed",
     "TimelineEvent",
+    "UnknownBudget",
+    "Usage",
     "WaitMode",
     "WaitTimeout",
     "WebhookInfo",
@@ -133,5 +140,6 @@ __all__ = [
     "handler",
     "is_handler",
     "task",
+    "usd",
     "workflow",
 ]

@@ -12,13 +12,14 @@ EXPORTS = """
     OutcomeUnknown Pending Priority QueueStats Queuety QueuetyError RecentEvents RetryAfter ScheduleInfo State
     StepOutline StoreUnavailable Stream Tally TimelineEvent WaitMode WaitTimeout WebhookInfo WorkerInfo
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
-    WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task workflow
+    WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task
+    BudgetInfo Money UnknownBudget Usage usd workflow
     Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
 """
 RUNTIME = """
     approve_workflow backup batch_status cancel_workflow chain cleanup_ctx configure count_gated_workflows
     count_workflows create_batch dispatch dispatch_many
-    check_workflows get_run export_workflow fork_workflow handler_activity lifespan
+    check_workflows get_run budgets usage export_workflow fork_workflow handler_activity lifespan
     list_workflows machine machine_event machine_status open_gates pause_workflow purge queues recent_events
     reject_workflow replay_workflow result resume_workflow retry_workflow rewind_workflow schedules set_limits
     signal start state_excerpt stop stream submit_workflow_input wait_for_status webhooks workers workflow

@@ -21,7 +21,7 @@ async def test_stored_runs_finish_with_unchanged_hashes(restore, number):
         outlines = [await client.export_workflow(run.workflow_id) for run in stored]
     runs = {run.idempotency_key or run.name: run for run in stored}
     ids = {name: run.workflow_id for name, run in runs.items()}
-    assert {run.status for run in stored} == set(WorkflowStatus)
+    assert {run.status for run in stored} == set(WorkflowStatus) - {WorkflowStatus.WAITING_FOR_BUDGET}
     assert {step["kind"] for each in outlines for step in each["definition"]["steps"]} == set(KINDS) - {"function"}
     assert {name: runs[name].definition_hash for name in flows.RUNS} == {
         name: builder.definition.hash for name, (builder, _) in flows.RUNS.items()

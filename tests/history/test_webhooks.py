@@ -293,3 +293,16 @@ async def test_delivery_runs_where_workers_serve_only_the_handlers_queue(databas
         await q.webhooks.add("ops", subscriber.url, secret=SECRET)
         await q.dispatch(Queuety.workflow("render").then(render))
         assert (await subscriber.message())["type"] == "workflow.completed"
+
+
+async def test_budget_tells_once_when_it_is_low_and_once_when_it_is_empty(q, subscriber):
+    await q.webhooks.add("billing", subscriber.url, secret=SECRET, events=["budget_low", "budget_empty"])
+    await q.budgets.set("tenant:*", 10, per="month")
+    for _ in range(12):
+        await q.wait_for_status(await q.dispatch(work, budgets=["tenant:acme"]))
+    assert len(await deliveries(q)) == 2
+    messages = {each["type"]: each["data"] for each in (await subscriber.message(), await subscriber.message())}
+    assert {kind: (data["budget"], data["spent"]) for kind, data in messages.items()} == {
+        "budget.low": ("tenant:acme", 8),
+        "budget.empty": ("tenant:acme", 10),
+    }

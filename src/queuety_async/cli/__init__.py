@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from queuety_async.cli import database, inspecting, resources, steering, work
+from queuety_async.cli import database, inspecting, resources, spending, steering, work
 from queuety_async.cli.commands import shared_options
 
 __all__ = ["main"]
@@ -23,5 +23,5 @@ def workflow() -> None:
     """Inspect, steer and repair runs, jobs included."""
 
 
-for each in (work.work, *database.COMMANDS, *resources.GROUPS):
+for each in (work.work, *database.COMMANDS, *resources.GROUPS, spending.budget, spending.usage):
     main.add_command(each)

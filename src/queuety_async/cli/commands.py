@@ -12,7 +12,7 @@ from typing import Any, Final, TypeVar
 
 import click
 
-from queuety_async.cli.output import JSON_WANTED, note, printable
+from queuety_async.cli.output import JSON_WANTED, done, note, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -76,11 +76,13 @@ def reporting() -> Iterator[None]:
         InvalidPayload,
         QueuetyError,
         StoreUnavailable,
+        UnknownBudget,
         WorkflowNotFound,
     )
 
     codes: dict[type[Exception], Exit] = {
         WorkflowNotFound: Exit.NOT_FOUND,
+        UnknownBudget: Exit.NOT_FOUND,
         IncompatibleDatabase: Exit.DATABASE,
         DamagedData: Exit.DATABASE,
         StoreUnavailable: Exit.DATABASE,
@@ -141,3 +143,13 @@ def command(name: str, *, create: bool = False) -> Callable[[Callable[..., Await
         return shared_options(click.command(name)(callback))
 
     return decorate
+
+
+def group(name: str, help: str, *commands: click.Command) -> click.Group:
+    return shared_options(click.Group(name, commands, help=help))
+
+
+def report_removal(kind: str, name: str, existed: bool) -> None:
+    if not existed:
+        raise Problem(f"There is no {kind} {name!r}.", Exit.NOT_FOUND)
+    done(f"Removed {kind} {name!r}.", name=name)

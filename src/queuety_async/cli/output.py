@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any, Final, TypeVar
 
 import click
@@ -40,7 +40,7 @@ def say_lines(text: str, indent: str = "") -> None:
 
 
 def _plain(value: Any) -> Any:
-    return value.isoformat() if isinstance(value, datetime) else value.model_dump(mode="json")
+    return value.isoformat() if isinstance(value, date) else value.model_dump(mode="json")
 
 
 def as_json(data: Any, indent: int | None = None, *, ascii_only: bool = True) -> str:
@@ -68,7 +68,7 @@ def cell(value: Any) -> str:
         return "-"
     if isinstance(value, datetime):
         return value.strftime("%Y-%m-%d %H:%M:%SZ")
-    return str(value) if isinstance(value, str) else as_json(value, ascii_only=False)
+    return str(value) if isinstance(value, str | date) else as_json(value, ascii_only=False)
 
 
 def document(data: Any, indent: str = "") -> None:

@@ -28,12 +28,13 @@ STATUSES: Final = (
     "waiting_for_signal",
     "waiting_for_workflows",
     "waiting_for_timer",
+    "waiting_for_budget",
     "completed",
     "failed",
     "cancelled",
 )
 PRIORITIES: Final = ("low", "normal", "high", "urgent")
-WEBHOOK_EVENTS: Final = ("completed", "failed", "cancelled", "gate_opened")
+WEBHOOK_EVENTS: Final = ("completed", "failed", "cancelled", "gate_opened", "budget_low", "budget_empty")
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 

@@ -8,22 +8,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from queuety_async.cli import loading, output, parameters
-from queuety_async.cli.commands import Exit, Problem, command, shared_options
+from queuety_async.cli.commands import Exit, Problem, command, group, report_removal
 
 if TYPE_CHECKING:
     from queuety_async import MachineInfo, QueueStats, Queuety
 
 _name = click.argument("name")
-
-
-def _group(name: str, help: str, *commands: click.Command) -> click.Group:
-    return shared_options(click.Group(name, commands, help=help))
-
-
-def _report_removal(kind: str, name: str, existed: bool) -> None:
-    if not existed:
-        raise Problem(f"There is no {kind} {name!r}.", Exit.NOT_FOUND)
-    output.done(f"Removed {kind} {name!r}.", name=name)
 
 
 def print_queues(queues: Sequence[QueueStats]) -> None:
@@ -99,7 +89,7 @@ async def schedule_add(q: Queuety, name: str, target: str, by_name: bool, **opti
 @_name
 async def schedule_remove(q: Queuety, name: str) -> None:
     """Delete a schedule. The runs it started go on."""
-    _report_removal("schedule", name, await q.schedules.remove(name))
+    report_removal("schedule", name, await q.schedules.remove(name))
 
 
 def _print_machine(info: MachineInfo) -> None:
@@ -185,12 +175,12 @@ async def webhook_enable(q: Queuety, name: str) -> None:
 @_name
 async def webhook_remove(q: Queuety, name: str) -> None:
     """Delete a subscription."""
-    _report_removal("webhook", name, await q.webhooks.remove(name))
+    report_removal("webhook", name, await q.webhooks.remove(name))
 
 
 GROUPS = (
-    _group("queue", "Inspect, pause and budget queues.", queue_stats, queue_pause, queue_resume, queue_budget),
-    _group("schedule", "List, add and remove schedules.", schedule_list, schedule_add, schedule_remove),
-    _group("machine", "Inspect state machines and send them events.", machine_status, machine_event),
-    _group("webhook", "Manage webhooks.", webhook_list, webhook_add, webhook_rotate, webhook_enable, webhook_remove),
+    group("queue", "Inspect, pause and budget queues.", queue_stats, queue_pause, queue_resume, queue_budget),
+    group("schedule", "List, add and remove schedules.", schedule_list, schedule_add, schedule_remove),
+    group("machine", "Inspect state machines and send them events.", machine_status, machine_event),
+    group("webhook", "Manage webhooks.", webhook_list, webhook_add, webhook_rotate, webhook_enable, webhook_remove),
 )

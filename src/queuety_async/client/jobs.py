@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TypeAlias
 
 from queuety_async.client.dispatching import prepare_runs, start_runs
 from queuety_async.client.model import Model, moment
-from queuety_async.client.options import Target, checked_key, prepare_run
+from queuety_async.client.options import Target, checked_budgets, checked_key, prepare_run
 from queuety_async.client.runs.info import error_of
 from queuety_async.client.runs.inspecting import load
 from queuety_async.core.commands import dispatch
@@ -103,6 +103,7 @@ async def create_batch(
     idempotency_key: str | None = None,
     queue: str | None = None,
     priority: Priority | str | None = None,
+    budgets: Sequence[str] | None = None,
 ) -> int:
     """Start jobs side by side and return the id of the batch, itself a run. All are on disk on return.
 
@@ -113,9 +114,13 @@ async def create_batch(
     name = "batch" if name is None else name
     definition = _batch_definition(name, allow_failures, catch=catch, then=then, finally_=finally_)
     key = checked_key(idempotency_key, engine.settings)
-    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority))
+    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets))
     queue = None if queue is None else check(NAME, queue, "queue")
-    head = NewRun(definition, {}, Origin(Priority(priority or Priority.NORMAL), key, queue=queue))
+    head = NewRun(
+        definition,
+        {},
+        Origin(Priority(priority or Priority.NORMAL), key, queue=queue, budgets=checked_budgets(budgets)),
+    )
     return (await start_runs(engine, [head, *new_runs], command=dispatch.create_batch))[0]
 
 
@@ -145,13 +150,14 @@ async def chain(
     idempotency_key: str | None = None,
     queue: str | None = None,
     priority: Priority | str | None = None,
+    budgets: Sequence[str] | None = None,
 ) -> int:
     """Run jobs one after another and return the id of the last. All are on disk on return.
 
     Once one fails or is cancelled, those after it fail with `DependencyFailed` and never start.
     """
     key = checked_key(idempotency_key, engine.settings)
-    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority))
+    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets))
     if not new_runs:
         raise ValueError("A chain needs at least one job.")
     new_runs[-1].origin.key = key

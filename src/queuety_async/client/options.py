@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict, cast
 
@@ -15,6 +15,7 @@ from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY, Function, Registered, named_job, registered
 from queuety_async.definition.models import Definition, Limits
+from queuety_async.definition.money import any_money
 from queuety_async.errors import InvalidPayload
 from queuety_async.runtime.settings import Settings
 from queuety_async.values import Capacity, Encoded, encode_mapping, fingerprint, join, raised_by
@@ -77,6 +78,17 @@ def checked_limits(limits: Mapping[str, Any]) -> dict[str, int | None]:
     return dict(limits)
 
 
+def checked_budgets(names: Sequence[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    if isinstance(names, str):
+        raise TypeError(f"budgets is a list of names, as in budgets=[{names!r}].")
+    checked = [*dict.fromkeys(check(NAME, name, "budget name") for name in names)]
+    if any("*" in name for name in checked):
+        raise ValueError("A run draws on a budget such as 'tenant:acme', not on a pattern with `*`.")
+    return checked or None
+
+
 def checked_key(key: str | None, settings: Settings) -> str | None:
     if key is None:
         return None
@@ -102,7 +114,8 @@ def prepare_run(
         if (runtime := own.get("queuety")) is not None and runtime._settings is not settings:
             raise TypeError("options(queuety=...) names another runtime than the one that this call is made on.")
         key = own.get("idempotency_key") if key is None else key
-        options = cast(DispatchOptions, {name: own[name] for name in own.keys() & _DISPATCH_OPTIONS} | options)
+        chosen = {name: value for name, value in options.items() if value is not None}
+        options = cast(DispatchOptions, {name: own[name] for name in own.keys() & _DISPATCH_OPTIONS} | chosen)
     new = NewRun(definition, {}, Origin(definition.priority, checked_key(key, settings)))
     if definition.returns:
         _give_arguments(new, target, payload, settings.capacity)
@@ -144,6 +157,7 @@ def _apply(settings: Settings, new: NewRun, options: DispatchOptions) -> None:
     origin = new.origin
     if limits := options.get("limits"):
         new.limits = checked_limits(limits)
+        origin.counts_money = any_money(limits.values())
     if (queue := options.get("queue")) is not None:
         origin.queue = check(NAME, queue, "queue")
     if (priority := options.get("priority")) is not None:
@@ -161,5 +175,6 @@ def _apply(settings: Settings, new: NewRun, options: DispatchOptions) -> None:
         origin.unique = "#" + fingerprint(join(new.payload), to_json(new.definition.name))
     elif unique is not False:
         origin.unique = "=" + check_key(unique, "unique name", settings.capacity)
+    origin.budgets = checked_budgets(options.get("budgets"))
     if (after := options.get("after")) is not None:
         new.after = [run_id(each) for each in ([after] if isinstance(after, int | str) else after)]

@@ -53,6 +53,8 @@ class Changes:
     """Idempotency keys, which must not exist yet."""
     artifacts: list[ArtifactRow] = field(default_factory=list)
     """To insert or replace."""
+    usage: list[tuple[Any, ...]] = field(default_factory=list)
+    """Keys of the ledger with the figures to add, in order."""
     definitions: dict[str, Definition] = field(default_factory=dict)
     """To insert unless they exist."""
     definitions_unused_since: float | None = None
@@ -97,6 +99,8 @@ def collect(tx: Tx) -> Changes:
     """What the transaction must write."""
     changes = Changes(keys=tx.new_keys, artifacts=[*tx.artifacts.values()])
     changes.definitions_unused_since = tx.definitions_unused_since
+    if tx.usage:
+        changes.usage = [(*key, *figures) for key, figures in sorted(tx.usage.items())]
     now = tx.now
     for run_id, run in tx.runs.items():
         if run_id in tx.deleted:

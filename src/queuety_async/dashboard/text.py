@@ -14,6 +14,7 @@ STATUS_LABELS: Final = {
     "waiting_for_signal": "Awaiting signal",
     "waiting_for_workflows": "Awaiting runs",
     "waiting_for_timer": "Sleeping",
+    "waiting_for_budget": "Waiting for budget",
     "completed": "Completed",
     "failed": "Failed",
     "cancelled": "Cancelled",

@@ -17,6 +17,7 @@ from queuety_async.definition.arguments import COUNT, NAME, PERIOD, TEXT, Durati
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Function, Handler, registered
 from queuety_async.definition.models import Definition
+from queuety_async.definition.money import Money
 from queuety_async.definition.steps import Step
 
 
@@ -33,6 +34,7 @@ class DispatchOptions(TypedDict, total=False):
     `limits` overrides budgets. `queue` and `max_attempts` override those of every step. `delay` or `at`
     (an aware datetime) and `after` (runs that must complete) hold back the first step. While a run with
     the same `unique` name is unfinished, its id is returned instead; `True` names it by target and payload.
+    The run and its descendants draw on all the named `budgets`.
     """
 
     limits: Mapping[str, int | None] | None
@@ -43,6 +45,7 @@ class DispatchOptions(TypedDict, total=False):
     max_attempts: int | None
     unique: bool | str
     after: int | Sequence[int] | None
+    budgets: Sequence[str] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,6 +126,7 @@ class Draft:
         return self._dispatch(self, payload, idempotency_key=idempotency_key, connection=connection, **options)
 
     def _limit(self, name: str, value: int) -> Self:
+        self = self._set(counts_money=True) if isinstance(value, Money) else self
         return self._set(limits={**self._options.get("limits", {}), name: check(COUNT, value, name)})
 
     def _hook(self, name: str, function: Function) -> Self:

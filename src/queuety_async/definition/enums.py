@@ -21,6 +21,7 @@ class WorkflowStatus(_Choice):
     WAITING_FOR_SIGNAL = "waiting_for_signal"
     WAITING_FOR_WORKFLOWS = "waiting_for_workflows"
     WAITING_FOR_TIMER = "waiting_for_timer"
+    WAITING_FOR_BUDGET = "waiting_for_budget"
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"

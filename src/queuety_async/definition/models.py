@@ -105,6 +105,8 @@ class Definition(Model):
     returns: bool = False
     """It is a task or a function, whose result is only the value that it returns."""
     limits: Limits = Limits()
+    counts_money: bool = False
+    """A cap among its limits was given in `usd`."""
     prune_after: Count | None = None
     max_attempts: Count = 3
     queue: Name = "default"

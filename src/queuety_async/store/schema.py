@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Final
 
 from queuety_async.core.model.codec import FORMAT as FORMAT
+from queuety_async.core.spending import usage
 from queuety_async.errors import IncompatibleDatabase
 from queuety_async.store.interface import Fetch
 
@@ -16,7 +17,29 @@ FORMAT_QUERY: Final = "SELECT value FROM queuety_meta WHERE name = 'format'"
 OUTDATED: Final = f"{FORMAT_QUERY} AND value <> {FORMAT}"
 """Has a row once a newer release has begun to migrate. Every commit asks, along with its other checks."""
 
+USAGE_FIGURES: Final = ", ".join(usage.FIGURES)
+# On PostgreSQL each process adds to rows of its own `shard`, so that none waits for another's commit.
+USAGE: Final = """CREATE TABLE queuety_usage (
+        budget {text} NOT NULL,
+        quarter {int} NOT NULL,
+        workflow {text} NOT NULL,
+        model {text} NOT NULL,
+        counted {int} NOT NULL,
+        metered {int} NOT NULL,
+        estimated {int} NOT NULL,
+        declared {int} NOT NULL,
+        input_tokens {int} NOT NULL,
+        output_tokens {int} NOT NULL,
+        requests {int} NOT NULL,
+        shard {int} NOT NULL DEFAULT 0,
+        PRIMARY KEY (budget, quarter, workflow, model, counted, shard)
+    ){index_only}"""
+ADDING_USAGE: Final = "ON CONFLICT (budget, quarter, workflow, model, counted, shard) DO UPDATE SET " + ", ".join(
+    f"{figure} = u.{figure} + excluded.{figure}" for figure in usage.FIGURES
+)
+
 _TABLES: Final = (
+    USAGE,
     "CREATE TABLE queuety_meta (name {text} PRIMARY KEY, value {int} NOT NULL)",
     f"INSERT INTO queuety_meta VALUES ('format', {FORMAT}), ('last_id', 0)",
     """CREATE TABLE queuety_definitions (

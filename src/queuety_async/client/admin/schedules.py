@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, tzinfo
 from typing import get_args
 
@@ -98,6 +98,7 @@ class Schedules(Area):
         priority: Priority | str | None = None,
         max_attempts: int | None = None,
         limits: Mapping[str, int | None] | None = None,
+        budgets: Sequence[str] | None = None,
     ) -> None:
         """Create or replace a schedule. It keeps its next tick unless `cron`, `every` or `timezone` changes.
 
@@ -116,7 +117,9 @@ class Schedules(Area):
         if seconds and seconds < _SHORTEST_INTERVAL:
             raise ValueError(f"Invalid every {every!r}: the shortest interval is {_SHORTEST_INTERVAL} seconds.")
         cron, zone = _checked_timing(cron, timezone, engine.settings.clock())
-        options = DispatchOptions(queue=queue, priority=priority, max_attempts=max_attempts, limits=limits)
+        options = DispatchOptions(
+            queue=queue, priority=priority, max_attempts=max_attempts, limits=limits, budgets=budgets
+        )
         new = prepare_run(engine.settings, target, payload, options)
         if new.origin.key is not None:
             raise ValueError("A workflow with an idempotency key runs only once, so it cannot be scheduled.")
@@ -133,6 +136,8 @@ class Schedules(Area):
             timezone=zone,
             overlap=overlap,
             catch_up=catch_up,
+            budgets=new.origin.budgets,
+            counts_money=new.origin.counts_money,
         )
         await engine.writer.call(None, schedules.add, name, plan)
 

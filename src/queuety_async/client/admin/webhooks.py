@@ -29,7 +29,7 @@ from queuety_async.definition.arguments import (
 )
 from queuety_async.runtime.services import delivery
 
-WebhookEvent: TypeAlias = Literal["completed", "failed", "cancelled", "gate_opened"]
+WebhookEvent: TypeAlias = Literal["completed", "failed", "cancelled", "gate_opened", "budget_low", "budget_empty"]
 
 _BACKOFF: Final = (5, 300, 1800, 7200, 18000, 36000, 50400, 72000, 86400)
 """The schedule that Standard Webhooks suggests: ten attempts over three days."""

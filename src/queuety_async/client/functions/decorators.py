@@ -19,6 +19,7 @@ from queuety_async.definition.handlers import (
     registered,
 )
 from queuety_async.definition.models import Definition, Limits
+from queuety_async.definition.money import any_money
 from queuety_async.definition.parameters import Parameters
 from queuety_async.definition.registering import registrar
 from queuety_async.definition.steps import Call, FunctionBody
@@ -124,6 +125,7 @@ def workflow(function: Any = None, /, **options: Any) -> Any:
             version=version,
             steps=[body],
             limits=limits,
+            counts_money=any_money(limits.values()),
             **given,
         )
         for each in (full_name, *(aliases or ())):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from queuety_async.core.lifecycle import endings
+from queuety_async.core.lifecycle import deliveries, endings
 from queuety_async.core.model.tx import Failure, Tx
 
 
@@ -20,3 +20,6 @@ def execute(tx: Tx, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     except Failure as failure:
         endings.fail(tx, failure.run, failure.kind, failure.message)
         return None
+    finally:
+        while tx.alerts:
+            deliveries.alert(tx, *tx.alerts.pop(0))

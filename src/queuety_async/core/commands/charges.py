@@ -10,16 +10,19 @@ from queuety_async.core.model.events import Charged
 from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
-from queuety_async.core.spending import budgets, forecasts, limits, periods
+from queuety_async.core.spending import budgets, forecasts, limits, named, periods, usage
+from queuety_async.definition.money import Money
 from queuety_async.definition.steps import Call
 from queuety_async.errors import ClaimLost
+
+_PLAIN = usage.Details()
 
 
 def _call_named(run: Run, handler: str) -> Call | None:
     return next((part for part in run.definition.parts if isinstance(part, Call) and part.handler == handler), None)
 
 
-def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | None:
+def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str, details: usage.Details = _PLAIN) -> str | None:
     """Record spend, of which `drawn` was reserved. Returns the breach, if this passed a limit.
 
     Money spent is spent, so even an attempt that lost its claim is heard. Its reservation was forfeited then.
@@ -32,9 +35,10 @@ def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | 
     if task:
         forecasts.note_charge(task, handler, shared, units - still_reserved)
         periods.unreserve(tx, run, task, still_reserved)
-        budgets.unreserve(tx, run, task, still_reserved)
+        budgets.unreserve(tx, run, task, still_reserved, units, details)
+    else:
+        budgets.charge(tx, run, units, details)
     periods.charge(tx, shared, units)
-    budgets.charge(tx, run, units)
     place = (task.step, task.visit, task.branch) if task else (run.step, run.visit, None)
     tx.log(run, Charged, *place, handler, units, False)
     if task is None or run.outcome or not units or task.id in run.revoked:
@@ -43,8 +47,8 @@ def charge(tx: Tx, claim: Claim, units: int, drawn: int, handler: str) -> str | 
     return task.breach
 
 
-def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> bool | str:
-    """Set units aside; or return False if they may fit later, or else the refusal.
+def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> bool | str | None:
+    """Set units aside; or return False if they may fit soon, `None` if a named budget says to wait, or the refusal.
 
     `stuck` is held around the attempt's other waiting requests, and `enclosing` around this one alone.
     """
@@ -52,6 +56,9 @@ def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> boo
     if task.id in run.revoked:
         raise ClaimLost(f"This attempt at workflow {claim.run} was cancelled.")
     shared = periods.over(tx, run, call_of(run, task))
+    if run.origin.budgets and units and named.used_up(tx, run, units + task.declared):
+        withdraw_request(tx, claim)
+        return None
     verdict = budgets.fits(tx, run, task, units, enclosing + stuck)
     forecasts.note_reservation(tx, call_of(run, task).handler, shared)
     if verdict is True and not (verdict := periods.fits(tx, run, task, shared, units, enclosing + stuck)):
@@ -90,4 +97,5 @@ def remaining(tx: Tx, claim: Claim) -> int | None:
     shared = periods.over(tx, run, call_of(run, task))
     rooms = [account.room(tx.now) + task.reserved for account in budgets.accounts(tx, run)]
     rooms += [each.account.room(tx.now) + limits.held(task, each.record) for each in shared]
-    return None if min(rooms) == math.inf else max(0, int(min(rooms)))
+    in_money = any(account.money and account.limit is not None for account in budgets.accounts(tx, run))
+    return None if min(rooms) == math.inf else (Money if in_money else int)(max(0, min(rooms)))

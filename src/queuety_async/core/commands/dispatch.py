@@ -65,6 +65,12 @@ def _existing(tx: Tx, origin: Origin, callers: Container[int]) -> int | None:
     return owner
 
 
+def _need_budgets(tx: Tx, new_runs: Sequence[NewRun]) -> None:
+    """All at once, or each would make the command start again."""
+    if names := [name for new in new_runs for name in new.origin.budgets or ()]:
+        tx.need_budgets(names)
+
+
 def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -> list[int]:
     """Create a run for each of these, all or none, and return the ids.
 
@@ -75,6 +81,7 @@ def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -
     lacking = [name for name in names if name not in tx.known_records]
     if keys or lacking or len(tx.ids) < len(new_runs):
         raise Missing(runs=[parent_id] if parent_id else (), records=lacking, keys=keys, ids=len(new_runs))
+    _need_budgets(tx, new_runs)
     parent = tx.find(parent_id) if parent_id else None
     callers = _callers(tx, parent) if names else ()
     owners = [_existing(tx, new.origin, callers) for new in new_runs]
@@ -130,6 +137,7 @@ def _admit(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None, keyed: New
     tx.need([parent_id] if parent_id else ())
     if len(tx.ids) < len(new_runs):
         raise Missing(ids=len(new_runs))
+    _need_budgets(tx, new_runs)
     with refusing():
         for new in new_runs:
             starts.prepare(tx, new)

@@ -58,12 +58,15 @@ class Plan(Struct):
     timezone: str
     overlap: Overlap
     catch_up: CatchUp
+    budgets: list[str] | None = None
+    counts_money: bool = False
 
     def ticks(self, start: float) -> Cron | Interval:
         return Interval(self.every, start) if self.every else Cron(self.cron or "", zones.load(self.timezone))
 
     def new(self, tick: float) -> NewRun:
         origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts, scheduled_at=tick)
+        origin.budgets, origin.counts_money = self.budgets, self.counts_money
         payload = {key: value.encode() for key, value in self.payload.items()}
         return NewRun(_definition(self.definition), payload, origin, self.limits)
 
@@ -181,8 +184,8 @@ def fire(tx: Tx, record: Record[Schedule]) -> None:
         following = place.next_unfired(ticks, tx.now)
         sample = starts.prepare(tx, plan.new(tx.now))
     except (Failure, KeyError, ValueError) as error:
-        # This worker lacks the time zone, is older than the definition, or has a smaller capacity. The tick is
-        # kept for one that can take it.
+        # This worker lacks the time zone, is older than the definition or has a smaller capacity, or a budget has
+        # been removed. The tick is kept until it can be taken.
         place.error = storable(error.message if isinstance(error, Failure) else str(error))
         _write(tx, record, plan, place)
         record.due = tx.now + _UNREADABLE_RETRY

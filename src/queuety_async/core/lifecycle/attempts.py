@@ -15,7 +15,7 @@ from queuety_async.core.model.events import Attempted, AttemptOutcome
 from queuety_async.core.model.kinds import call_of, current
 from queuety_async.core.model.run import CLEANUP_ROLES, Run, Task
 from queuety_async.core.model.tx import Failure, Tx
-from queuety_async.core.spending import budgets, forecasts, limits
+from queuety_async.core.spending import budgets, forecasts, limits, usage
 from queuety_async.definition.steps import Call
 from queuety_async.errors import ClaimLost
 
@@ -178,7 +178,8 @@ def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
         # After the result: an output that is refused is not paid for, and a retry gets its `once` values.
         if len(run.data.spaces) > 1:
             run.data.drop(memos.space(task))
-        budgets.charge(tx, run, cost)
+        if cost:
+            budgets.charge(tx, run, cost, usage.OF_A_CALL, task.holds[0] if task.holds else None)
         event.cost_units = cost
         report.totals = (run.transitions, run.cost.spent)
         if task.role == "branch":

@@ -15,7 +15,7 @@ from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import Wait
-from queuety_async.core.spending import budgets
+from queuety_async.core.spending import budgets, named
 from queuety_async.core.spending.limits import WEBHOOK_HANDLER
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Call, Then
@@ -39,7 +39,7 @@ def _job(max_attempts: int, backoff: Any, timeout: float) -> Definition:
     return Definition(name=WEBHOOK_HANDLER, form="job", steps=(Then(kind="then", name="deliver", call=call),))
 
 
-def _message(tx: Tx, run: Run, event: str, wait: Wait | None) -> dict[str, Any]:
+def _about(run: Run, wait: Wait | None) -> dict[str, Any]:
     data = {
         "workflow_id": run.id,
         "name": run.definition.name,
@@ -53,7 +53,7 @@ def _message(tx: Tx, run: Run, event: str, wait: Wait | None) -> dict[str, Any]:
     }
     if wait:
         data |= {"gate": wait.gate, "wait_token": wait.token}
-    return {"type": f"workflow.{event}", "timestamp": datetime.fromtimestamp(tx.now, UTC).isoformat(), "data": data}
+    return data
 
 
 def _served_queue(run: Run) -> str:
@@ -64,14 +64,31 @@ def _served_queue(run: Run) -> str:
 
 def notify(tx: Tx, run: Run, event: str, wait: Wait | None = None) -> None:
     """`event` is completed, failed, cancelled or gate_opened."""
-    if run.definition.name == WEBHOOK_HANDLER:
-        return
+    if run.definition.name != WEBHOOK_HANDLER and tx.policy.webhooks:
+        _send(tx, run, event, f"workflow.{event}", _about(run, wait))
+
+
+def alert(tx: Tx, run: Run, name: str, event: str) -> None:
+    """`event` is budget_low or budget_empty."""
+    account = named.account(tx, name)
+    resets_at = account.ends and datetime.fromtimestamp(account.ends, UTC).isoformat()
+    data = {
+        "budget": name,
+        "limit": account.limit,
+        "spent": account.spent,
+        "resets_at": resets_at,
+        "workflow_id": run.id,
+    }
+    _send(tx, run, event, event.replace("_", "."), data)
+
+
+def _send(tx: Tx, run: Run, event: str, kind: str, data: dict[str, Any]) -> None:
+    message = {"type": kind, "timestamp": datetime.fromtimestamp(tx.now, UTC).isoformat(), "data": data}
     for name, subscription in tx.policy.webhooks.items():
         wanted = subscription.workflows is None or run.definition.name in subscription.workflows
         if wanted and event in subscription.events and not subscription.disabled_at:
             job = _job(subscription.max_attempts, subscription.backoff, subscription.timeout)
-            message_id = f"msg_{tx.random.getrandbits(128):032x}"
-            payload = split({"webhook": name, "id": message_id, "message": _message(tx, run, event, wait)})
+            payload = split({"webhook": name, "id": f"msg_{tx.random.getrandbits(128):032x}", "message": message})
             origin = Origin(trace=run.origin.trace, queue=subscription.queue or _served_queue(run))
             tx.then(_dispatch, NewRun(job, payload, origin))
 

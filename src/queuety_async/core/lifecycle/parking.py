@@ -25,6 +25,8 @@ class Request(NamedTuple):
     signal: str | None
     timeout: float | None
     shown: bytes | None = None
+    units: int | None = None
+    """Set if it waits instead for a named budget to have this many."""
 
 
 def is_parked(run: Run, wait: HandlerWait) -> bool:
@@ -51,7 +53,7 @@ def open_waits(tx: Tx, run: Run, task: Task, requests: Sequence[Request]) -> dic
 
     It takes one kept signal at most, the oldest: the handler may want no other once it has that.
     """
-    space = memos.space(task)
+    space, requests = memos.space(task), [request for request in requests if request.units is None]
     if not any(run.data.get(space, request.key) for request in requests):
         known = _waits_of(run, task)
         _take_oldest(tx, run, [_wait_for(tx, run, task, request, known.get(request.key)) for request in requests])
@@ -80,7 +82,9 @@ def park(tx: Tx, run: Run, task: Task, requests: Sequence[Request]) -> None:
     task.parks += 1
     close_waits(tx, run, task, but={request.key for request in requests})
     run.idle.append(task)  # First, because a signal that is already kept resumes it from there.
-    if open_waits(tx, run, task, requests) and task in run.idle:
+    funds = [request.units for request in requests if request.units is not None]
+    task.needs = max(funds, default=0)
+    if (open_waits(tx, run, task, requests) or funds) and task in run.idle:
         run.idle.remove(task)
         tasks.make_ready(tx, run, task)
 

@@ -14,7 +14,7 @@ from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.spaces import ADOPTED, AFTER, CHILDREN
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import RunsWait, StartAfter, StartAt
-from queuety_async.core.spending import budgets
+from queuety_async.core.spending import budgets, named
 from queuety_async.core.waiting import dependencies, waits
 from queuety_async.definition.enums import WaitMode
 from queuety_async.definition.models import Definition
@@ -59,6 +59,10 @@ def prepare(tx: Tx, new: NewRun, parent: Run | None = None) -> Run:
     if parent and (parent.tree or parent.origin.caps):
         caps = {*(origin.caps or ()), *(parent.origin.caps or ()), *([parent.id] if parent.tree else ())}
         origin = replace(origin, caps=sorted(caps))
+    if origin.budgets:
+        named.require(tx, origin.budgets)
+    if parent and parent.origin.budgets:
+        origin = replace(origin, budgets=[*dict.fromkeys([*parent.origin.budgets, *(origin.budgets or ())])])
     run = Run(id=0, definition=definition, origin=origin, parent=parent.id if parent else None, created_at=tx.now)
     limits = definition.limits.given
     if limits or new.limits:

@@ -7,9 +7,10 @@ from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Role
 from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.kinds import call_of, current, queue_of
+from queuety_async.core.model.records import BUDGET
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.tx import Failure, Missing, Tx
-from queuety_async.core.spending import budgets, forecasts, limits
+from queuety_async.core.spending import budgets, forecasts, limits, named
 from queuety_async.definition.handlers import REGISTRY, present_call, present_definition
 from queuety_async.definition.steps import Call
 
@@ -27,7 +28,7 @@ def add(tx: Tx, run: Run, role: Role, index: int = 0) -> Task:
 
 def start(tx: Tx, run: Run, role: Role, call: Call, index: int = 0) -> None:
     """Add the one task that the current step needs, if it can be paid for."""
-    if run.limits or run.origin.caps:
+    if run.limits or run.origin.caps or run.origin.budgets:
         budgets.check_transition(run)
         budgets.check_cost(tx, run, call.cost_units)
     add(tx, run, role, index)
@@ -130,7 +131,12 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
         return False
     free = run.outcome or task.free
     cost = 0 if free else call.cost_units
-    if (run.limits or run.origin.caps) and not free and task.role != "turn":
+    if (run.limits or run.origin.caps or run.origin.budgets) and not free and task.role != "turn":
+        if run.origin.budgets and (empty := named.used_up(tx, run, cost + task.needs)):
+            named.line_up(tx, task, empty, queue, call.handler)
+            return False
+        if task.lane.startswith(lanes.LIMITED + BUDGET.name):
+            task.lane = ""
         if task.role == "call":
             budgets.check_transition(run, sum(other.role == "call" for other in run.claimed.values()))
         if not (verdict := budgets.fits(tx, run, task, cost)):

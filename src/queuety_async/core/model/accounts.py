@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Final
+from typing import Final, Literal
 
 from msgspec import Struct
 
@@ -23,6 +23,8 @@ class Account(Struct, array_like=True, eq=False, gc=False):
     """How much of `held` is the declared cost of running calls."""
     pinned: int = 0
     """How much of `held` cannot come back before some waiter is served."""
+    money: bool = False
+    """Its limit was given in `usd`."""
 
     def spent_at(self, now: float) -> int:
         return self.spent
@@ -97,3 +99,38 @@ class SharedAccount(Account, array_like=False, omit_defaults=True):
             if each.counts_until > now and (excess := excess - each.units) <= 0:
                 return each.counts_until
         return NEVER
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """What `budgets.set` was given."""
+
+    units: int
+    per: Literal["hour", "day", "week", "month"] | None = None
+    timezone: str = "UTC"
+    waits: bool = False
+    money: bool = False
+
+
+class NamedAccount(Account, array_like=False, omit_defaults=True):
+    """That of a named budget. Its figures are those of the present period."""
+
+    own: Terms | None = None
+    """Unless it takes them from a pattern."""
+    terms: Terms | None = None
+    """Those in force when it was last used. With none it is no budget, and only keeps count of what is held."""
+    added: int = 0
+    period: int = 0
+    """Rises with each new period."""
+    began: float = 0.0
+    ends: float | None = None
+    alerted: int = 0
+    """1 once it has been reported low, and 2 empty."""
+
+
+class Hold(Struct, array_like=True, gc=False):
+    """Units that a task has set aside. What is spent of them belongs to the time and the periods that they are from."""
+
+    units: int
+    at: float
+    periods: list[int]
+    """Of each of the run's named budgets."""

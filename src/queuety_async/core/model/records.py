@@ -9,7 +9,7 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 from msgspec import Struct, field
 
 from queuety_async.core.model import codec, lanes
-from queuety_async.core.model.accounts import SharedAccount
+from queuety_async.core.model.accounts import NamedAccount, SharedAccount, Terms
 
 T = TypeVar("T")
 
@@ -85,6 +85,8 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     budgets: dict[str, Budget] = field(default_factory=dict)
     """By scope: `queue:<name>` or `group:<name>`."""
     webhooks: dict[str, Subscription] = field(default_factory=dict)
+    patterns: dict[str, Terms] = field(default_factory=dict)
+    """Of named budgets, such as `tenant:*`."""
 
 
 class Worker(Struct):
@@ -117,6 +119,9 @@ NO_POLICY: Final = Policy()
 
 POLICY: Final = RecordKind("policy", Policy)
 LIMIT: Final = RecordKind("limit:", SharedAccount)
+BUDGET: Final = RecordKind("budget:", NamedAccount)
+TOP_UP: Final = RecordKind("top-up:", int)
+"""What was added to a budget under an idempotency key."""
 UNIQUE: Final = RecordKind("unique:", int)
 """The unfinished run that has a unique name."""
 WORKER: Final = RecordKind("worker:", Worker)

@@ -8,12 +8,13 @@ from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from queuety_async.core.model import codec, lanes
-from queuety_async.core.model.accounts import Account
+from queuety_async.core.model.accounts import Account, Hold
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.errors import RunError
 from queuety_async.core.model.events import Event, Outcome, Role
 from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.history import StateHistory
+from queuety_async.core.model.records import BUDGET
 from queuety_async.core.model.spaces import STATE
 from queuety_async.core.model.waits import HUMAN_GATES, Wait
 from queuety_async.definition.enums import Priority
@@ -22,6 +23,7 @@ from queuety_async.values import Encoded, public
 
 CLEANUP_ROLES = ("undo", "hook")
 
+_AT_BUDGET = lanes.LIMITED + BUDGET.name
 _WAITING = {"signal": "waiting_for_signal", "workflow": "waiting_for_workflows", "timer": "waiting_for_timer"}
 
 
@@ -74,6 +76,10 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     """The calls that wait behind it. See `steps.function.calls`."""
     free: bool = False
     """No budget holds it back."""
+    needs: int = 0
+    """What its handler wanted to reserve when it was parked for a named budget."""
+    holds: list[Hold] | None = None
+    """Under named budgets: its declared cost, and then its reservations, oldest first."""
     unreserved: int = 0
     """What this start has charged to period budgets outside reservations."""
     queue: str = ""
@@ -107,6 +113,9 @@ class Origin(Struct, array_like=True, eq=False):
     scheduled_at: float | None = None
     arguments: str | None = None
     """With a key, the digest of a task's or a function's arguments."""
+    budgets: list[str] | None = None
+    counts_money: bool = False
+    """A cap among the limits of its dispatch was given in `usd`."""
 
 
 class Header(Struct, array_like=True, eq=False):
@@ -209,6 +218,8 @@ class Run(Header, kw_only=True):
             return "paused"
         if self.waits and not self.claimed and not self.ready:
             return _WAITING[self.waits[0].type]
+        if self.origin.budgets and self.ready and not self.claimed and self.ready[0].lane.startswith(_AT_BUDGET):
+            return "waiting_for_budget"
         return "running"
 
     @property

@@ -10,10 +10,11 @@ from random import Random
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from queuety_async.core.model import lanes
+from queuety_async.core.model.accounts import NamedAccount
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Event, Op
 from queuety_async.core.model.functions import Input, Turn
-from queuety_async.core.model.records import NO_POLICY, POLICY, Policy, Record, RecordKind
+from queuety_async.core.model.records import BUDGET, NO_POLICY, POLICY, Policy, Record, RecordKind
 from queuety_async.core.model.run import Run, Task
 from queuety_async.errors import BudgetExceeded, InvalidPayload, WorkflowNotFound
 from queuety_async.values import Capacity
@@ -24,6 +25,8 @@ E = TypeVar("E", bound=Event)
 FollowUp: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 ArtifactRow: TypeAlias = tuple[int, str, str, str, str, float, bytes]
 """Run, key, kind, format (json, text or bytes), metadata as JSON, time, content."""
+UsageKey: TypeAlias = tuple[str, int, str, str, int]
+"""Budget, quarter hour, workflow, model, and 1 if the row counts in totals. See `spending.usage`."""
 
 
 class Missing(Exception):
@@ -91,6 +94,12 @@ class Tx:
     records: dict[str, Record[Any]] = field(default_factory=dict)
     new_keys: list[tuple[str, int]] = field(default_factory=list)
     artifacts: dict[tuple[int, str], ArtifactRow] = field(default_factory=dict)
+    budgets: dict[str, NamedAccount] = field(default_factory=dict)
+    """The named budgets that have been brought up to date."""
+    usage: dict[UsageKey, list[int]] = field(default_factory=dict)
+    """What to add to the ledger's figures."""
+    alerts: list[tuple[Run, str, str]] = field(default_factory=list)
+    """A run, a named budget that it has run low or empty, and which."""
     deleted: set[int] = field(default_factory=set)
     definitions_unused_since: float | None = None
     claims: list[tuple[Run, Task]] = field(default_factory=list)
@@ -113,7 +122,7 @@ class Tx:
         self.record(POLICY).value = None if policy == NO_POLICY else policy
 
     def find(self, run_id: int) -> Run | None:
-        """The run, with the ancestors whose caps cover it loaded too."""
+        """The run, with the ancestors whose caps cover it and its named budgets loaded too."""
         run = self.runs.get(run_id)
         if run is None:
             run = self.known_runs.get(run_id)
@@ -123,6 +132,8 @@ class Tx:
                 raise Missing(runs=[run_id])
             if run.origin.caps:
                 self.need(run.origin.caps)
+            if run.origin.budgets:
+                self.need_budgets(run.origin.budgets)
             self.runs[run_id] = run
         return None if run_id in self.deleted else run
 
@@ -140,6 +151,10 @@ class Tx:
                 wanted.update(run.origin.caps or ())
         if lacking := [i for i in wanted if i not in self.known_runs and i not in self.absent and i not in self.runs]:
             raise Missing(runs=lacking)
+        self.need_budgets(name for i in wanted if (run := self.known_runs.get(i)) for name in run.origin.budgets or ())
+
+    def need_budgets(self, names: Iterable[str]) -> None:
+        self.need_records(BUDGET.name + name for name in names)
 
     def record(self, kind: RecordKind[T], key: str = "") -> Record[T]:
         return self.record_named(kind.name + key)

@@ -1,4 +1,4 @@
-"""Budgets: what a run may still do, and the accounts of its own cost and of the tree caps over it.
+"""Budgets: what a run may still do, and the accounts of its own cost, its tree caps and its named budgets.
 
 Declared cost is held when a task is claimed and spent when it succeeds. A request that does not fit waits
 if what is in its way may yet be released. Whatever a waiting request's own handler and ancestors hold is
@@ -12,13 +12,15 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from queuety_async.core.model.accounts import Account
+from queuety_async.core.model.accounts import Account, Hold, NamedAccount
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Charged
 from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Origin, Run, Task
 from queuety_async.core.model.state import reported_bytes
 from queuety_async.core.model.tx import Failure, Tx
+from queuety_async.core.spending import named, usage
+from queuety_async.definition.money import any_money
 from queuety_async.errors import WorkflowFinished
 
 TREE_LIMIT = "max_tree_cost_units"
@@ -59,10 +61,11 @@ def check_items(run: Run, count: int) -> None:
 
 def set_limits(run: Run, limits: dict[str, int]) -> None:
     run.limits, run.cost.limit = limits, limits.get("max_cost_units")
+    run.cost.money |= run.definition.counts_money or run.origin.counts_money or any_money(limits.values())
     if TREE_LIMIT in limits:
         run.tree = run.tree or replace(run.cost)
     if run.tree:
-        run.tree.limit = limits.get(TREE_LIMIT)
+        run.tree.limit, run.tree.money = limits.get(TREE_LIMIT), run.cost.money
 
 
 def _tree_owners(tx: Tx, run: Run) -> list[Run]:
@@ -70,6 +73,15 @@ def _tree_owners(tx: Tx, run: Run) -> list[Run]:
 
 
 def accounts(tx: Tx, run: Run) -> Sequence[Account]:
+    return [*_lasting(tx, run), *named.accounts(tx, run)] if run.origin.budgets else _lasting(tx, run)
+
+
+def _accounts_of(tx: Tx, run: Run, held: Hold | None) -> Sequence[Account]:
+    """Those in which a hold counts, and what is spent of it."""
+    return [*_lasting(tx, run), *named.current(tx, run, held)] if held else accounts(tx, run)
+
+
+def _lasting(tx: Tx, run: Run) -> Sequence[Account]:
     """The run's own account, and those of the tree caps over it."""
     if run.tree or run.origin.caps:
         return [run.cost, *[owner.tree for owner in _tree_owners(tx, run) if owner.tree]]
@@ -90,30 +102,48 @@ def hold_declared(tx: Tx, run: Run, task: Task, units: int) -> None:
     for account in accounts(tx, run):
         account.reserve(units)
         account.declared += units
+    if run.origin.budgets:
+        task.holds, task.needs = None, 0
+        named.hold(tx, run, task, units)
 
 
 def reserve(tx: Tx, run: Run, task: Task, units: int) -> None:
     task.reserved += units
     for account in accounts(tx, run):
         account.reserve(units)
+    if run.origin.budgets and units:
+        named.hold(tx, run, task, units)
 
 
-def unreserve(tx: Tx, run: Run, task: Task, units: int) -> None:
+def unreserve(tx: Tx, run: Run, task: Task, units: int, spent: int = 0, details: usage.Details | None = None) -> None:
+    """Give back reserved units. With `details`, also charge what was `spent`, which may be more or less."""
     task.reserved -= units
-    for account in accounts(tx, run):
-        account.release(units)
+    first = True
+    holds: Sequence[Hold | None] = named.take(task, units) or [None]
+    for held in holds:
+        for account in _accounts_of(tx, run, held):
+            account.release(held.units if held else units)
+        if details and held and (drawn := min(spent, held.units)):
+            charge(tx, run, drawn, details, held, with_request=first)
+            spent, first = spent - drawn, False
+    if details and (spent or first):
+        charge(tx, run, spent, details, with_request=first)
     _pin(tx, run, task, min(task.pinned, task.declared + task.reserved))
 
 
-def charge(tx: Tx, run: Run, units: int) -> None:
-    for account in accounts(tx, run):
+def charge(
+    tx: Tx, run: Run, units: int, details: usage.Details, held: Hold | None = None, *, with_request: bool = True
+) -> None:
+    for account in _accounts_of(tx, run, held):
         account.charge(units, tx.now)
+    usage.note(tx, run, held.at if held else tx.now, units, details, with_request=with_request)
+    for name in run.origin.budgets or ():
+        named.alert(tx, run, name)
 
 
 def forfeit(tx: Tx, run: Run, task: Task, units: int) -> None:
     """What was reserved and may have been used is spent."""
-    unreserve(tx, run, task, units)
-    charge(tx, run, units)
+    unreserve(tx, run, task, units, units, usage.FORFEIT)
     tx.log(run, Charged, task.step, task.visit, task.branch, call_of(run, task).handler, units, True)
 
 
@@ -123,34 +153,50 @@ def release(tx: Tx, run: Run, task: Task, *, stopped: bool = True) -> None:
         stop_waiting(tx, run, task)
     if task.reserved and stopped:
         forfeit(tx, run, task, task.reserved)
-    for account in accounts(tx, run):
+    if task.pinned:
+        _pin(tx, run, task, 0)
+    for account in _accounts_of(tx, run, task.holds[0] if task.holds else None) if task.declared else ():
         account.release(task.declared)
         account.declared -= task.declared
-        account.pinned -= task.pinned
-    task.declared = task.pinned = 0
+    task.declared = 0
+
+
+def _name(tx: Tx, run: Run, account: Account) -> str:
+    if isinstance(account, NamedAccount):
+        return next(f"The budget {name!r}" for name in run.origin.budgets or () if named.account(tx, name) is account)
+    owner = next((owner for owner in _tree_owners(tx, run) if owner.tree is account), None)
+    return "max_cost_units" if not owner else TREE_LIMIT if owner is run else f"{TREE_LIMIT} of workflow {owner.id}"
 
 
 def _shortfall(tx: Tx, run: Run, units: int, beside: Callable[[Account], int] | None = None) -> str | None:
-    """Why `units` more do not fit beside what is spent and, if given, beside a kind of hold."""
+    """Why `units` more do not fit beside what is spent and, if given, beside a kind of hold.
+
+    A named budget that makes calls wait is no reason, except for the holds in it.
+    """
     for account in accounts(tx, run):
         aside = beside(account) if beside else 0
-        if aside + units > account.left(tx.now):
-            owner = next((owner for owner in _tree_owners(tx, run) if owner.tree is account), None)
-            name = TREE_LIMIT if owner else "max_cost_units"
-            whose = f" of workflow {owner.id}" if owner and owner is not run else ""
+        if aside + units > account.left(tx.now) and (beside is _ALL or not named.would_wait(account, units)):
             figures = [f"{account.spent} spent", aside and f"{aside} set aside", units and f"{units} more needed"]
             total = f"{account.spent + aside + units} ({', '.join(each for each in figures if each)})"
-            return f"{name}{whose} is {account.limit}, and the cost would be {total}."
+            return f"{_name(tx, run, account)} is {account.limit}, and the cost would be {total}."
     return None
 
 
+def note_refusal(tx: Tx, run: Run, units: int) -> None:
+    """A named budget that cannot pay for a request of ordinary size is as good as empty."""
+    for name in run.origin.budgets or ():
+        if (account := named.account(tx, name)).left(tx.now) < units <= (account.limit or 0):
+            named.alert(tx, run, name, empty=True)
+
+
 def is_limited(run: Run) -> bool:
-    return bool(run.limits or run.origin.caps)
+    return bool(run.limits or run.origin.caps or run.origin.budgets)
 
 
 def check_cost(tx: Tx, run: Run, units: int) -> None:
     """Fail the run if `units` more could not be paid even if every hold were released."""
     if units and is_limited(run) and (reason := _shortfall(tx, run, units)):
+        note_refusal(tx, run, units)
         raise Failure(run, Cause.BUDGET_EXCEEDED, reason)
 
 
@@ -173,12 +219,20 @@ def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool |
     if not is_limited(run) or not _shortfall(tx, run, units, _ALL if units else None):
         return True
     if reason := _shortfall(tx, run, units):
+        note_refusal(tx, run, units)
         return reason
     for ancestor, holder in _holders_above(tx, run):
         _pin(tx, ancestor, holder, holder.declared + holder.reserved)
         task.pinning = True
     pin_enclosing(tx, run, task, enclosing)
-    return _shortfall(tx, run, units, _PINNED) or False
+    return _shortfall(tx, run, units, _PINNED) or _stuck_at_waiting_budget(tx, run, units) or False
+
+
+def _stuck_at_waiting_budget(tx: Tx, run: Run, units: int) -> str | None:
+    for account in named.accounts(tx, run):
+        if account.pinned + units > account.left(tx.now):
+            return f"{_name(tx, run, account)} has no room for {units} beside {account.pinned} that waiting calls hold."
+    return None
 
 
 def pin_enclosing(tx: Tx, run: Run, task: Task, enclosing: int) -> None:
@@ -190,7 +244,7 @@ def _holders_above(tx: Tx, run: Run) -> list[tuple[Run, Task]]:
     holders = []
     ancestor: Run | None = run
     top = min(run.origin.caps or [run.id])
-    while ancestor and ancestor.parent and ancestor.id != top:
+    while ancestor and ancestor.parent and (ancestor.id > top or ancestor.origin.budgets):
         if ancestor := tx.find(ancestor.parent):
             holders += [(ancestor, task) for task in ancestor.claimed.values()]
     return holders
@@ -198,7 +252,8 @@ def _holders_above(tx: Tx, run: Run) -> list[tuple[Run, Task]]:
 
 def competes(tx: Tx, run: Run, task: Task, other: Run) -> bool:
     """Whether the other run could wait for the task's reservations. A descendant pins them instead."""
-    shared = {run.id, *(run.origin.caps or ())}.intersection([other.id, *(other.origin.caps or ())])
+    ours, theirs = ({each.id, *(each.origin.caps or ()), *(each.origin.budgets or ())} for each in (run, other))
+    shared = ours & theirs
     return bool(shared) and (run, task) not in _holders_above(tx, other)
 
 

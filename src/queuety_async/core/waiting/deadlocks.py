@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from queuety_async.core.model import lanes
 from queuety_async.core.model.accounts import NEVER
+from queuety_async.core.model.records import LIMIT
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.spaces import AWAITED, Space
 from queuety_async.core.model.tx import Tx
@@ -30,7 +31,7 @@ def _space(task: Task) -> Space[list[int]]:
 
 def note_awaited(tx: Tx, run: Run, task: Task, awaited: Sequence[int]) -> Answer:
     """The handler now waits for these runs."""
-    reserving = bool(task.reserved and (run.tree or run.origin.caps))
+    reserving = bool(task.reserved and (run.tree or run.origin.caps or run.origin.budgets))
     if awaited:
         budgets.pin_for_awaited(tx, run, task, reservations=reserving and _reaches_competitor(tx, run, task, awaited))
     else:
@@ -104,7 +105,7 @@ def _blockers(tx: Tx, run: Run, full: set[str]) -> set[int] | None:
             return None
     for task in () if 0 < run.width <= len(run.claimed) else run.ready:
         name = task.lane and lanes.route(task.lane).limit
-        if not name or tx.record_named(name).closed_until != NEVER:
+        if not name or not name.startswith(LIMIT.name) or tx.record_named(name).closed_until != NEVER:
             return None
         if not (holders := limits.waiting_holders(tx.record_named(name))):
             return None

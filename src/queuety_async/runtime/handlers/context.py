@@ -20,7 +20,8 @@ from queuety_async.core.commands import charges, effects
 from queuety_async.core.lifecycle.parking import Request
 from queuety_async.core.model import memos
 from queuety_async.core.model.tx import Tx
-from queuety_async.definition.arguments import NAME, SECONDS, Duration, build, check, check_key
+from queuety_async.core.spending import usage
+from queuety_async.definition.arguments import NAME, SECONDS, UNITS, Duration, build, check, check_key
 from queuety_async.errors import ClaimLost, NonRetryable, NotDurable, WaitTimeout
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt
 from queuety_async.runtime.handlers.concurrency import Parked, current_task
@@ -203,15 +204,30 @@ class Context(Generic[Deps]):
             tasks.remove(task)
 
     @from_any_thread
-    async def charge(self, units: int, *, final: bool = False) -> None:
+    async def charge(
+        self,
+        units: int,
+        *,
+        model: str | None = None,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        estimated: bool = False,
+        final: bool = False,
+    ) -> None:
         """Record real spend on top of the declared cost. It is on disk on return, and stays if the attempt fails.
+
+        The model, the tokens and whether it is only `estimated` go to `Queuety.usage`.
 
         Inside `reserve` it draws on the reservation; `final` says that the block has cost no more, even if it is
         cancelled. If it passes a limit, it is recorded all the same, `BudgetExceeded` is raised, and the run fails
         even if the handler catches that. A charge that came before a wait, or after a `once`, is skipped when the
         handler starts again, unless it has awaited or blocked on anything but the runtime, and so may have paid anew.
         """
-        await self._spending.charge(units, final)
+        tokens = check(UNITS, input_tokens, "input_tokens"), check(UNITS, output_tokens, "output_tokens")
+        part = usage.ESTIMATED if estimated else usage.METERED
+        await self._spending.charge(
+            units, final, usage.Details(part, "" if model is None else check(NAME, model, "model"), *tokens)
+        )
 
     def reserve(self, units: int) -> contextlib.AbstractAsyncContextManager[None]:
         """Admit the block only if `units` fit under every limit. What it does not charge is released.

@@ -55,7 +55,7 @@ class Parking:
         try:
             async with replay.cancelled_alike(key, is_once=False):
                 if not answered:
-                    await self._block(request)
+                    await self.block(request)
                 answer = await replay.answer(key)
         except asyncio.CancelledError:
             if not replay.ending and not self._attempt.interrupted:
@@ -73,7 +73,7 @@ class Parking:
             )
         return decode(answer)[0]
 
-    async def _block(self, request: Request) -> None:
+    async def block(self, request: Request) -> None:
         replay, loop = self._replay, self._attempt.process.loop
         replay.admit()
         if replay.ending:

@@ -9,17 +9,21 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from queuety_async.core.commands import charges, effects
+from queuety_async.core.lifecycle.parking import Request
 from queuety_async.core.model import memos
 from queuety_async.core.model.tx import Tx
+from queuety_async.core.spending import usage
 from queuety_async.definition.arguments import UNITS, check
 from queuety_async.errors import BudgetExceeded, ClaimLost, RetryAfter
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.concurrency import Parked
 from queuety_async.runtime.handlers.exceptions import leaves
+from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.unpaid import UNPAID, Unpaid, pause
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
+_UNPARKED_PAUSE = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +69,7 @@ class Spending:
         for reservation in self._reservations():
             reservation.failed |= not _says_free(error)
 
-    async def charge(self, units: int, final: bool) -> None:
+    async def charge(self, units: int, final: bool, details: usage.Details) -> None:
         units = check(UNITS, units, "units")
         attempt, replay, blocks = self._attempt, self._replay, self._reservations()
         for reservation in blocks:
@@ -77,7 +81,7 @@ class Spending:
         key = f"{memos.OWN}charge:{units}:{after}"
         before_wait = replay.repeats(memos.CHARGES).is_repeat(units)
         after_once = after and replay.memos.pop(key, None)
-        if not units or (free and (before_wait or after_once)):
+        if not (units or any(details[1:])) or (free and (before_wait or after_once)):
             return
         drawn = 0
         for reservation in reversed(blocks):
@@ -87,7 +91,7 @@ class Spending:
         attempt.charged += units
 
         def command(tx: Tx) -> str | None:
-            breach = charges.charge(tx, claim, units, drawn, attempt.call.handler)
+            breach = charges.charge(tx, claim, units, drawn, attempt.call.handler, details)
             if after:
                 with contextlib.suppress(ClaimLost):
                     effects.remember(tx, claim, [memos.Change(key, b"1")])
@@ -165,13 +169,20 @@ class Spending:
                 reservation.deferred = False
                 await self._fund(reservation, blocks[:depth])
 
+    async def _park(self, request: _Request, units: int) -> None:
+        """A named budget says to wait. A handler that cannot be parked just now asks again after a while."""
+        wanted = units + sum(each.left for each in request.around)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_UNPARKED_PAUSE):
+                await self._attempt.part(Parking).block(Request(f"{memos.OWN}{id(request)}", None, None, units=wanted))
+
     async def _admit(self, units: int, around: list[_Reservation]) -> None:
         """Return once the units are set aside. A caller that is cancelled first has spent nothing."""
         attempt = self._attempt
         claim, writer = attempt.claim, attempt.process.writer
         request = _Request(around)
 
-        def ask(tx: Tx) -> bool | str:
+        def ask(tx: Tx) -> bool | str | None:
             # Decided from how things stand now, since several requests of one handler may share a batch.
             others = {r for o in self._requests if o is not request and o.verdict is False for r in o.around}
             enclosing = sum(each.left for each in request.around if each not in others)
@@ -189,8 +200,8 @@ class Spending:
             if not await writer.call_with_retry(claim.run, ask):
                 async with attempt.slot_lent():
                     delay = _FIRST_PAUSE
-                    while not await writer.call_with_retry(claim.run, ask):
-                        await asyncio.sleep(delay)
+                    while not (verdict := await writer.call_with_retry(claim.run, ask)):
+                        await (self._park(request, units) if verdict is None else asyncio.sleep(delay))
                         delay = min(2 * delay, _LONGEST_PAUSE)
         except asyncio.CancelledError:
             writer.call_with_retry(claim.run, withdraw).cancel()  # It still commits, after the request.

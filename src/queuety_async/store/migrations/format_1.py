@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from pydantic_core import from_json, to_json
 
+from queuety_async.store import schema
 from queuety_async.store.migrations.model import Migration, Rewrite
 
 _SCALARS: tuple[Any, ...] = (
@@ -91,7 +92,7 @@ def _definition(text: str, stored_hash: str) -> str:
 MIGRATION: Final = Migration(
     source=1,
     release="0.1",
-    statements=["ALTER TABLE queuety_records RENAME COLUMN version TO stamp"],
+    statements=["ALTER TABLE queuety_records RENAME COLUMN version TO stamp", schema.USAGE],
     postgres_statements=["ALTER TABLE queuety_heartbeats RENAME COLUMN seen_at TO beat_at"],
     heartbeat_column="seen_at",
     resets_grants=True,

@@ -42,3 +42,13 @@ END"""
 def statement(spared: Iterable[str] = ()) -> str:
     """Takes the automatic grants off our tables, sequences and functions in `public`, but for those named."""
     return "DO " + dialect.literal(_REVOKE.format(spared=", ".join(map(dialect.literal, spared))))
+
+
+LIKE_RUNS = "DO " + dialect.literal("""
+DECLARE statement text;
+BEGIN
+    FOR statement IN
+        SELECT format('GRANT %s ON queuety_usage TO %s', held.privilege_type, held.grantee::regrole)
+        FROM pg_class, aclexplode(relacl) held WHERE oid = 'queuety_runs'::regclass AND held.grantee <> 0
+    LOOP EXECUTE statement; END LOOP;
+END""")

@@ -181,6 +181,8 @@ class _Upgrade:
             *migration.beginning(dialect.TYPES),
             *migration.postgres_statements,
         ]
+        # Whoever may write runs will have to write the new tables too.
+        statements.append(privacy.LIKE_RUNS)
         kept = {function.name for function in FUNCTIONS}
         statements += [f"DROP FUNCTION {name}" for name in filter(_OUR_FUNCTION.fullmatch, {*functions} - kept)]
         if migration.resets_grants and self._name == "public":

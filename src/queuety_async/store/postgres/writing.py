@@ -116,6 +116,12 @@ _WRITES = (
         "DELETE FROM queuety_runs WHERE id = ANY(deletes_1)"
         + "".join(f"; DELETE FROM {table} WHERE run = ANY(deletes_1)" for table in schema.OWNED_BY_RUN),
     ),
+    _Part(
+        "usage",
+        "tittiiiiiii",
+        f"INSERT INTO queuety_usage AS u SELECT *, hashtext(coalesce(writer, '')) & 15 "
+        f"FROM {{rows}} {schema.ADDING_USAGE}",
+    ),
     _Part("unused_since", "f", queries.DROP_DEFINITIONS.replace("$1", "unused_since_1[1]")),
 )
 _PARTS: Final = {part.name: part for part in (*_CHECKS, *_WRITES)}
@@ -212,6 +218,7 @@ def _rows(changes: Changes, now: float) -> dict[str, Sequence[Sequence[Any]]]:
         "record_deletes": [(name,) for name in changes.record_deletes],
         "artifacts": [(*row[:6], at, len(row[6])) for row, at in zip(changes.artifacts, offsets, strict=False)],
         "deletes": [(run_id,) for run_id in changes.deletes],
+        "usage": changes.usage,
         "unused_since": [] if changes.definitions_unused_since is None else [(changes.definitions_unused_since,)],
     }
 

@@ -35,7 +35,7 @@ def _under(prefix: str) -> str:
 
 
 _WANTING_A_SLOT = " OR ".join(map(_under, (lanes.READY, lanes.LIMITED)))
-_WAITING = ("paused", "waiting_for_signal", "waiting_for_timer", "waiting_for_workflows")
+_WAITING = ("paused", "waiting_for_signal", "waiting_for_timer", "waiting_for_workflows", "waiting_for_budget")
 
 
 def _newest(status: str, column: str) -> str:

@@ -37,7 +37,7 @@ DROP_DEFINITIONS: Final = """
     DELETE FROM queuety_definitions WHERE used_at < $1 AND hash NOT IN (SELECT DISTINCT definition FROM queuety_runs)"""
 RECORDS: Final = "SELECT name, stamp, value, due, closed_until FROM queuety_records WHERE name IN_TEXTS($1)"
 RECORDS_BETWEEN: Final = """
-    SELECT name, stamp, value, due, closed_until FROM queuety_records WHERE name > $1 AND name < $2 ORDER BY name"""
+    SELECT name, stamp, value, due, closed_until FROM queuety_records WHERE name >= $1 AND name < $2 ORDER BY name"""
 KEY_OWNERS: Final = "SELECT dispatch_key, run FROM queuety_workflow_dispatch_keys WHERE dispatch_key IN_TEXTS($1)"
 EXISTING: Final = "SELECT id FROM queuety_runs WHERE id IN_INTS($1)"
 _CLAIMED: Final = f"SELECT DISTINCT run FROM queuety_lanes WHERE lane > '{lanes.WORKER}' AND lane < '{lanes.WORKER}~'"
@@ -151,9 +151,9 @@ class Loader:
     async def policy(self) -> Policy:
         return await self.value(POLICY) or NO_POLICY
 
-    async def records_under(self, kind: RecordKind[T]) -> list[Record[T]]:
+    async def records_under(self, kind: RecordKind[T], beginning: str = "") -> list[Record[T]]:
         """All the records of a kind, by name."""
-        prefix = kind.name
+        prefix = kind.name + beginning
         rows = await self.fetch(RECORDS_BETWEEN, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
         return [record for record in map(self._record, rows) if record.value is not None]
 

@@ -24,7 +24,7 @@ _NAMES = """
     SELECT name FROM found WHERE name IS NOT NULL LIMIT $1"""
 _WAITING = (
     "SELECT count(*) FROM queuety_runs "
-    "WHERE status IN ('waiting_for_signal', 'waiting_for_workflows', 'waiting_for_timer')"
+    "WHERE status IN ('waiting_for_signal', 'waiting_for_workflows', 'waiting_for_timer', 'waiting_for_budget')"
 )
 # The last column spares the children of a live run without loading them, or contending for their parent.
 _ENDED = f"""

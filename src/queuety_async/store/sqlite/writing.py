@@ -37,6 +37,9 @@ _MOVED_RECORDS = f"""
     UNION ALL {schema.OUTDATED}"""
 # The body too, which mends a damaged one.
 _PUT_DEFINITIONS = "INSERT OR REPLACE INTO queuety_definitions {}"
+_ADD_USAGE = f"""
+    INSERT INTO queuety_usage AS u (budget, quarter, workflow, model, counted, {schema.USAGE_FIGURES}) {{}}
+    {schema.ADDING_USAGE}"""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,6 +84,7 @@ def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
         ("INSERT OR REPLACE INTO queuety_records {}", changes.record_puts),
         ("INSERT OR REPLACE INTO queuety_artifacts {}", changes.artifacts),
         (_PUT_DEFINITIONS, definitions),
+        (_ADD_USAGE, changes.usage),
     )
     for template, values in statements:
         if values:
