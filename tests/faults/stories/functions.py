@@ -170,3 +170,32 @@ async def generated_functions(q, world):
         for _ in range(3 * bool(traffic.runs)):
             await asyncio.sleep(world.random.choice((0, 0.01, 0.05, 0.3)))
             await traffic.act(q, witness, world.random.choice(steering))
+
+
+@story
+async def function_dispatched_by_name(q, world):
+    """Its sender does not have it. A signal that comes before any worker does is kept, and its limits apply."""
+    run_id = await q.dispatch("stories.latecomer", {"words": ["a", "b"]})
+    await q.signal(run_id, "go", "c")
+
+    @workflow(name="stories.latecomer", max_transitions=2)
+    async def latecomer(words: list[str]) -> list[str]:
+        return [await say(word) for word in (await durable.receive("go"), *words)]
+
+    await ends(q, run_id, "BudgetExceeded", "A function that was dispatched by name")
+    await q.retry_workflow(run_id, max_transitions=3)
+    expect(await q.result(run_id), {"result": ["c", "a", "b"]}, "Its result")
+
+
+@story
+async def functions_in_a_cycle(q, world):
+    """Functions that await each other end instead of hanging."""
+
+    @workflow(name="stories.follower")
+    async def follower() -> None:
+        await (await durable.receive("other", Run)).result()
+
+    ring = [await follower.options(queuety=q).dispatch() for _ in range(world.random.randint(2, 3))]
+    await asyncio.gather(*(run.signal("other", ring[index - 1]) for index, run in enumerate(ring)))
+    for run in ring:
+        expect((await q.wait_for_status(run)).status, "failed", "A function in a cycle")
