@@ -51,6 +51,7 @@ nav:
       - how-to/cancel-and-compensate.md
       - how-to/spending-caps.md
       - how-to/streams.md
+      - how-to/any-sdk.md
       - how-to/pydantic-ai.md
       - how-to/jobs.md
       - how-to/shared-limits.md

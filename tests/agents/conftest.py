@@ -6,6 +6,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from support.providers import serving
+
 
 class Provider:
     """Each item of `script` answers one request: text, a list of `(tool, arguments)`, or an aiohttp handler."""
@@ -73,3 +75,9 @@ async def provider():
     async with TestServer(app, host="127.0.0.1") as server:
         provider.url = str(server.make_url("/v1"))
         yield provider
+
+
+@pytest.fixture
+async def providers():
+    async with serving() as providers:
+        yield providers

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RequestUsage, RunContext, UserContent
@@ -27,6 +27,8 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from queuety_async import Context, NonRetryable, RetryAfter
+from queuety_async.integrations.llm.bounds import Bounds
+from queuety_async.integrations.llm.prices import PriceList, Prices
 from queuety_async.integrations.pydantic_ai.delegation import CALLING
 from queuety_async.integrations.pydantic_ai.model import PaidModel
 from queuety_async.integrations.pydantic_ai.names import PricedNames
@@ -88,6 +90,8 @@ class DurableAgent(Generic[Output]):
 
     - `cost`: the cost units of a request's usage, rounded up; by default its tokens. Given only input and
       output tokens, it must return the most that these can cost, because that is what is reserved.
+      `"usd"` charges the model's price, and a cap given in `usd` refuses the default.
+    - `prices`: with `cost="usd"`, prices that add to or override those of genai-prices, as for `metered`.
     - `max_tokens`: under a spending cap, the limit on each response of an agent that sets none.
     - `max_input_tokens`: the input to reserve for each request, instead of one token for each byte.
     - `tool_cost`: the cost units of a call, by tool name.
@@ -99,7 +103,8 @@ class DurableAgent(Generic[Output]):
         self,
         agent: AbstractAgent[Any, Output],
         *,
-        cost: Callable[[RequestUsage], float | Decimal] = total_tokens,
+        cost: Literal["usd"] | Callable[[RequestUsage], float | Decimal] = total_tokens,
+        prices: PriceList | None = None,
         max_tokens: int = 4096,
         max_input_tokens: int | None = None,
         tool_cost: Mapping[str, int] | None = None,
@@ -108,12 +113,15 @@ class DurableAgent(Generic[Output]):
     ) -> None:
         if not isinstance(agent, AbstractAgent):
             raise TypeError(f"DurableAgent wraps a pydantic_ai.Agent, not {type(agent).__name__}.")
-        if not callable(cost):
-            raise TypeError("cost is a function of a request's usage, as in cost=lambda usage: usage.total_tokens.")
+        if not callable(cost) and cost != "usd":
+            raise TypeError(
+                "cost is 'usd' or a function of a request's usage, as in cost=lambda usage: usage.total_tokens."
+            )
+        if prices is not None and cost != "usd":
+            raise ValueError("prices are in dollars, so they need cost='usd'.")
         self.agent = agent
-        self._pricing = Pricing(
-            cost=cost, max_tokens=max_tokens, max_input_tokens=max_input_tokens, tool_cost=tool_cost or {}
-        )
+        bounds = Bounds(max_tokens=max_tokens, max_input_tokens=max_input_tokens)
+        self._pricing = Pricing(cost=cost, prices=Prices(prices), bounds=bounds, tool_cost=tool_cost or {})
         self._priced = PricedNames(self._pricing.tool_cost)
         self._stream = stream
         seconds = approval_timeout.total_seconds() if isinstance(approval_timeout, timedelta) else approval_timeout

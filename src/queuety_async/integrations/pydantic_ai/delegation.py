@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from pydantic_ai import RequestUsage, RunUsage
 
 from queuety_async import Context
+from queuety_async.integrations.llm.bills import PAID
 from queuety_async.integrations.pydantic_ai.pricing import total_tokens
 
 CALLING: ContextVar[Delegation] = ContextVar("queuety_tool_call")
@@ -28,13 +29,15 @@ class Delegation:
         self.usage = copy.deepcopy(usage)
         self._before = copy.deepcopy(usage)
         self._paid = RunUsage()
+        self._metered: list[tuple[int, int]] = []
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        token = CALLING.set(self)
+        token, paid = CALLING.set(self), PAID.set(self._metered)
         try:
             yield
         finally:
+            PAID.reset(paid)
             CALLING.reset(token)
 
     @contextlib.contextmanager
@@ -52,8 +55,13 @@ class Delegation:
             self._paid.incr(own - before)
 
     def unpaid(self) -> RequestUsage | None:
-        """What plain agents used, of those that were given `usage=ctx.usage`."""
+        """What plain agents used, of those that were given `usage=ctx.usage` and have no metered client."""
         used = self.usage - self._before - self._paid
+        if self._metered:
+            inputs, outputs = map(sum, zip(*self._metered, strict=True))
+            used = RunUsage(
+                input_tokens=max(0, used.input_tokens - inputs), output_tokens=max(0, used.output_tokens - outputs)
+            )
         if total_tokens(used) <= 0:
             return None
         unpaid = RequestUsage()

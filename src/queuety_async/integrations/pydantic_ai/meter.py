@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import Any, cast
 
-from pydantic_ai import ModelMessage, ModelResponse, ModelSettings, RequestUsage, RunContext
+from pydantic_ai import ModelMessage, ModelResponse, ModelSettings, RunContext
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
-from queuety_async import NonRetryable, QueuetyError
+from queuety_async import QueuetyError
+from queuety_async.integrations.llm.bills import Bill
 from queuety_async.integrations.pydantic_ai import providers
-from queuety_async.integrations.pydantic_ai.pricing import Pricing, likely_output, total_tokens, was_free
+from queuety_async.integrations.pydantic_ai.pricing import (
+    Pricing,
+    likely_output,
+    prompt_of,
+    settings_of,
+    total_tokens,
+    was_free,
+)
 
 
 @functools.cache
@@ -43,46 +50,42 @@ def with_each_provider(model: Model, wrap: Callable[[Model], Model]) -> Model:
 
 
 class Meter(WrapperModel):
-    """Knows the `most` that the request can cost, holds the model to that, and keeps what is `owed`."""
+    """Holds the model to the most that its `bill` allows for, and enters each try there."""
 
-    def __init__(self, wrapped: Model, pricing: Pricing, request: ModelRequestContext, *, capped: bool) -> None:
+    def __init__(
+        self, wrapped: Model, pricing: Pricing, request: ModelRequestContext, cap: int | None, *, summary: bool
+    ) -> None:
         super().__init__(wrapped)
-        self._pricing, self._request = pricing, request
-        self._merged = settings = {**(wrapped.settings or {}), **(request.model_settings or {})}
-        parameters = request.model_request_parameters
+        self._bounds = bounds = pricing.bounds
+        self._merged = settings = settings_of(wrapped, request)
+        self._prompt = prompt = prompt_of(wrapped, request)
         stated = providers.stated_limit(settings)
-        limit = stated or pricing.max_tokens + providers.thinking_budget(wrapped, settings, parameters)
-        self._imposed = {"max_tokens": limit} if capped and not stated else {}
-        if capped:
-            pricing.require_measurable(request.messages, unseen=providers.has_unseen_input(settings, parameters))
-        self.most = RequestUsage(
-            input_tokens=pricing.most_input(request.messages, parameters),
-            output_tokens=limit * providers.choices(settings),
-        )
-        self._bills: list[RequestUsage] = []
-
-    def owed(self) -> tuple[int, NonRetryable | None]:
-        """What cannot be priced is taken to have cost the most it could."""
-        try:
-            return sum(map(self._pricing.units, self._bills)), None
-        except NonRetryable as error:
-            return len(self._bills) * self._pricing.units(self.most), error
+        thinking = providers.thinking_budget(wrapped, settings, request.model_request_parameters)
+        limit = stated or bounds.max_tokens + thinking
+        self._imposed = {"max_tokens": limit} if cap is not None and not stated else {}
+        if cap is not None:
+            bounds.require_measurable(prompt, "DurableAgent(agent, max_input_tokens=...)")
+        most_input, most_output = bounds.most_input(prompt), limit * providers.choices(settings)
+        if summary:  # OpenAI takes no limit for one.
+            most_output = max(most_output, most_input)
+        unusual = prompt.unseen or any(b'"ttl":"1h"' in turn for turn in prompt.turns)
+        tariff = pricing.tariff(wrapped, settings, cap, unusual=unusual)
+        self.bill = Bill(wrapped.model_name, tariff, most_input, most_output)
 
     @contextlib.contextmanager
     def _sending(self, settings: ModelSettings | None) -> Iterator[ModelSettings]:
-        """The request is billed in full until something shows that it cost less."""
-        self._bills.append(self.most)
+        self.bill.sent()
         try:
             with providers.one_try(self.wrapped, {**(settings or {}), **self._imposed}) as sent:
                 yield cast("ModelSettings", sent)
         except Exception as error:
             if was_free(error):
-                self._bills.pop()
+                self.bill.was_free()
             raise
 
     def _answered(self, response: ModelResponse) -> ModelResponse:
         if total_tokens(response.usage) and self.continuation_delay(response) is None:
-            self._bills[-1:] = [response.usage]
+            self.bill.answered(response.usage)
         return response
 
     async def _send(
@@ -130,18 +133,9 @@ class Meter(WrapperModel):
             try:
                 yield stream
             except (asyncio.CancelledError, QueuetyError):
-                self._bills[-1] = self._until_closed(stream.get())
+                received, likely = stream.get(), self._bounds.likely_input(self._prompt)
+                hidden = providers.may_hide_output(self.wrapped, self._merged, received)
+                self.bill.closed(received.usage, likely, likely_output(received), hidden=hidden)
                 raise
             if (response := stream.get()).state != "incomplete":
                 self._answered(response)
-
-    def _until_closed(self, received: ModelResponse) -> RequestUsage:
-        """A provider stops generating when we close its stream, but reports usage only at the end."""
-        usage, request = copy.copy(received.usage), self._request
-        if not usage.input_tokens:
-            usage.input_tokens = self._pricing.likely_input(request.messages, request.model_request_parameters)
-        if providers.may_hide_output(self.wrapped, self._merged, received):
-            usage.output_tokens = self.most.output_tokens
-        else:
-            usage.output_tokens = min(max(usage.output_tokens, likely_output(received)), self.most.output_tokens)
-        return usage

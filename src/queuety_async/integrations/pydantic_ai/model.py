@@ -28,11 +28,13 @@ from pydantic_ai.models import (
     ModelRequestParameters,
     StreamedResponse,
 )
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from queuety_async import NonRetryable
+from queuety_async.integrations.llm.bills import cap_of
 from queuety_async.integrations.pydantic_ai.meter import Meter, with_each_provider
-from queuety_async.integrations.pydantic_ai.pricing import total_tokens
+from queuety_async.integrations.pydantic_ai.pricing import prompt_of, total_tokens
 from queuety_async.integrations.pydantic_ai.session import PaidCall, Session
 
 _SECONDS_TO_CANCEL_A_JOB = 5
@@ -43,6 +45,10 @@ def _new_text(event: object) -> str:
         case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
             return text
     return ""
+
+
+def _innermost(model: Model) -> Model:
+    return _innermost(model.wrapped) if isinstance(model, WrapperModel) else model
 
 
 class PaidModel(WrapperModel):
@@ -65,6 +71,9 @@ class PaidModel(WrapperModel):
             model_request_parameters=model_request_parameters,
         )
         response = await self._paid(key, request, lambda model: self._ask(key, model, request))
+        # The members of a fallback chain may count one text differently.
+        if not isinstance(_innermost(self.wrapped), FallbackModel):
+            self._session.pricing.bounds.learn(prompt_of(self.wrapped, request), total_tokens(response.usage))
         self._session.responses += 1
         return response
 
@@ -114,23 +123,16 @@ class PaidModel(WrapperModel):
         call = PaidCall(session.ctx, self._traced_in)
 
         async def pay() -> Any:
-            capped = await session.capped()
+            cap = await cap_of(session.ctx)
             meters: list[Meter] = []
 
             def metered(model: Model) -> Model:
-                meters.append(meter := Meter(model, pricing, request, capped=capped))
-                if summary:  # OpenAI takes no limit for one.
-                    meter.most.output_tokens = max(meter.most.output_tokens, meter.most.input_tokens)
+                meters.append(meter := Meter(model, pricing, request, cap, summary=summary))
                 return meter
 
             model = with_each_provider(self.wrapped, metered)
-            async with session.ctx.reserve(sum(pricing.units(meter.most) for meter in meters)):
-                try:
-                    response = await send(model)
-                finally:
-                    units, errors = zip(*(meter.owed() for meter in meters), strict=True)
-                    call.error = next(filter(None, errors), None)
-                    await call.charge(sum(units), final=True)  # Zero says that a failure was free.
+            async with call.covering([meter.bill for meter in meters]):
+                response = await send(model)
             return ModelMessagesTypeAdapter.dump_python([response], mode="json")
 
         (response,) = ModelMessagesTypeAdapter.validate_python(await call.once(key, pay))

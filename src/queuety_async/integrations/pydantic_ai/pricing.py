@@ -1,13 +1,12 @@
-"""What a model request can cost at most, and what it did cost."""
+"""Pydantic AI's requests and prices, in the terms in which every model request is bounded and billed."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_ai import (
@@ -21,16 +20,13 @@ from pydantic_ai import (
 )
 from pydantic_ai.exceptions import ModelConnectionError, ModelHTTPError
 from pydantic_ai.messages import is_multi_modal_content
-from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_core import to_json
 
-from queuety_async import NonRetryable
-
-_FRAMING_TOKENS = 512
-"""For what a provider adds around the messages, such as its preamble about tools."""
-_PIECES = re.compile(rb"[\w\x80-\xff]+|\S")
-_TOO_MANY = 2**63
-_Count = Annotated[int, Field(strict=True, ge=1, lt=_TOO_MANY)]
+from queuety_async import Money, NonRetryable
+from queuety_async.integrations.llm.bounds import TOO_MANY, Bounds, Prompt, likely_tokens
+from queuety_async.integrations.llm.prices import Prices, Tariff
+from queuety_async.integrations.pydantic_ai import providers
 
 
 def total_tokens(usage: RequestUsage | RunUsage) -> int:
@@ -47,40 +43,45 @@ def _has_file(value: object) -> bool:
     return isinstance(value, list | tuple) and any(map(_has_file, value))
 
 
-def _sent(messages: list[ModelMessage], parameters: ModelRequestParameters) -> bytes:
+def settings_of(model: Model, request: ModelRequestContext) -> dict[str, Any]:
+    return {**(model.settings or {}), **(request.model_settings or {})}
+
+
+def _turn(message: ModelMessage) -> bytes:
     # Each request in a history repeats the instructions, but they are sent once.
-    bare = [replace(each, instructions=None) if isinstance(each, ModelRequest) else each for each in messages]
+    bare = replace(message, instructions=None) if isinstance(message, ModelRequest) else message
+    return ModelMessagesTypeAdapter.dump_json([bare], include={"__all__": {"parts"}}, exclude_none=True)
+
+
+def prompt_of(model: Model, request: ModelRequestContext) -> Prompt:
+    parameters = request.model_request_parameters
     tools = [*parameters.function_tools, *parameters.output_tools]
-    rest = (
+    setup = (
+        model.model_name,
         [(tool.name, tool.description, tool.parameters_json_schema) for tool in tools],
         [part.content for part in parameters.instruction_parts or ()],
         parameters.output_object,
         parameters.prompted_output_template,
     )
-    return ModelMessagesTypeAdapter.dump_json(bare, include={"__all__": {"parts"}}, exclude_none=True) + to_json(rest)
-
-
-def _likely_tokens(text: bytes) -> int:
-    """Errs high: English has about four bytes to a token, and digits and Chinese about three."""
-    return max(math.ceil(len(text) / 3), len(_PIECES.findall(text)))
+    unseen = providers.has_unseen_input(settings_of(model, request), parameters)
+    unseen = unseen or _has_file([each.parts for each in request.messages])
+    return Prompt(to_json(setup), [*map(_turn, request.messages)], unseen)
 
 
 def likely_output(response: ModelResponse) -> int:
     calls = [(call.tool_name, call.args) for call in response.tool_calls]
-    return _likely_tokens((response.text or "").encode(errors="replace") + (to_json(calls) if calls else b""))
+    return likely_tokens((response.text or "").encode(errors="replace") + (to_json(calls) if calls else b""))
 
 
-class Pricing(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True, title="DurableAgent")
+class _Formula:
+    """The tariff of a `cost` function."""
 
-    cost: Callable[[RequestUsage], float | Decimal]
-    max_tokens: _Count
-    max_input_tokens: _Count | None
-    tool_cost: Mapping[str, Annotated[int, Field(strict=True, ge=0, lt=_TOO_MANY)]]
+    def __init__(self, cost: Callable[[RequestUsage], float | Decimal]) -> None:
+        self._cost = cost
 
     def units(self, usage: RequestUsage) -> int:
         try:
-            if not 0 <= (units := math.ceil(self.cost(usage))) < _TOO_MANY:
+            if not 0 <= (units := math.ceil(self._cost(usage))) < TOO_MANY:
                 raise ValueError(f"it returned {units}")
         except Exception as error:
             raise NonRetryable(
@@ -89,20 +90,34 @@ class Pricing(BaseModel):
             ) from error
         return units
 
-    def require_measurable(self, messages: list[ModelMessage], *, unseen: bool) -> None:
-        if self.max_input_tokens is None and (unseen or _has_file([each.parts for each in messages])):
+    def most(self, input_tokens: int, output_tokens: int) -> int:
+        return self.units(RequestUsage(input_tokens=input_tokens, output_tokens=output_tokens))
+
+
+class Pricing(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, title="DurableAgent", arbitrary_types_allowed=True)
+
+    cost: Literal["usd"] | Callable[[RequestUsage], float | Decimal]
+    prices: Prices
+    bounds: Bounds
+    tool_cost: Mapping[str, Annotated[int, Field(strict=True, ge=0, lt=TOO_MANY)]]
+
+    def tariff(self, model: Model, settings: Mapping[str, Any], cap: int | None, *, unusual: bool = False) -> Tariff:
+        if self.cost is total_tokens and isinstance(cap, Money):
             raise NonRetryable(
-                "This request has files, provider-run tools or a history that the provider stores, whose tokens "
-                "cannot be counted beforehand, and the run has a spending cap. Say how many to reserve: "
-                "DurableAgent(agent, max_input_tokens=...)."
+                "This DurableAgent counts tokens, but the run has a spending cap in usd. Have it count money: "
+                "DurableAgent(agent, cost='usd')."
             )
-
-    def most_input(self, messages: list[ModelMessage], parameters: ModelRequestParameters) -> int:
-        """No tokenizer makes more than one token of a byte, so this needs none."""
-        return self.max_input_tokens or len(_sent(messages, parameters)) + _FRAMING_TOKENS
-
-    def likely_input(self, messages: list[ModelMessage], parameters: ModelRequestParameters) -> int:
-        return self.max_input_tokens or _likely_tokens(_sent(messages, parameters)) + _FRAMING_TOKENS
+        if callable(self.cost):
+            return _Formula(self.cost)
+        return self.prices.tariff(
+            model.model_name,
+            model.base_url,
+            model.system,
+            providers.price_fields(settings),
+            unusual=unusual or "1h" in settings.values(),
+            capped=cap is not None,
+        )
 
 
 def was_free(error: BaseException) -> bool:

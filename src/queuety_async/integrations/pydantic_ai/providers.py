@@ -11,7 +11,8 @@ from pydantic_ai import ModelResponse, NativeToolCallPart, ThinkingPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+from queuety_async.integrations.llm import requests
+
 _THINKING_BUDGETS = ("budget_tokens", "thinking_budget")
 _UNSEEN_INPUT = ("openai_conversation_id", "openai_native_tools", "google_cached_content")
 _ONE_TRY: ContextVar[bool] = ContextVar("queuety_one_try", default=False)
@@ -24,13 +25,17 @@ def _body(settings: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def stated_limit(settings: Mapping[str, Any]) -> int | None:
     """The limit on a response that the user gave, as a setting or straight in the request's body."""
-    limits = [settings.get("max_tokens"), *map(_body(settings).get, _OUTPUT_LIMITS)]
-    return max(filter(None, limits), default=None)
+    return requests.stated_limit(settings, _body(settings))
 
 
 def choices(settings: Mapping[str, Any]) -> int:
-    """How many responses are generated and billed, each up to the limit."""
-    return _body(settings).get("n") or 1
+    return requests.choices(_body(settings))
+
+
+def price_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings under the names that they have in a request, where some choose among a model's prices."""
+    bare = {name.removeprefix("openai_").removeprefix("anthropic_"): value for name, value in settings.items()}
+    return {**bare, **_body(settings)}
 
 
 def _budgets(settings: Mapping[str, Any]) -> Iterator[int]:
@@ -56,11 +61,10 @@ def has_unseen_input(settings: Mapping[str, Any], parameters: ModelRequestParame
 
 def may_hide_output(model: Model, settings: Mapping[str, Any], received: ModelResponse) -> bool:
     """Whether more may be billed than was streamed. Thinking is at best summarised, and a background job goes on."""
-    asked = (value for name, value in {**settings, **_body(settings)}.items() if "think" in name or "reason" in name)
     return bool(
         model.profile.get("thinking_always_enabled")
         or (model.profile.get("thinking_enabled_by_default") and settings.get("thinking") is not False)
-        or any(value not in (None, False, "none", {"type": "disabled"}) for value in asked)
+        or requests.asks_for_reasoning({**settings, **_body(settings)})
         or any(isinstance(part, ThinkingPart | NativeToolCallPart) for part in received.parts)
         or (received.provider_details or {}).get("background")
         or choices(settings) > 1

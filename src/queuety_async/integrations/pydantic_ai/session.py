@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic_ai.durable_exec import record_durable_unit
 
-from queuety_async import BudgetExceeded, Context
+from queuety_async import Context
+from queuety_async.integrations.llm.bills import Payment, cap_of
 from queuety_async.integrations.pydantic_ai.flight import InFlight
 from queuety_async.integrations.pydantic_ai.pricing import Pricing
 
@@ -28,19 +29,17 @@ class Session:
     compactions: int = 0
 
     async def capped(self) -> bool:
-        return await self.ctx.remaining_cost_units() is not None
+        return await cap_of(self.ctx) is not None
 
 
-@dataclass(slots=True)
-class PaidCall:
-    """A `once` whose value commits even if paying for it passes a cap, so that a retry has what was bought."""
+class PaidCall(Payment):
+    """A `once` whose value commits even if paying for it passes a cap."""
 
-    ctx: Context[Any]
-    traced_in: contextvars.Context = field(default_factory=contextvars.copy_context)
-    made: bool = False
-    """False for a call that an earlier attempt made."""
-    error: Exception | None = None
-    """Raised once the value is committed."""
+    def __init__(self, ctx: Context[Any], traced_in: contextvars.Context | None = None) -> None:
+        super().__init__(ctx)
+        self.traced_in = contextvars.copy_context() if traced_in is None else traced_in
+        self.made = False
+        """False for a call that an earlier attempt made."""
 
     async def once(self, key: str, call: Callable[[], Awaitable[Any]]) -> Any:
         async def make() -> Any:
@@ -52,12 +51,5 @@ class PaidCall:
         finally:
             # Pydantic AI then leaves a replay out of its spans and metrics.
             self.traced_in.run(record_durable_unit, executed=self.made)
-        if self.error:
-            raise self.error
+        await self.settled()
         return value
-
-    async def charge(self, units: int, *, final: bool = False) -> None:
-        try:
-            await self.ctx.charge(units, final=final)
-        except BudgetExceeded as breach:
-            self.error = breach

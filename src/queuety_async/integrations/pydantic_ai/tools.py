@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from pydantic_ai import (
     ApprovalRequired,
@@ -23,10 +23,12 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import ImageGeneration, XSearch
 from pydantic_ai.exceptions import ToolRetryError
+from pydantic_ai.models import Model
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_json
 
 from queuety_async import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, WaitTimeout
+from queuety_async.integrations.llm.bills import cap_of
 from queuety_async.integrations.pydantic_ai.delegation import Delegation, add_usage
 from queuety_async.integrations.pydantic_ai.effects import Recorder, replay
 from queuety_async.integrations.pydantic_ai.names import PricedNames
@@ -118,8 +120,10 @@ class PaidToolset(WrapperToolset[Any]):
                 raise _unstorable(name, error) from error
 
         async def charge(price: int) -> None:
-            unpaid = delegation.unpaid()
-            await call.charge(max(price, session.pricing.units(unpaid) if unpaid else 0))
+            if unpaid := delegation.unpaid():  # A usage does not say which model it is of.
+                tariff = session.pricing.tariff(cast("Model", ctx.model), {}, await cap_of(session.ctx))
+                price = max(price, tariff.units(unpaid))
+            await call.charge(price)
 
         async def pay() -> dict[str, Any]:
             nonlocal returned

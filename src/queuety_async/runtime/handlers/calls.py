@@ -21,6 +21,7 @@ from queuety_async.definition.handlers import REGISTRY, Handler
 from queuety_async.definition.parameters import Parameters
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
 from queuety_async.runtime.handlers import earlier, exceptions
+from queuety_async.runtime.handlers.answers import Answers
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.context import Context
 from queuety_async.runtime.handlers.parking import Parking
@@ -118,6 +119,8 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
         report = Report("ok", started_at, output) if error is None else _failure(attempt, error, started_at)
     if replay:
         report.changes = replay.last_changes(error, parked=report.outcome == "parked")
+        if error and report.outcome == "failed" and (answers := attempt.used(Answers)):
+            report.changes = [*report.changes, *answers.suspected_of(error)]
     return report
 
 

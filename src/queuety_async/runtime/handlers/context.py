@@ -8,7 +8,7 @@ import functools
 import hashlib
 import inspect
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Generic
 
@@ -23,6 +23,7 @@ from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import usage
 from queuety_async.definition.arguments import NAME, SECONDS, UNITS, Duration, build, check, check_key
 from queuety_async.errors import ClaimLost, NonRetryable, NotDurable, WaitTimeout
+from queuety_async.runtime.handlers.answers import Answers
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt
 from queuety_async.runtime.handlers.concurrency import Parked, current_task
 from queuety_async.runtime.handlers.parking import Parking
@@ -81,6 +82,11 @@ class Context(Generic[Deps]):
             )
         return attempt.part(Context)
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The runtime's event loop, for code in a thread that has a coroutine to run there."""
+        return self._attempt.process.loop
+
     @functools.cached_property
     def chunks(self) -> list[Any]:
         """What earlier attempts at this visit emitted. A generator that reads this continues them in its output."""
@@ -132,7 +138,29 @@ class Context(Generic[Deps]):
                 f"once takes the function and its arguments, not the {type(fn).__name__} that calling it gives: "
                 f"write ctx.once({key!r}, fn, *args), so that a retry can skip the call."
             )
+        with self._using(key):
+            return await self._recorded(self._replay.once, key, f"once({key!r})", fn, args)
 
+    @from_any_thread
+    async def ask(self, question: str, fn: Callable[[], Any], *, excused: Sequence[type[Exception]] = ()) -> Any:
+        """Like `once`, for a call with no key whose answer may be a bad one, as a model's may.
+
+        In a later attempt the nth equal `question` gets the nth committed value. A failure is never replayed. If
+        the attempt raises, its latest value is forgotten, unless something has been committed since, or the
+        exception is one of `excused`, `BudgetExceeded` or `RetryAfter`.
+        """
+        answers = self._attempt.part(Answers)
+        answers.excused.update(excused)
+        return await self._recorded(answers.ask, question, "ask", fn, ())
+
+    async def _recorded(
+        self,
+        obtain: Callable[..., Awaitable[bytes]],
+        key: str,
+        what: str,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+    ) -> Any:
         free = UNPAID.get().free
 
         async def call() -> bytes:
@@ -145,15 +173,14 @@ class Context(Generic[Deps]):
             except Exception as error:
                 self._spending.call_failed(error)
                 raise
-            return encode(value, f"the value of once({key!r})", self._capacity)
+            return encode(value, f"the value of {what}", self._capacity)
 
-        with self._using(key):
-            try:
-                stored = await self._replay.once(key, call, self._spending.innermost_reservation())
-            finally:
-                UNPAID.set(Unpaid(free))
-            UNPAID.set(Unpaid(free, key))
-            return decode(stored)
+        try:
+            stored = await obtain(key, call, self._spending.innermost_reservation())
+        finally:
+            UNPAID.set(Unpaid(free))
+        UNPAID.set(Unpaid(free, key))
+        return decode(stored)
 
     async def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if inspect.iscoroutinefunction(fn):

@@ -106,6 +106,8 @@ class Replay:
         self._repeats: dict[str, Repeats] = {}
         self._last_words: list[Change] = []
         self._children: set[int] = set()
+        self._called_at = -1
+        """The run's version when this attempt last made a dispatch or the like."""
         self.line = Line(self._loop)
 
     # Order.
@@ -261,18 +263,40 @@ class Replay:
     async def once(self, key: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> bytes:
         """The value of the call, from the record if it is there. `reserved` is the size of the block around it."""
         async with self.failing_alike(key, (Exception,), reserved), self.cancelled_alike(key, is_once=True):
-            if earlier := self._under_way.get(key):
-                await asyncio.wait([earlier])
-            if self.check(key, "once", ""):
-                self.reserved[reserved] -= 1
-                self.reached += 1
-            else:
-                await self.in_turn(None)
-                self.admit()
-                make = self._make(key, call, reserved)
-                await (make if self.is_direct() else self._apart(key, make))
+            await self._obtain(key, call, reserved)
         await self.in_turn(key)
         return self.memos[key]
+
+    async def ask(self, question: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> tuple[str, bytes]:
+        """The key and the value of the nth equal question. A failure is not recorded, and takes no number."""
+        identity, number = self._number("ask", to_json(question))
+        key = f"ask:{identity}:{number}"
+        try:
+            await self._obtain(key, call, reserved)
+        except BaseException:
+            heapq.heappush(self._calls[identity], number)
+            raise
+        await self.in_turn(key)
+        return key, self.memos[key]
+
+    def is_newest(self, key: str) -> bool:
+        """Whether nothing has been committed since this memo."""
+        ages = {
+            each: (note.version, self._places[each]) for each, note in self._notes.items() if note.kind != "failure"
+        }
+        return key in ages and ages[key] == max(ages.values()) and ages[key][0] > self._called_at
+
+    async def _obtain(self, key: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> None:
+        if earlier := self._under_way.get(key):
+            await asyncio.wait([earlier])
+        if self.check(key, "once", ""):
+            self.reserved[reserved] -= 1
+            self.reached += 1
+        else:
+            await self.in_turn(None)
+            self.admit()
+            make = self._make(key, call, reserved)
+            await (make if self.is_direct() else self._apart(key, make))
 
     async def _make(self, key: str, call: Callable[[], Awaitable[bytes]], reserved: int) -> None:
         claim = self._attempt.claim
@@ -364,6 +388,7 @@ class Replay:
         except BaseException:
             heapq.heappush(self._calls[identity], number)  # The handler may try the same call again.
             raise
+        self._called_at = self._attempt.run.version
         self.passing(failures)
         self._children.update(result if isinstance(result, list) else ())
         return result
@@ -375,6 +400,7 @@ class Replay:
             raise Parked
         claim, failures = self._attempt.claim, await self._store_failures()
         yield
+        self._called_at = self._attempt.run.version
         if changes := self.passing(failures):
             await self._writer.call_with_retry(claim.run, effects.remember, claim, changes)
 

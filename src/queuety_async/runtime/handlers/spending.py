@@ -89,9 +89,14 @@ class Spending:
             reservation.left -= taken
             drawn += taken
         attempt.charged += units
+        unused = 0
+        if final and blocks:  # Released here, which saves the end of the block a commit.
+            unused, blocks[-1].left = blocks[-1].left, 0
 
         def command(tx: Tx) -> str | None:
             breach = charges.charge(tx, claim, units, drawn, attempt.call.handler, details)
+            if unused:
+                charges.close_reservation(tx, claim, unused, False)
             if after:
                 with contextlib.suppress(ClaimLost):
                     effects.remember(tx, claim, [memos.Change(key, b"1")])

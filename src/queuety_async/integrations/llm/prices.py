@@ -1,0 +1,104 @@
+"""What a model's tokens cost, in millionths of a dollar."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Annotated, Any, Protocol
+
+from genai_prices import Usage, calc_price
+from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
+from pydantic import ConfigDict, Field, TypeAdapter
+
+from queuety_async import NonRetryable, usd
+
+PriceList = Mapping[str, Mapping[str, float | Decimal]]
+
+_USUAL_RATES = frozenset(("input_mtok", "cache_write_mtok", "output_mtok", "output_reasoning_mtok"))
+_VARIANTS = ("service_tier", "speed", "inference_geo")
+_PRICE_LIST = TypeAdapter(
+    dict[str, dict[str, Annotated[Decimal, Field(ge=0)]]], config=ConfigDict(defer_build=True, title="prices")
+)
+
+
+class Tariff(Protocol):
+    def units(self, usage: Any) -> int:
+        """What a reported usage costs."""
+
+    def most(self, input_tokens: int, output_tokens: int) -> int:
+        """What these can cost, whichever kinds of token they turn out to be."""
+
+
+def variant(fields: Mapping[str, Any]) -> dict[str, str]:
+    """The fields of a request or a response that choose among a model's prices."""
+    return {name: value for name in _VARIANTS if isinstance(value := fields.get(name), str)}
+
+
+@dataclass(slots=True)
+class Dollars:
+    price: ModelPrice
+    unusual: bool
+    """The request may use the dearer kinds of token: audio, images, or a cache that lasts an hour."""
+
+    def units(self, usage: Any) -> int:
+        try:
+            return math.ceil(self.price.calc_price(usage)["total_price"] * int(usd(1)))
+        except ValueError as error:
+            raise NonRetryable(f"The provider reported {usage!r}, which cannot be priced: {error}") from error
+
+    def most(self, input_tokens: int, output_tokens: int) -> int:
+        dearest = {False: Decimal(0), True: Decimal(0)}
+        for name, rate in vars(self.price).items():
+            if rate is not None and (name in _USUAL_RATES or (self.unusual and name.endswith("_mtok"))):
+                if isinstance(rate, TieredPrices):
+                    rate = max([rate.base, *(tier.price for tier in rate.tiers if input_tokens >= tier.start)])
+                dearest[name.startswith("output")] = max(dearest[name.startswith("output")], rate)
+        return math.ceil(input_tokens * dearest[False] + output_tokens * dearest[True])
+
+
+@functools.lru_cache(maxsize=1024)
+def _listed(model: str, url: str | None, provider: str) -> ModelInfo | None:
+    """An address that is not known is taken for a proxy, which bills what the model's maker does."""
+    ways: list[dict[str, Any]] = [{"provider_api_url": url}, {"provider_id": provider}, {}]
+    for way in ways if url else ways[1:]:
+        with contextlib.suppress(LookupError):
+            return calc_price(Usage(), model, **way).model
+    return None
+
+
+class Prices:
+    """Those of genai-prices, under the user's own."""
+
+    def __init__(self, own: PriceList | None) -> None:
+        self._own = {}
+        for model, rates in _PRICE_LIST.validate_python({} if own is None else own).items():
+            self._own[model] = price = ModelPrice(**rates)
+            try:
+                if "input_mtok" not in rates or any(not name.endswith(("_mtok", "_kcount")) for name in rates):
+                    raise ValueError(f"it has {sorted(rates)}")
+                price.calc_price(Usage())
+            except ValueError as error:
+                raise ValueError(f"Invalid price of {model!r}: {error}. Write {_example(model)}.") from None
+
+    def tariff(
+        self, model: str, url: str | None, provider: str, fields: Mapping[str, Any], *, unusual: bool, capped: bool
+    ) -> Dollars:
+        """With no cap, a model that has no price is free."""
+        price = self._own.get(model)
+        if price is None and (listed := _listed(model, url, provider)):
+            price = listed.get_prices(datetime.now(UTC), variant(fields))
+        if price is None and capped:
+            raise NonRetryable(
+                f"Model {model!r} has no known price, and the run has a spending cap. Upgrade genai-prices, or give "
+                f"its dollars for a million tokens: {_example(model)}."
+            )
+        return Dollars(price or ModelPrice(), unusual)
+
+
+def _example(model: str) -> str:
+    return f"prices={{{model!r}: {{'input_mtok': 2.5, 'output_mtok': 10}}}}"
