@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from agents.test_replay import child, finish, job
 from queuety_async import Queuety, RetryAfter
+from support.replays import child, finish, job
 
 
 async def cost(q, run):

@@ -9,33 +9,11 @@ import pytest
 from pydantic import BaseModel, ValidationError
 
 from queuety_async import Queuety, RetryAfter, WorkflowFailed, handler
-
-_NUMBERS = itertools.count()
-
-
-def job(function, **options):
-    return handler(name=f"replay.{function.__qualname__}.{next(_NUMBERS)}", **{"backoff": 0, **options})(function)
-
-
-async def parked(q, run):
-    info = await q.wait_for_status(run, "waiting_for_signal", timeout=20)
-    assert info.status == "waiting_for_signal", info.error
-    return info
-
-
-async def finish(q, run, signal="go"):
-    await parked(q, run)
-    await q.signal(run, signal)
-    return await q.result(run, timeout=20)
+from support.replays import child, finish, job, parked
 
 
 async def children(q, run):
     return [each for each in await q.list_workflows() if each.parent_workflow_id == run]
-
-
-@handler
-async def child(state):
-    return {"seen": dict(state)}
 
 
 class Declined(Exception):
