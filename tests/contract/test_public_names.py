@@ -38,7 +38,7 @@ WORKFLOW = """
     wait_for_signals wait_for_workflow wait_for_workflow_group wait_for_workflows
 """
 CONTEXT = """
-    attempt charge chunks current deps emit idempotency_key key_for once parkable progress put_artifact
+    ask attempt charge chunks current deps emit idempotency_key key_for loop once parkable progress put_artifact
     remaining_cost_units reserve scheduled_at step_name wait_for_decision wait_for_signal workflow_id
 """
 
