@@ -38,7 +38,7 @@ async def audit(q, notes, unheard=None, purged=None):
         expect(run.info.state, run.events[-1]["state"], f"Run {run.id} loads another state than its timeline gives")
     _each_failure_was_logged_once(runs, seen, unheard)
     _no_dispatch_is_lost_or_doubled(runs, seen, purged)
-    _nothing_else_acknowledged_is_lost(runs, seen)
+    _nothing_else_acknowledged_is_lost(runs, seen, purged)
     _no_committed_step_ran_again(whole, seen)
     _no_committed_once_was_paid_again(runs, seen)
     _no_wait_repeated_an_effect(runs, seen)
@@ -170,7 +170,7 @@ def _no_dispatch_is_lost_or_doubled(runs, seen, purged):
     require(len(ticks) == len(set(ticks)), f"A tick fired twice: {ticks}")
 
 
-def _nothing_else_acknowledged_is_lost(runs, seen):
+def _nothing_else_acknowledged_is_lost(runs, seen, purged):
     signals = Counter(
         (run.id, event["data"]["sent"])
         for run in runs.values()
@@ -178,6 +178,8 @@ def _nothing_else_acknowledged_is_lost(runs, seen):
         if isinstance(event["data"], dict) and "sent" in event["data"]
     )
     for run_id, token in seen["signalled"]:
+        if run_id in purged and runs[run_id].info.status == "failed" and not signals[run_id, token]:
+            continue  # A failed run takes signals, and one that shares a commit with its purge is never written.
         require(signals[run_id, token] == 1, f"Run {run_id} has {token} {signals[run_id, token]} times")
     for _, token in signals:
         require([token] not in seen["refused"], f"{token} was refused, yet stored")
