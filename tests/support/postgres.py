@@ -166,6 +166,10 @@ class Cluster:
         """Run SQL as the superuser and return its rows as text, with `|` between columns."""
         return self._run("psql", "-XqAt", "-v", "ON_ERROR_STOP=1", "-c", statement, self.url(database))
 
+    def dump(self, schema: str, database: str = "postgres") -> str:
+        """What `pg_dump` prints for one schema."""
+        return self._run("pg_dump", f"--schema={schema}", self.url(database))
+
     def _create(self) -> None:
         if _as_server_user():
             shutil.chown(self.folder, USER, USER)
