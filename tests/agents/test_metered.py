@@ -14,6 +14,7 @@ from queuety_async import BudgetExceeded, NotDurable, Queuety, WorkflowFailed, h
 from queuety_async.integrations.llm import metered
 from support import providers as formats
 from support.agents import output, spent, start_calling
+from support.replays import child
 
 pytestmark = pytest.mark.stores("sqlite")
 on_both_stores = pytest.mark.stores("sqlite", "postgres")
@@ -281,7 +282,13 @@ async def test_equal_requests_made_together_each_get_their_own_response_again(q,
 
 @pytest.mark.parametrize(
     ("then", "record", "expected"),
-    [("raise", True, [1, 3]), ("commit", True, [1, 2]), ("500", True, [1, 2]), ("500", False, [3, 4])],
+    [
+        ("raise", True, [1, 3]),
+        ("commit", True, [1, 2]),
+        ("dispatch", True, [1, 2]),
+        ("500", True, [1, 2]),
+        ("500", False, [3, 4]),
+    ],
 )
 @on_both_stores
 async def test_a_retry_asks_afresh_only_for_a_response_that_may_have_caused_it(q, providers, then, record, expected):
@@ -291,6 +298,8 @@ async def test_a_retry_asks_afresh_only_for_a_response_that_may_have_caused_it(q
         answers = [await text(create), await text(create)]
         if then == "commit":
             await ctx.once("tool", lambda: 1)
+        if then == "dispatch":
+            await q.dispatch(child)
         if ctx.attempt == 1:
             if then == "500":
                 providers.faults = [500]
@@ -301,6 +310,76 @@ async def test_a_retry_asks_afresh_only_for_a_response_that_may_have_caused_it(q
     run = await start_calling(q, ask)
     assert await output(q, run) == [f"Answer {number}" for number in expected]
     assert await spent(q, run) == providers.bill
+
+
+@pytest.mark.parametrize("group", [False, True])
+async def test_a_request_that_fails_lets_its_sibling_finish_and_be_recorded(q, providers, group):
+    create, seen = caller(providers), []
+    providers.faults = [500, "slow"]
+
+    async def ask(ctx):
+        if not group:
+            return await asyncio.gather(text(create), text(create))
+        async with asyncio.TaskGroup() as tasks:
+            seen[:] = [tasks.create_task(text(create)) for _ in range(2)]
+        return [each.result() for each in seen]
+
+    assert sorted(await output(q, await start_calling(q, ask))) == ["Answer 1", "Answer 2"]
+    row = await ledger(q)
+    assert (row.metered, row.estimated) == (providers.bill, 0)
+
+
+async def test_a_stream_that_is_dropped_unread_holds_up_no_park(q, providers):
+    create = caller(providers)
+
+    async def ask(ctx):
+        await create(stream=True)
+        await ctx.wait_for_signal("go", "go")
+
+    await q.wait_for_status(await start_calling(q, ask), "waiting_for_signal", timeout=60)
+    assert (await ledger(q)).metered == providers.bill
+
+
+async def test_the_sdks_stream_helpers_and_raw_responses_are_metered(q, providers):
+    claude, gpt = metered(providers.client(AsyncAnthropic)), metered(providers.client(AsyncOpenAI))
+
+    async def ask(ctx):
+        async with claude.messages.stream(**APIS["messages"][1]) as stream:
+            first = await stream.get_final_text()
+        async with gpt.chat.completions.stream(**APIS["chat"][1]) as stream:
+            second = (await stream.get_final_completion()).choices[0].message.content
+        async with gpt.responses.with_streaming_response.create(**APIS["responses"][1]) as raw:
+            return [first, second, (await raw.parse()).output_text]
+
+    assert await output(q, await start_calling(q, ask)) == ["Answer 1", "Answer 2", "Answer 3"]
+    assert (await ledger(q)).metered == providers.bill
+
+
+@pytest.mark.parametrize("api", STREAMS)
+async def test_an_error_inside_a_stream_is_the_sdks_and_is_not_recorded(q, providers, api):
+    create = caller(providers, api)
+    providers.faults = ["error"]
+
+    async def ask(ctx):
+        with pytest.raises((openai.APIError, anthropic.APIError), match="Overloaded"):
+            assert [each async for each in await create(stream=True)]
+        assert [each async for each in await create(stream=True)]
+
+    await output(q, await start_calling(q, ask))
+    row = await ledger(q)
+    assert row.metered == providers.entries[1].cost and row.estimated > providers.entries[0].cost
+
+
+async def test_a_final_charge_releases_the_rest_of_its_reservation(q):
+    await q.budgets.set("tenant", 100)
+
+    async def ask(ctx):
+        async with ctx.reserve(80):
+            await ctx.charge(30, final=True)
+            budget = await q.budgets.get("tenant")
+        return [budget.spent, budget.reserved]
+
+    assert await output(q, await start_calling(q, ask, cap=None, budgets=["tenant"])) == [30, 0]
 
 
 async def test_a_restart_pays_for_no_recorded_response_and_stores_no_key(tmp_path, providers):

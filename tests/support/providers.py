@@ -119,7 +119,7 @@ FORMATS = {"chat/completions": chat, "responses": responses, "messages": message
 
 
 class Providers:
-    """Each of `faults` is for one request: a status, "hang", or for a stream "cut", "stop" or "stall"."""
+    """Each of `faults` is for one request: a status, "hang", "slow", or a stream's "cut", "stop", "stall", "error"."""
 
     def __init__(self):
         self.faults, self.entries, self.paths = [], [], []
@@ -153,6 +153,8 @@ class Providers:
         whole, events = FORMATS[path](entry)
         if fault == "hang":
             await self._stall()
+        if fault == "slow":
+            await asyncio.sleep(0.1)
         if not body.get("stream"):
             entry.completed = True
             return web.json_response(whole)
@@ -164,6 +166,8 @@ class Providers:
         entry.completed = not fault
         if fault == "cut":
             request.transport.close()
+        elif fault == "error":
+            await response.write(b'event: error\ndata: {"type": "error", "error": {"message": "Overloaded"}}\n\n')
         elif fault == "stall":
             await self._stall()
         return response
