@@ -17,6 +17,7 @@ from queuety_async.client.admin.queues import Queues
 from queuety_async.client.admin.schedules import Schedules
 from queuety_async.client.admin.webhooks import Webhooks
 from queuety_async.client.binding import STARTED, delegate, factory, usable
+from queuety_async.client.blocking.portal import Portal
 from queuety_async.client.functions import checking, run
 from queuety_async.client.history import exports, recent, restarts, timeline
 from queuety_async.client.runs import artifacts, inspecting, outline, steering, workers
@@ -28,7 +29,7 @@ from queuety_async.errors import AlreadyStarted
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.settings import Settings
 from queuety_async.store.interface import Store
-from queuety_async.store.urls import create_store
+from queuety_async.store.urls import create_store, identity
 from queuety_async.values import Capacity
 
 
@@ -61,6 +62,10 @@ class Queuety:
     """`Queuety.workflow(name)` begins a definition. It needs no runtime."""
     machine = factory(MachineBuilder)
     """`Queuety.machine(name)` begins the definition of a state machine. It needs no runtime."""
+
+    _portal: Portal | None = None
+    """Set if this is the client inside a `SyncQueuety`."""
+    _for_tests = False
 
     def __init__(
         self,
@@ -95,7 +100,7 @@ class Queuety:
             tracer_provider=tracer_provider,
             meter_provider=meter_provider,
         )
-        self._make_store()  # A bad URL or a missing extra is known now.
+        self._settings.identity = identity(database)  # A bad URL or a missing extra is known now.
 
     def configure(
         self,
@@ -110,8 +115,7 @@ class Queuety:
             raise AlreadyStarted("This Queuety is already started. Configure it first.")
         settings = self._settings
         if database is not None:
-            create_store(database, settings.lease)
-            self._database = database
+            settings.identity, self._database = identity(database), database
         if worker is not None:
             settings.worker = _checked_worker(worker)
         if concurrency is not None:
@@ -138,7 +142,8 @@ class Queuety:
         except BaseException:
             self._started = None
             raise
-        STARTED[self] = engine
+        if not self._portal:
+            STARTED[self] = engine
 
     async def stop(self) -> None:
         """Start nothing new, give handlers `shutdown_grace`, and hand back the rest without using an attempt.

@@ -7,8 +7,10 @@ from queuety_async.client.admin.budgets import BudgetInfo, Usage
 from queuety_async.client.admin.queues import CostBudget, QueueStats
 from queuety_async.client.admin.schedules import ScheduleInfo
 from queuety_async.client.admin.webhooks import WebhookInfo
+from queuety_async.client.blocking.stream import SyncStream
 from queuety_async.client.functions.decorators import task, workflow
 from queuety_async.client.functions.run import Run
+from queuety_async.client.functions.sync_run import SyncRun
 from queuety_async.client.functions.targets import Task, Workflow
 from queuety_async.client.history.recent import RecentEvents
 from queuety_async.client.history.timeline import TimelineEvent
@@ -62,6 +64,7 @@ from queuety_async.errors import (
     WorkflowNotFound,
 )
 from queuety_async.runtime.handlers.context import Context
+from queuety_async.sync import SyncQueuety
 from queuety_async.values import Capacity
 
 __all__ = [
@@ -117,6 +120,9 @@ __all__ = [
     "StepOutline",
     "StoreUnavailable",
     "Stream",
+    "SyncQueuety",
+    "SyncRun",
+    "SyncStream",
     "Tally",
     "Task",
     "TaskFailed",

@@ -14,6 +14,7 @@ EXPORTS = """
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
     WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task
     BudgetInfo Money UnknownBudget Usage usd workflow
+    SyncQueuety SyncRun SyncStream
     Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
 """
 RUNTIME = """
@@ -49,7 +50,7 @@ def names(thing):
 
 @pytest.mark.parametrize(
     ("module", "expected"),
-    [(queuety_async, EXPORTS), (testing, "Dispatch FakeQueuety MemoryQueuety")],
+    [(queuety_async, EXPORTS), (testing, "Dispatch FakeQueuety MemoryQueuety running")],
     ids=["queuety_async", "testing"],
 )
 def test_module_exports_exactly_these_names(module, expected):

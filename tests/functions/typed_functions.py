@@ -8,7 +8,7 @@ from typing import Any, assert_type
 
 from pydantic import BaseModel
 
-from queuety_async import Queuety, Run, durable, task, workflow
+from queuety_async import Queuety, Run, SyncQueuety, SyncRun, durable, task, workflow
 
 
 class Order(BaseModel):
@@ -104,6 +104,24 @@ async def accepted(q: Queuety, order: Order) -> None:
     await q.create_batch([charge.prepare(order), (weigh, {"item": "tea"})])
     await q.chain([charge.prepare(order), weigh.prepare("tea")])
     Queuety.workflow("built").then(charge).for_each("items", weigh).run_workflow(checkout)
+
+
+def blocking(q: SyncQueuety, order: Order) -> None:
+    run = checkout.options(queuety=q).dispatch_sync(order)
+    assert_type(run, SyncRun[Order])
+    assert_type(run.result(timeout=5), Order)
+    assert_type(weigh.dispatch_sync("tea").result(), float)
+    assert_type(run.status().workflow_id, int)
+    assert_type(q.dispatch(weigh, {"item": "tea"}, delay=5), int)
+    assert_type(q.dispatch_many([weigh.prepare("tea")]), list[int])
+    assert_type(q.budgets.remove("tenant:a"), bool)
+    assert_type([chunk.cursor for chunk in q.stream(run)], list[str])
+    q.cancel_workflow(run)
+    charge.dispatch_sync("tea")  # type: ignore[arg-type]
+    q.dispatch(weigh, dealy=5)  # type: ignore[call-arg]
+    q.budgets.set("tenant:a", "5")  # type: ignore[arg-type]
+    run.signal(1)  # type: ignore[arg-type]
+    q.dispach(weigh)  # type: ignore[attr-defined]
 
 
 async def rejected(q: Queuety, order: Order) -> None:

@@ -111,7 +111,7 @@ def prepare_run(
                 "The connection in options() would go unused here. Give it to the call that commits, as in "
                 "dispatch_many(..., connection=...). A batch, a chain, a schedule or a workflow function has none."
             )
-        if (runtime := own.get("queuety")) is not None and runtime._settings is not settings:
+        if (runtime := own.get("queuety")) is not None and not settings.shares_database(runtime._settings):
             raise TypeError("options(queuety=...) names another runtime than the one that this call is made on.")
         key = own.get("idempotency_key") if key is None else key
         chosen = {name: value for name, value in options.items() if value is not None}

@@ -27,6 +27,8 @@ class Settings:
     create: bool
     tracer_provider: TracerProvider | None
     meter_provider: MeterProvider | None
+    identity: str | None = None
+    """Which database it uses, unless that is in memory."""
     clock: Callable[[], float] = time.time
     overrides: Mapping[str, Handler] = field(default_factory=dict)
     """Stand-ins for registered handlers, by name."""
@@ -35,6 +37,9 @@ class Settings:
     commit_dispatch: Callable[..., Awaitable[list[int]]] | None = None
     """A stand-in for the commit of new runs."""
     _followed: Callable[[], float] = time.time
+
+    def shares_database(self, other: Settings) -> bool:
+        return other is self or (self.identity is not None and other.identity == self.identity)
 
     def follow(self, clock: Callable[[], float]) -> None:
         """Go by a store's clock, unless this runtime was given its own."""

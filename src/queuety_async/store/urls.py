@@ -30,6 +30,13 @@ def _without_options(location: str) -> str:
     return path
 
 
+def identity(database: str | os.PathLike[str]) -> str | None:
+    """Equal for two spellings of one path or URL. A database in memory has none."""
+    if isinstance(store := create_store(database, 0), SqliteStore):
+        return None if store.location == ":memory:" else os.path.realpath(os.path.expanduser(store.location))
+    return "postgresql://" + os.fspath(database).partition("://")[2]
+
+
 def create_store(database: str | os.PathLike[str], lease: float) -> Store:
     """Opens nothing."""
     location = os.fspath(database) if isinstance(database, str | os.PathLike) else ""

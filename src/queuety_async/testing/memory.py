@@ -35,6 +35,8 @@ class MemoryQueuety(Queuety):
     - `database` and all other options are those of `Queuety`.
     """
 
+    _for_tests = True
+
     def __init__(
         self,
         database: str | os.PathLike[str] = ":memory:",

@@ -9,8 +9,11 @@ from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, cast
 
 from queuety_async.client.binding import current_runtime, in_any_handler
+from queuety_async.client.blocking import calls
+from queuety_async.client.blocking.methods import Blocking
 from queuety_async.client.functions.commands import body_here, refusable
 from queuety_async.client.functions.run import Run
+from queuety_async.client.functions.sync_run import SyncRun, blocking_conflicts
 from queuety_async.client.options import Prepared, prepare_run
 from queuety_async.core.commands import dispatch
 from queuety_async.core.model.functions import Command, Operation, OperationKind
@@ -105,7 +108,21 @@ class _Dispatchable(Registered, Generic[P, T]):
             operation = self._start_from(body, "command", DISPATCH + self._definition.name, given)
             return self._started(body, operation)
         runtime = self._options.get("queuety") or current_runtime()
+        if isinstance(runtime, Blocking):
+            raise TypeError("This was given a SyncQueuety, so call .dispatch_sync(...), or give it an async Queuety.")
         return self._dispatch(runtime, self._prepare(given, runtime._settings.capacity))
+
+    def dispatch_sync(self, *args: P.args, **kwargs: P.kwargs) -> SyncRun[T]:
+        """`dispatch` for code that blocks. The run is on disk on return.
+
+        It uses the program's `SyncQueuety`, or a `Queuety` that is started on another thread.
+        """
+        calls.refuse_on_loop(f"{self._handler.step_name}.dispatch")
+        chosen = self._options.get("queuety")
+        runtime = (chosen._runtime if isinstance(chosen, Blocking) else chosen) or calls.default_runtime()
+        prepared = self._prepare(self._parameters.by_name(args, kwargs), runtime._settings.capacity)
+        with blocking_conflicts(runtime):
+            return SyncRun(calls.call(runtime, lambda q: q.dispatch(prepared)), runtime, self._parameters.result)
 
     @in_any_handler
     async def _dispatch(self, runtime: Any, prepared: Prepared) -> Run[T]:

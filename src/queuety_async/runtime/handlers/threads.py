@@ -16,6 +16,7 @@ from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.concurrency import IN_THREAD
 from queuety_async.runtime.handlers.exits import as_failure
 from queuety_async.runtime.handlers.unpaid import UNPAID, costs_nothing, pause
+from queuety_async.store.calling_thread import wait_for
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -76,7 +77,7 @@ def from_here(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
             unpaid = UNPAID.get()
 
     try:
-        return asyncio.run_coroutine_threadsafe(call(), loop).result()
+        return wait_for(loop, call())
     finally:
         unpaid.follow(loop)
 

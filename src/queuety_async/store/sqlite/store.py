@@ -30,7 +30,7 @@ class SqliteStore(Store):
     _reader: Connection
 
     def __init__(self, location: str) -> None:
-        self._location = location
+        self.location = location
         self._label = f"SQLite database {location!r}"
         self._locks: Path | None = None
         self._turn: locks.Turn | None = None
@@ -52,11 +52,11 @@ class SqliteStore(Store):
 
     async def open(self, *, create: bool, on_notification: Callable[[], None]) -> None:
         label = self._label
-        if self._location == ":memory:":
+        if self.location == ":memory:":
             self._writer = self._reader = await self._connect("file::memory:")
             await self._writer.run(lambda cursor: setup.prepare(cursor, label))
             return
-        path = Path(self._location).expanduser().resolve()
+        path = Path(self.location).expanduser().resolve()
         if not create and not path.exists():
             raise IncompatibleDatabase(f"{label} does not exist. Check the path, or run `queuety migrate`.")
         if path.is_file() and path.stat().st_size == 1:  # SQLite takes it for empty and would overwrite it.
