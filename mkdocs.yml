@@ -50,6 +50,7 @@ nav:
       - how-to/signals-and-gates.md
       - how-to/cancel-and-compensate.md
       - how-to/spending-caps.md
+      - how-to/tenant-budgets.md
       - how-to/streams.md
       - how-to/any-sdk.md
       - how-to/pydantic-ai.md

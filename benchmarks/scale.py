@@ -75,13 +75,17 @@ def main():
     """Each command works on a new database in the current directory."""
 
 
-def command(function):
+def as_command(function):
     @functools.wraps(function)
     def run(**options):
         with tempfile.TemporaryDirectory(dir=".") as directory:
             asyncio.run(function(Path(directory, "scale.db").resolve(), **options))
 
-    return main.command()(run)
+    return run
+
+
+def command(function):
+    return main.command()(as_command(function))
 
 
 def megabytes(path):

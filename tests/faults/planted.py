@@ -137,6 +137,7 @@ FAULTS = {
     ),
     "no-cost-cap": Fault(budgets, "_shortfall", lambda *_, **__: None, "with max_cost_units", _LIMITED),
     "no-tree-cap": Fault(budgets, "fits", _fits_its_own_run, "under a cap of", _LIMITED),
+    "no-named-budget": Fault(budgets, "fits", lambda *_: True, "of a named budget", "tenants"),
     "unlogged-failure": Fault(engine, "log_failures", _nothing, "were not logged"),
     "stray-warning": Fault(control, "pause", _warn, "Unexpected warning"),
     "stale-snapshot": Fault(Data, "snapshot", _stale_snapshot, "another state than its timeline"),

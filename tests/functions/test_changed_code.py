@@ -521,3 +521,42 @@ async def test_slow_turn_is_logged_with_its_line_and_is_taken_once(database, cap
             assert await run.result(10) == "AFTER"
     place, _ = CALLS
     assert f"Workflow {run} is blocking the event loop at {place}." in caplog.text
+
+
+async def test_older_task_does_not_run_without_an_argument_that_it_was_given(q):
+    @task(name="refund", max_attempts=1)
+    async def refund(order: int, dry: bool = False) -> None: ...
+
+    await q.queues.pause("default")
+    run = await refund.dispatch(1, dry=True)
+
+    @task(name="refund", max_attempts=1)
+    async def refund(order: int) -> None:
+        CALLS.append(order)
+
+    await q.queues.resume("default")
+    with pytest.raises(WorkflowFailed, match="unexpected keyword argument 'dry'"):
+        await run.result(10)
+    assert CALLS == []
+
+
+async def test_run_whose_arguments_do_not_fit_the_code_stalls_before_its_first_turn(q):
+    def deploy(newer):
+        if newer:
+
+            @workflow(name="refunding")
+            async def refunding(order: int, dry: bool = False) -> bool:
+                return dry
+        else:
+
+            @workflow(name="refunding")
+            async def refunding(order: int) -> bool:
+                return False
+
+        return refunding
+
+    run = await deploy(newer=True).options(delay=0.2).dispatch(1, dry=True)
+    deploy(newer=False)
+    assert "unexpected keyword argument 'dry'" in await stall_of(run)
+    deploy(newer=True)
+    assert await run.result(10) is True

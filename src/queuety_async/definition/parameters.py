@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from functools import cached_property, lru_cache, partial
 from inspect import Parameter
 from string import Formatter
@@ -139,12 +140,16 @@ class Parameters:
         """As `by_name`, for arguments that come as a payload."""
         if not (isinstance(payload, Mapping) and all(isinstance(name, str) for name in payload)):
             payload = decode_mapping(encode_mapping(payload, "the payload", capacity))
-        if not self._rest and (unknown := payload.keys() - self._signature.parameters.keys()):
-            raise TypeError(f"{self._name}() got an unexpected keyword argument {min(unknown)!r}")
+        self.refuse_unknown(payload.keys())
         for each in self._parameters:
             if each.default is Parameter.empty and each.kind not in _VARIADIC and each.name not in payload:
                 raise TypeError(f"{self._name}() missing a required argument: {each.name!r}")
         return payload
+
+    def refuse_unknown(self, names: AbstractSet[str]) -> None:
+        """Older code must not run a call without an argument that newer code gave it."""
+        if not self._rest and (unknown := names - self._signature.parameters.keys()):
+            raise TypeError(f"{self._name}() got an unexpected keyword argument {min(unknown)!r}")
 
     def with_defaults_for(self, template: str | None, arguments: Encoded, capacity: Capacity) -> Encoded:
         """Adds the defaults that a concurrency group names, which are needed before any worker has the call."""

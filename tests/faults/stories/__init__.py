@@ -1,6 +1,7 @@
 """Situations that random traffic would seldom bring about. Each checks its own promise, under the seed's faults."""
 
 from faults.stories import (
+    budgets,
     damage,
     definitions,
     functions,
@@ -16,6 +17,7 @@ from faults.stories.telling import STORIES
 
 __all__ = [
     "STORIES",
+    "budgets",
     "damage",
     "definitions",
     "functions",

@@ -42,7 +42,7 @@ def offspring(run: Run) -> list[int]:
 
 
 def new_child(parent: Run, definition: Definition, payload: Encoded) -> NewRun:
-    return NewRun(definition, payload, Origin(definition.priority, trace=parent.origin.trace))
+    return NewRun(definition, payload, Origin(definition.priority, trace=parent.origin.trace, from_state=True))
 
 
 def _without_steering(new: NewRun) -> Encoded:

@@ -125,6 +125,8 @@ class NamedAccount(Account, array_like=False, omit_defaults=True):
     ends: float | None = None
     alerted: int = 0
     """1 once it has been reported low, and 2 empty."""
+    before: tuple[int, int] = (0, 0)
+    """What was spent and added in the last period."""
 
 
 class Hold(Struct, array_like=True, gc=False):

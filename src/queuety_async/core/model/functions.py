@@ -48,6 +48,8 @@ class BodyState(Struct, array_like=True, gc=False):
     stalled: str | None = None
     refused_by: str = ""
     """The marks of the workers whose code has diverged. See `lanes.mark`."""
+    by_name: bool = False
+    """Its dispatcher lacked the code, so nobody has checked its arguments."""
 
 
 class Input(Struct, array_like=True, gc=False):

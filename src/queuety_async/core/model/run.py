@@ -116,6 +116,8 @@ class Origin(Struct, array_like=True, eq=False):
     budgets: list[str] | None = None
     counts_money: bool = False
     """A cap among the limits of its dispatch was given in `usd`."""
+    from_state: bool = False
+    """A builder's step started it with a state, of which a task or a function takes only the keys that it names."""
 
 
 class Header(Struct, array_like=True, eq=False):

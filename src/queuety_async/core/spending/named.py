@@ -35,10 +35,13 @@ def terms_of(name: str, account: NamedAccount | None, policy: Policy) -> Terms |
 def bring_up_to_date(account: NamedAccount, terms: Terms | None, now: float) -> NamedAccount:
     if account.ends is not None and now >= account.ends:
         account.period += 1
+        account.before = (account.spent + account.held, account.added)
         account.spent = account.held = account.declared = account.added = account.alerted = 0
         account.terms = None
-    # New terms, and a clock that has come back, move the period's ends but give back nothing that was spent.
-    if account.terms != terms or now < account.began - CLOCK_SLACK:
+    elif now < account.began - CLOCK_SLACK:  # A clock that ran fast ended the last period, and has come back.
+        (spent, added), account.before = account.before, (0, 0)
+        account.spent, account.added, account.terms = account.spent + spent, account.added + added, None
+    if account.terms != terms:  # New terms move the period's ends, but give back nothing that was spent.
         account.began, account.ends = spans.around(now, terms.per, terms.timezone) if terms and terms.per else (0, None)
         account.terms, account.money = terms, bool(terms and terms.money)
     account.limit = terms.units + account.added if terms else None
@@ -68,7 +71,9 @@ def require(tx: Tx, names: list[str]) -> None:
 
 
 def hold(tx: Tx, run: Run, task: Task, units: int) -> None:
-    task.holds = [*(task.holds or ()), Hold(units, tx.now, [each.period for each in accounts(tx, run)])]
+    drawn_on = accounts(tx, run)
+    at = max(tx.now, *(each.began for each in drawn_on))  # Another process's clock may be a little ahead.
+    task.holds = [*(task.holds or ()), Hold(units, at, [each.period for each in drawn_on])]
 
 
 def current(tx: Tx, run: Run, held: Hold) -> Iterator[NamedAccount]:

@@ -79,6 +79,7 @@ class Body:
         self.identity = (run.visit, run.body.epoch)
         """It stands for the run only while these are the run's."""
         self.position = 0
+        self._by_name = run.body.by_name
         self.loop = BodyLoop(self)  # type: ignore[abstract]
         self.tags: dict[str, str] = {}
         self.patches: dict[str, bool] = {}
@@ -216,7 +217,15 @@ class Body:
 
     async def _run(self, arguments: Encoded) -> bytes:
         parameters = self.handler.parameters
-        args, kwargs = parameters.bind(arguments)
+        try:
+            if not self.origin.from_state:
+                parameters.refuse_unknown(arguments.keys())
+            args, kwargs = parameters.bind(arguments)
+        except (InvalidPayload, TypeError) as error:
+            if not (self._by_name or self.origin.from_state):
+                # They fitted the dispatcher's code, which another worker may have.
+                self.diverge("its arguments", f"cannot take them: {error}")
+            raise
         return parameters.result.encode(await self.handler.function(*args, **kwargs), self.settings.capacity)
 
     def _ending(self, main: asyncio.Task[bytes]) -> Returned | Aborted:

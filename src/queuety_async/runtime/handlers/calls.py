@@ -130,6 +130,12 @@ def _timed_out(attempt: Attempt) -> TimeoutError:
 
 async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None) -> Any:
     signature = handler.signature
+    if (
+        isinstance(signature, Parameters)
+        and _returns(attempt)
+        and (attempt.task.call or not attempt.run.origin.from_state)
+    ):
+        signature.refuse_unknown(attempt.state.keys() - {"result"})  # A fork of a job that had ended has that.
     try:
         args, kwargs = signature.bind(attempt.state, attempt.arguments, context)
     except ValidationError as error:
@@ -157,6 +163,12 @@ async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None
     return chunks if _is_whole_value(attempt) else {attempt.step_name: chunks}
 
 
+def _returns(attempt: Attempt) -> bool:
+    """Whether it is a call with arguments and a result, rather than a step over a state."""
+    role = attempt.task.role
+    return role == "call" or (role == "step" and attempt.run.definition.returns)
+
+
 def _is_whole_value(attempt: Attempt) -> bool:
     """Whether the output is one JSON value, rather than a mapping to merge."""
     task = attempt.task
@@ -165,8 +177,7 @@ def _is_whole_value(attempt: Attempt) -> bool:
 
 def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
     role, capacity = attempt.task.role, attempt.process.settings.capacity
-    returns = role == "call" or (role == "step" and attempt.run.definition.returns)
-    if isinstance(handler.signature, Parameters) and (returns or _is_whole_value(attempt)):
+    if isinstance(handler.signature, Parameters) and (_returns(attempt) or _is_whole_value(attempt)):
         encoded = handler.signature.result.encode(value, capacity)
         return {"result": encoded} if role == "step" else encoded
     if role != "step":

@@ -34,7 +34,8 @@ class FunctionKind(Kind[FunctionBody], kind="function"):
         if run.body and run.data.has(INPUTS) and run.body.seen:
             resuming.resume(tx, run, run.body)
             return
-        run.body = BodyState(epoch=run.body.epoch + 1 if run.body else 0)
+        by_name = run.body.by_name if run.body else run.task_count > 0
+        run.body = BodyState(epoch=run.body.epoch + 1 if run.body else 0, by_name=by_name)
         arguments = {key: value for key, value in run.state.items() if key not in run.data.raw(PUBLISHED)}
         first = run.data.get(INPUTS, "0") or turns.start_input(tx, {**arguments, **run.data.raw(HIDDEN)})
         run.data.drop(INPUTS)
