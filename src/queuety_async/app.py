@@ -20,7 +20,7 @@ from queuety_async.client.binding import STARTED, delegate, factory, usable
 from queuety_async.client.blocking.portal import Portal
 from queuety_async.client.functions import checking, run
 from queuety_async.client.history import exports, recent, restarts, timeline
-from queuety_async.client.runs import artifacts, inspecting, outline, steering, workers
+from queuety_async.client.runs import artifacts, bulk, inspecting, outline, steering, workers
 from queuety_async.client.streams import reader
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check, optional_seconds
 from queuety_async.definition.builder import WorkflowBuilder
@@ -207,6 +207,8 @@ class Queuety:
     pause_workflow = delegate(steering.pause_workflow)
     resume_workflow = delegate(steering.resume_workflow)
     retry_workflow = delegate(steering.retry_workflow)
+    retry_workflows = delegate(bulk.retry_workflows)
+    cancel_workflows = delegate(bulk.cancel_workflows)
     set_limits = delegate(steering.set_limits)
 
     workflow_timeline = delegate(timeline.workflow_timeline)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar, overload
 from queuety_async.core.model.functions import unwrap
 from queuety_async.definition.arguments import NAME, check, check_key
 from queuety_async.definition.parameters import Typed
+from queuety_async.definition.tags import Key, checked_tags, too_many
 from queuety_async.errors import InvalidPayload
 from queuety_async.runtime.functions.body import Body, running_body
 from queuety_async.runtime.functions.loop import BodyLoop
@@ -155,7 +156,7 @@ def uuid() -> uuids.UUID:
 
 
 def info() -> Info:
-    """The run's id, idempotency key and tags."""
+    """The run's id, idempotency key and tags. Those that its tasks add are left out, since a replay could not agree."""
     body = running_body("durable.info")
     return Info(body.run_id, body.origin.key, {**body.tags})
 
@@ -175,22 +176,19 @@ def emit(chunk: Any) -> None:
     body.note("emit", "", {"chunk": encode(chunk, "the chunk", body.settings.capacity)})
 
 
-def tag(**tags: str) -> None:
-    """Label the run. Its status shows the tags."""
-    body = running_body("durable.tag")
-    capacity = body.settings.capacity
-    body.note(
-        "tag",
-        "",
-        {name: encode(check(NAME, value, f"tag {name!r}"), "the tag", capacity) for name, value in tags.items()},
-    )
-    body.tags |= tags
+def tag(**tags: Key) -> None:
+    """Add tags to the run, or change them. The runs that it starts from now on inherit them."""
+    body, checked = running_body("durable.tag"), checked_tags(tags)
+    if message := too_many({*body.tags, *checked}):
+        raise ValueError(message)
+    body.note("tag", "", {name: encode(value, "the tag", body.settings.capacity) for name, value in checked.items()})
+    body.tags |= checked
 
 
 def restart(*args: Any, **kwargs: Any) -> NoReturn:
     """Start the function over with these arguments and an empty record. Calls that are open are cancelled.
 
-    The run keeps its id, key, budgets, published values, stream and unconsumed signals.
+    The run keeps its id, key, tags, budgets, published values, stream and unconsumed signals.
     """
     body = running_body("durable.restart")
     parameters = body.handler.parameters

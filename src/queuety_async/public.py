@@ -18,6 +18,8 @@ from queuety_async.client.jobs import BatchInfo
 from queuety_async.client.machines import MachineInfo
 from queuety_async.client.options import LimitOptions, Prepared
 from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
+from queuety_async.client.runs.bulk import BulkProgress
+from queuety_async.client.runs.filters import RunFilter
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.runs.inspecting import Family
 from queuety_async.client.runs.outline import GateInfo, Pending, StepOutline, WorkflowOutline
@@ -76,6 +78,7 @@ __all__ = [
     "BatchInfo",
     "BudgetExceeded",
     "BudgetInfo",
+    "BulkProgress",
     "Capacity",
     "Chunk",
     "ClaimLost",
@@ -115,6 +118,7 @@ __all__ = [
     "ReplayDiverged",
     "RetryAfter",
     "Run",
+    "RunFilter",
     "ScheduleInfo",
     "State",
     "StepOutline",

@@ -13,6 +13,7 @@ EXPORTS = """
     StepOutline StoreUnavailable Stream Tally TimelineEvent WaitMode WaitTimeout WebhookInfo WorkerInfo
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
     WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task
+    BulkProgress RunFilter
     BudgetInfo Money UnknownBudget Usage usd workflow
     SyncQueuety SyncRun SyncStream
     Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
@@ -26,6 +27,7 @@ RUNTIME = """
     signal start state_excerpt stop stream submit_workflow_input wait_for_status webhooks workers workflow
     workflow_artifact workflow_artifacts workflow_children workflow_names workflow_outline workflow_state_at
     workflow_status workflow_timeline
+    cancel_workflows retry_workflows
 """
 EVERY_BUILDER = """
     checked_definition compensate_on_failure compensate_with definition dispatch dispatch_key idempotency_key
@@ -40,7 +42,7 @@ WORKFLOW = """
 """
 CONTEXT = """
     ask attempt charge chunks current deps emit idempotency_key key_for loop once parkable progress put_artifact
-    remaining_cost_units reserve scheduled_at step_name wait_for_decision wait_for_signal workflow_id
+    remaining_cost_units reserve scheduled_at step_name tag tags wait_for_decision wait_for_signal workflow_id
 """
 
 

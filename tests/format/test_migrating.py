@@ -151,7 +151,7 @@ async def test_rows_with_damaged_keys_hide_no_others(restore, monkeypatch):
     database = await restore(1)
     await sql(database, "INSERT INTO queuety_definitions VALUES (x'00', 0, '[]'), (x'01', 0, '[]'), (x'02', 0, '[]')")
     monkeypatch.setattr(upgrading, "_PAGE_ROWS", 2)
-    monkeypatch.setattr(format_1.MIGRATION.rewrites[-1], "convert", lambda text, _: text + " ")
+    monkeypatch.setattr(format_1.MIGRATION.rewrites[2], "convert", lambda text, _: text + " ")
     left = await sql(await opened(database), "SELECT body FROM queuety_definitions WHERE body NOT LIKE '% '")
     assert left == [("[]",)] * 3
 

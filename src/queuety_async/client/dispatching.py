@@ -17,6 +17,7 @@ from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.definition.draft import DispatchOptions, Payload
+from queuety_async.definition.tags import Key
 from queuety_async.errors import KeyConflict
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.replay import Replay
@@ -30,7 +31,8 @@ _TWO_FORMS = "dispatch_many takes a target and its payloads, or one list of prep
 
 
 def _identity(new: NewRun) -> bytes:
-    return join_list([to_json(new.definition.name), join(new.payload), to_json(new.origin.unique)])
+    tags = [to_json(sorted(new.origin.tags.items()))] if new.origin.tags else []
+    return join_list([to_json(new.definition.name), join(new.payload), to_json(new.origin.unique), *tags])
 
 
 async def dispatch(
@@ -38,7 +40,7 @@ async def dispatch(
     target: Target,
     payload: Payload = None,
     *,
-    idempotency_key: str | None = None,
+    idempotency_key: Key | None = None,
     connection: Any = None,
     **options: Unpack[DispatchOptions],
 ) -> int:
@@ -90,7 +92,7 @@ def _check_repeats(new_runs: Sequence[NewRun]) -> None:
     for new in new_runs:
         origin, name = new.origin, new.definition.name
         for label, key, work in (
-            ("idempotency key", origin.key, (name, origin.arguments)),
+            ("idempotency key", origin.key, (name, origin.arguments, origin.tags)),
             ("unique name", origin.unique and origin.unique[1:], name),
         ):
             if key and first.setdefault((label, key), work) != work:

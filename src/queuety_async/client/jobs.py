@@ -21,6 +21,7 @@ from queuety_async.definition.enums import END, Priority, WorkflowStatus
 from queuety_async.definition.handlers import Function, registered
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Batch, Call, Then
+from queuety_async.definition.tags import Key, checked_tags
 from queuety_async.errors import ErrorInfo
 from queuety_async.runtime.engine import Engine
 
@@ -100,10 +101,11 @@ async def create_batch(
     catch: Function | None = None,
     finally_: Function | None = None,
     allow_failures: bool = False,
-    idempotency_key: str | None = None,
+    idempotency_key: Key | None = None,
     queue: str | None = None,
     priority: Priority | str | None = None,
     budgets: Sequence[str] | None = None,
+    tags: Mapping[str, Key] | None = None,
 ) -> int:
     """Start jobs side by side and return the id of the batch, itself a run. All are on disk on return.
 
@@ -114,12 +116,20 @@ async def create_batch(
     name = "batch" if name is None else name
     definition = _batch_definition(name, allow_failures, catch=catch, then=then, finally_=finally_)
     key = checked_key(idempotency_key, engine.settings)
-    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets))
+    new_runs = await _prepare_jobs(
+        engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets, tags=tags)
+    )
     queue = None if queue is None else check(NAME, queue, "queue")
     head = NewRun(
         definition,
         {},
-        Origin(Priority(priority or Priority.NORMAL), key, queue=queue, budgets=checked_budgets(budgets)),
+        Origin(
+            Priority(priority or Priority.NORMAL),
+            key,
+            queue=queue,
+            budgets=checked_budgets(budgets),
+            tags=checked_tags(tags) or None,
+        ),
     )
     return (await start_runs(engine, [head, *new_runs], command=dispatch.create_batch))[0]
 
@@ -147,17 +157,20 @@ async def chain(
     engine: Engine,
     jobs: Iterable[Job],
     *,
-    idempotency_key: str | None = None,
+    idempotency_key: Key | None = None,
     queue: str | None = None,
     priority: Priority | str | None = None,
     budgets: Sequence[str] | None = None,
+    tags: Mapping[str, Key] | None = None,
 ) -> int:
     """Run jobs one after another and return the id of the last. All are on disk on return.
 
     Once one fails or is cancelled, those after it fail with `DependencyFailed` and never start.
     """
     key = checked_key(idempotency_key, engine.settings)
-    new_runs = await _prepare_jobs(engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets))
+    new_runs = await _prepare_jobs(
+        engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets, tags=tags)
+    )
     if not new_runs:
         raise ValueError("A chain needs at least one job.")
     new_runs[-1].origin.key = key

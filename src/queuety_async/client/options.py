@@ -16,6 +16,7 @@ from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY, Function, Registered, named_job, registered
 from queuety_async.definition.models import Definition, Limits
 from queuety_async.definition.money import any_money
+from queuety_async.definition.tags import Key, as_text, checked_tags, key_text, merged
 from queuety_async.errors import InvalidPayload
 from queuety_async.runtime.settings import Settings
 from queuety_async.values import Capacity, Encoded, encode_mapping, fingerprint, join, raised_by
@@ -89,10 +90,8 @@ def checked_budgets(names: Sequence[str] | None) -> list[str] | None:
     return checked or None
 
 
-def checked_key(key: str | None, settings: Settings) -> str | None:
-    if key is None:
-        return None
-    return check_key(key.strip() if isinstance(key, str) else key, "idempotency key", settings.capacity)
+def checked_key(key: Key | None, settings: Settings) -> str | None:
+    return None if key is None else check_key(key_text(key), "idempotency key", settings.capacity)
 
 
 def prepare_run(
@@ -100,7 +99,7 @@ def prepare_run(
     target: Target,
     payload: Payload,
     options: DispatchOptions,
-    key: str | None = None,
+    key: Key | None = None,
     connection: Any = None,
 ) -> NewRun:
     """`connection` is the one that the run will commit with."""
@@ -115,7 +114,7 @@ def prepare_run(
             raise TypeError("options(queuety=...) names another runtime than the one that this call is made on.")
         key = own.get("idempotency_key") if key is None else key
         chosen = {name: value for name, value in options.items() if value is not None}
-        options = cast(DispatchOptions, {name: own[name] for name in own.keys() & _DISPATCH_OPTIONS} | chosen)
+        options = cast(DispatchOptions, merged({name: own[name] for name in own.keys() & _DISPATCH_OPTIONS}, chosen))
     new = NewRun(definition, {}, Origin(definition.priority, checked_key(key, settings)))
     if definition.returns:
         _give_arguments(new, target, payload, settings.capacity)
@@ -171,10 +170,13 @@ def _apply(settings: Settings, new: NewRun, options: DispatchOptions) -> None:
         origin.not_before = settings.clock() + check(SECONDS, delay, "delay")
     if at is not None:
         origin.not_before = timestamp(at, "at", settings.clock())
+    if (tags := options.get("tags")) is not None:
+        origin.tags = checked_tags(tags) or None
     if (unique := options.get("unique", False)) is True:
-        origin.unique = "#" + fingerprint(join(new.payload), to_json(new.definition.name))
+        work = [new.definition.name, sorted(origin.tags.items())] if origin.tags else new.definition.name
+        origin.unique = "#" + fingerprint(join(new.payload), to_json(work))
     elif unique is not False:
-        origin.unique = "=" + check_key(unique, "unique name", settings.capacity)
+        origin.unique = "=" + check_key(as_text(unique), "unique name", settings.capacity)
     origin.budgets = checked_budgets(options.get("budgets"))
     if (after := options.get("after")) is not None:
         new.after = [run_id(each) for each in ([after] if isinstance(after, int | str) else after)]

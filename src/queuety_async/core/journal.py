@@ -13,9 +13,11 @@ from queuety_async.core import damage
 from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.model import codec
 from queuety_async.core.model.codec import RunRow
-from queuety_async.core.model.events import DataChanged, Event, Op, decode_entry
+from queuety_async.core.model.errors import RunError
+from queuety_async.core.model.events import DataChanged, Ended, Event, Op, decode_entry
 from queuety_async.core.model.records import UNREADABLE
 from queuety_async.core.model.run import Origin, Run, decode_header, decode_origin
+from queuety_async.core.model.selection import indexed_type
 from queuety_async.core.model.spaces import DAMAGED
 from queuety_async.core.model.tx import ArtifactRow, Tx
 from queuety_async.definition.enums import WorkflowStatus
@@ -51,6 +53,12 @@ class Changes:
     record_deletes: list[str] = field(default_factory=list)
     keys: list[tuple[str, int]] = field(default_factory=list)
     """Idempotency keys, which must not exist yet."""
+    tags: list[tuple[int, str, str]] = field(default_factory=list)
+    """Run, name and value, to insert or replace."""
+    failures: list[tuple[int, str, str, str, float]] = field(default_factory=list)
+    """Run, error type, workflow, step and time, to insert or replace."""
+    failures_over: list[int] = field(default_factory=list)
+    """The runs that are no longer failed."""
     artifacts: list[ArtifactRow] = field(default_factory=list)
     """To insert or replace."""
     usage: list[tuple[Any, ...]] = field(default_factory=list)
@@ -93,12 +101,22 @@ def _collect_damaged(changes: Changes, run: DamagedRun, now: float) -> None:
     changes.journal.append((run.id, version, entry.decode()))
     changes.moves.append((run.id, version, old.base, now, run.head(), run.status, old.definition, old.queue, now))
     changes.began_waiting -= old.status.startswith("waiting")
+    changes.failures_over.append(run.id)
+
+
+def _collect_failure(changes: Changes, run: Run, error: RunError) -> None:
+    if failed := [event for event in run.events if type(event) is Ended]:
+        changes.failures.append(
+            (run.id, indexed_type(error.type), run.definition.name, error.step or "", failed[-1].at)
+        )
 
 
 def collect(tx: Tx) -> Changes:
     """What the transaction must write."""
     changes = Changes(keys=tx.new_keys, artifacts=[*tx.artifacts.values()])
     changes.definitions_unused_since = tx.definitions_unused_since
+    if tx.tags:
+        changes.tags = [(*key, value) for key, value in tx.tags.items() if key[0] not in tx.deleted]
     if tx.usage:
         changes.usage = [(*key, *figures) for key, figures in sorted(tx.usage.items())]
     now = tx.now
@@ -120,6 +138,8 @@ def collect(tx: Tx) -> Changes:
         entry, base, written = _entry(tx, run)
         changes.journal.append((run_id, version, entry))
         status, definition = run.status, run.definition
+        if run.error and status == "failed":
+            _collect_failure(changes, run, run.error)
         row: tuple[Any, ...] = (run_id, version, base, now, head)
         if (status, definition, run.ended_at) == run.stored_row:
             changes.updates.append(row)
@@ -127,6 +147,8 @@ def collect(tx: Tx) -> Changes:
             row += (status, definition.hash, run.queue, run.ended_at)
             was = run.stored_row[0] if run.stored_row else ""
             changes.began_waiting += status.startswith("waiting") - was.startswith("waiting")
+            if was == "failed" != status:
+                changes.failures_over.append(run_id)
             if version == 1:
                 origin = codec.encode(run.origin).decode()
                 changes.inserts.append((*row, definition.name, run.parent, origin, run.created_at))

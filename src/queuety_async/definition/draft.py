@@ -13,12 +13,13 @@ from typing import Any, ClassVar, Protocol, Self, TypeAlias, TypedDict, Unpack
 
 from pydantic import BaseModel
 
-from queuety_async.definition.arguments import COUNT, NAME, PERIOD, TEXT, Duration, build, check, total_seconds
+from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, build, check, total_seconds
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Function, Handler, registered
 from queuety_async.definition.models import Definition
 from queuety_async.definition.money import Money
 from queuety_async.definition.steps import Step
+from queuety_async.definition.tags import Key, key_text
 
 
 class _Dataclass(Protocol):
@@ -33,8 +34,8 @@ class DispatchOptions(TypedDict, total=False):
 
     `limits` overrides budgets. `queue` and `max_attempts` override those of every step. `delay` or `at`
     (an aware datetime) and `after` (runs that must complete) hold back the first step. While a run with
-    the same `unique` name is unfinished, its id is returned instead; `True` names it by target and payload.
-    The run and its descendants draw on all the named `budgets`.
+    the same `unique` name is unfinished, its id is returned instead; `True` names it by target, payload and tags.
+    The run and its descendants draw on all the named `budgets`, and have the `tags`.
     """
 
     limits: Mapping[str, int | None] | None
@@ -43,9 +44,10 @@ class DispatchOptions(TypedDict, total=False):
     delay: Duration | None
     at: datetime | None
     max_attempts: int | None
-    unique: bool | str
+    unique: bool | Key
     after: int | Sequence[int] | None
     budgets: Sequence[str] | None
+    tags: Mapping[str, Key] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,10 +90,9 @@ class Draft:
         """Label the definition. The label is part of its hash and is shown in each run's status."""
         return self._set(version=check(NAME, version, "version"))
 
-    def idempotency_key(self, key: str) -> Self:
+    def idempotency_key(self, key: Key) -> Self:
         """Make dispatching with a used key return the first run's id. Keys are shared by all workflows."""
-        key = check(TEXT, key.strip() if isinstance(key, str) else key, "idempotency key")
-        return dataclasses.replace(self, dispatch_key=key)
+        return dataclasses.replace(self, dispatch_key=key_text(key))
 
     @cached_property
     def definition(self) -> Definition:
@@ -117,7 +118,7 @@ class Draft:
         self,
         payload: Payload = None,
         *,
-        idempotency_key: str | None = None,
+        idempotency_key: Key | None = None,
         connection: Any = None,
         **options: Unpack[DispatchOptions],
     ) -> Coroutine[Any, Any, int]:

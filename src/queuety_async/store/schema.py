@@ -38,6 +38,32 @@ ADDING_USAGE: Final = "ON CONFLICT (budget, quarter, workflow, model, counted, s
     f"{figure} = u.{figure} + excluded.{figure}" for figure in usage.FIGURES
 )
 
+BLOCK: Final = 4096
+"""Times and keys are indexed within blocks of this many ids, so that a range of them is found in order of id."""
+FOR_FINDING: Final = (
+    "CREATE INDEX queuety_runs_by_name ON queuety_runs (name, status, queue, id)",
+    f"CREATE INDEX queuety_runs_by_time ON queuety_runs ((id / {BLOCK}), created_at)",
+    # Its condition is always true. It keeps PostgreSQL from looking up a single key here.
+    f"""CREATE INDEX queuety_keys_by_block ON queuety_workflow_dispatch_keys ((run / {BLOCK}), dispatch_key, run)
+        WHERE run > 0""",
+    """CREATE TABLE queuety_tags (
+        run {int} NOT NULL,
+        name {text} NOT NULL,
+        value {text} NOT NULL,
+        PRIMARY KEY (run, name)
+    ){index_only}""",
+    "CREATE INDEX queuety_tags_by_value ON queuety_tags (value, name, run)",
+    # A row for each run that is failed. It has no message, which may quote a user's values.
+    """CREATE TABLE queuety_failures (
+        run {int} PRIMARY KEY,
+        error_type {text} NOT NULL,
+        name {text} NOT NULL,
+        step {text} NOT NULL,
+        failed_at {float} NOT NULL
+    )""",
+    "CREATE INDEX queuety_failures_by_type ON queuety_failures (error_type, run)",
+)
+
 _TABLES: Final = (
     USAGE,
     "CREATE TABLE queuety_meta (name {text} PRIMARY KEY, value {int} NOT NULL)",
@@ -63,7 +89,6 @@ _TABLES: Final = (
         created_at {float} NOT NULL
     )""",
     "CREATE INDEX queuety_runs_by_status ON queuety_runs (status, id)",
-    "CREATE INDEX queuety_runs_by_name ON queuety_runs (name, status, id)",
     "CREATE INDEX queuety_runs_by_end ON queuety_runs (ended_at, id) WHERE ended_at IS NOT NULL",
     "CREATE INDEX queuety_runs_by_parent ON queuety_runs (parent, id) WHERE parent IS NOT NULL",
     """CREATE TABLE queuety_journal (
@@ -102,9 +127,16 @@ _TABLES: Final = (
         content {bytes} NOT NULL,
         PRIMARY KEY (run, key)
     )""",
+    *FOR_FINDING,
 )
 
-OWNED_BY_RUN: Final = ("queuety_journal", "queuety_workflow_dispatch_keys", "queuety_artifacts")
+OWNED_BY_RUN: Final = (
+    "queuety_journal",
+    "queuety_workflow_dispatch_keys",
+    "queuety_artifacts",
+    "queuety_tags",
+    "queuety_failures",
+)
 """The tables whose rows go with their `run`."""
 
 

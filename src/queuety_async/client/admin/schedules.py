@@ -17,6 +17,7 @@ from queuety_async.core.model.records import Record
 from queuety_async.definition.arguments import NAME, PERIOD, Duration, check
 from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.enums import Priority
+from queuety_async.definition.tags import Key
 
 _SHORTEST_INTERVAL = 0.01
 
@@ -99,6 +100,7 @@ class Schedules(Area):
         max_attempts: int | None = None,
         limits: Mapping[str, int | None] | None = None,
         budgets: Sequence[str] | None = None,
+        tags: Mapping[str, Key] | None = None,
     ) -> None:
         """Create or replace a schedule. It keeps its next tick unless `cron`, `every` or `timezone` changes.
 
@@ -118,7 +120,7 @@ class Schedules(Area):
             raise ValueError(f"Invalid every {every!r}: the shortest interval is {_SHORTEST_INTERVAL} seconds.")
         cron, zone = _checked_timing(cron, timezone, engine.settings.clock())
         options = DispatchOptions(
-            queue=queue, priority=priority, max_attempts=max_attempts, limits=limits, budgets=budgets
+            queue=queue, priority=priority, max_attempts=max_attempts, limits=limits, budgets=budgets, tags=tags
         )
         new = prepare_run(engine.settings, target, payload, options)
         if new.origin.key is not None:
@@ -137,6 +139,7 @@ class Schedules(Area):
             overlap=overlap,
             catch_up=catch_up,
             budgets=new.origin.budgets,
+            tags=new.origin.tags,
             counts_money=new.origin.counts_money,
         )
         await engine.writer.call(None, schedules.add, name, plan)

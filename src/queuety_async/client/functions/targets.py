@@ -26,6 +26,7 @@ from queuety_async.definition.handlers import (
 )
 from queuety_async.definition.registering import checked_retry_on
 from queuety_async.definition.steps import Call
+from queuety_async.definition.tags import Key, merged
 from queuety_async.errors import KeyConflict, NotDurable
 from queuety_async.runtime.functions.body import Body, running_body
 from queuety_async.runtime.functions.matching import DISPATCH
@@ -42,7 +43,7 @@ Pending: TypeAlias = Coroutine[None, None, T]
 class Options(DispatchOptions, total=False):
     """Those of `Queuety.dispatch`, overrides of a task's own, and `queuety`, the runtime to dispatch to."""
 
-    idempotency_key: str | None
+    idempotency_key: Key | None
     connection: Any
     queuety: Any
     timeout: Duration | None
@@ -71,7 +72,7 @@ class _Dispatchable(Registered, Generic[P, T]):
         """A copy with these options, for one call or to keep."""
         only(options, Options.__annotations__, "option")
         changed = copy.copy(self)
-        changed._options = given = self._options | options
+        changed._options = given = merged(self._options, options)
         changed.__dict__.pop("_stored_call", None)
         overrides: dict[str, Any] = {name: given.get(name) for name in _OF_THE_CALL}
         if (rule := checked_retry_on(given.get("retry_on"))) is not None:

@@ -65,7 +65,7 @@ async def fork_workflow(
 
     The copy begins at `at_step` with the state the run had when it last entered that step (default: its
     present step and state), and `state` merged over that. It has the same limits with nothing yet used,
-    stays under the tree caps of the run's ancestors, and has no idempotency key.
+    stays under the tree caps of the run's ancestors, has its tags, and has no idempotency key.
 
     For a workflow function, `at_step` is a call: its number (the `branch` of its attempts in the timeline), or the
     name of a task, for the last call of that. The copy keeps the results of the calls that began before it.
@@ -82,7 +82,7 @@ async def fork_workflow(
     new = NewRun(
         run.definition,
         data.spaces[STATE.name] | overrides,
-        replace(run.origin, key=None, unique=None),
+        replace(run.origin, key=None, unique=None, tags=run.tags or None),
         {name: run.limits.get(name) for name in Limits.model_fields},
         run.data.ids(AFTER),
     )

@@ -11,7 +11,7 @@ from queuety_async.client.model import Model, moment
 from queuety_async.core import damage
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.lifecycle import cleanup
-from queuety_async.core.model.functions import AWAITING, TAGS
+from queuety_async.core.model.functions import AWAITING
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import CLEANUP_FAILURES, OUTPUTS, PROGRESS, REQUESTS
 from queuety_async.core.model.waits import BodyRuns, RunsWait, SignalWait, Wait
@@ -158,7 +158,7 @@ def _describe(run: Run) -> WorkflowInfo:
         parent_workflow_id=run.parent,
         queue=run.queue,
         priority=run.origin.priority,
-        tags=run.data.all(TAGS),
+        tags=run.tags,
         stalled_reason=run.body.stalled if run.body else None,
         progress=_progress(run),
         cleanup_pending=cleanup.pending(run),

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from queuety_async.client.model import Model
+from queuety_async.client.runs.filters import KeywordFilter, RunFilter, Statuses, selection
 from queuety_async.client.runs.info import WorkflowInfo, describe, error_of
 from queuety_async.client.runs.workers import stalled_reasons
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.model.functions import PUBLISHED
 from queuety_async.core.model.records import SET_ASIDE
 from queuety_async.core.model.run import Run
+from queuety_async.core.model.selection import Selection
 from queuety_async.core.spending import budgets
-from queuety_async.definition.arguments import COUNT, LARGEST, NAME, Duration, check, optional_seconds, run_id
+from queuety_async.definition.arguments import COUNT, LARGEST, Duration, check, optional_seconds, run_id
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.parameters import Parameters, Typed
@@ -23,8 +25,8 @@ from queuety_async.errors import DamagedData, WorkflowCancelled, WorkflowFailed,
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.attempt import CURRENT
 from queuety_async.runtime.handlers.deadlocks import unless_stuck
-from queuety_async.store.queries import pages
 from queuety_async.store.queries import runs as queries
+from queuety_async.store.queries.selecting import Search
 from queuety_async.values import Encoded, decode, decode_mapping
 
 T = TypeVar("T")
@@ -136,23 +138,20 @@ async def workflow_status(engine: Engine, workflow_id: int) -> WorkflowInfo | No
 
 async def list_workflows(
     engine: Engine,
-    status: WorkflowStatus | str | None = None,
+    status: Statuses | None = None,
     name: str | None = None,
     limit: int = 50,
     before: int | None = None,
     *,
     brief: bool = False,
+    **filters: Unpack[KeywordFilter],
 ) -> list[WorkflowInfo]:
-    """The newest runs with ids below `before`. With `brief`, their state and wait details are not loaded."""
-    statuses = [WorkflowStatus(status)] if status is not None else [] if name is None else [*WorkflowStatus]
+    """The newest runs of a `RunFilter` with ids below `before`. `brief` leaves out their state and wait details."""
+    where = selection({"status": status, "name": name, **filters})
     below, most = LARGEST if before is None else run_id(before), check(COUNT, limit, "limit")
-    reader = engine.reader
-    rows = await queries.newest(
-        reader.fetch, below, most, None if name is None else check(NAME, name, "name"), statuses
-    )
-    runs: list[Run] = []
-    for page in pages(rows):
-        runs += (await reader.build(page, {}, data=not brief)).values()
+    ids = await (await Search.begin(engine.reader.fetch, where, below)).newest(most)
+    found = await engine.reader.runs(ids, {}, data=not brief)
+    runs = [run for run in map(found.get, ids) if run and where.still_holds(run)]
     return await _statuses_of(engine, runs, brief=brief)
 
 
@@ -174,9 +173,15 @@ async def workflow_children(engine: Engine, workflow_id: int, *, after: int | No
     return Family(runs=[*map(describe, runs.values())], after=last, complete=room >= 0)
 
 
-async def count_workflows(engine: Engine, *, cap: int = 10_000) -> dict[WorkflowStatus, int]:
-    """How many runs have each status. Counting stops at `cap`."""
-    return await queries.count_by_status(engine.reader.fetch, check(COUNT, cap, "cap"))
+async def count_workflows(
+    engine: Engine, *, cap: int = 10_000, **filters: Unpack[RunFilter]
+) -> dict[WorkflowStatus, int]:
+    """How many of the runs that the filter selects have each status. Counting stops at `cap`."""
+    where, fetch, cap = selection(filters), engine.reader.fetch, check(COUNT, cap, "cap")
+    if where == Selection():
+        return await queries.count_by_status(fetch, cap)
+    counts = await (await Search.begin(fetch, where)).count_by_status([each.value for each in WorkflowStatus], cap)
+    return {status: counts[status] for status in WorkflowStatus}
 
 
 async def workflow_names(engine: Engine, *, limit: int = 200) -> list[str]:

@@ -12,6 +12,7 @@ from queuety_async.core.model.functions import ACCEPTED
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import HandlerWait
+from queuety_async.core.spending import budgets
 from queuety_async.core.steps.function import resuming, turns
 from queuety_async.core.waiting import waits
 from queuety_async.errors import InvalidTransition, WorkflowFinished
@@ -108,18 +109,23 @@ def retry(
         tx.log(run, Retried, run.step)
         tx.then(tasks.offer, run)
         return
-    if run.outcome == "failed" and run.compensated:
-        raise WorkflowFinished(f"Workflow {run_id} was compensated, so it cannot be retried. Dispatch a new run.")
-    if run.outcome != "failed":
-        error = WorkflowFinished if run.outcome else InvalidTransition
-        raise error(f"Workflow {run_id} is {run.status}; only a failed run can be retried.")
-    if not after_cleanup and (names := resuming.begun_since_failure(tx, run)):
-        raise InvalidTransition(
-            f"Workflow {run_id} began these after it had failed, and they may have undone its work: "
-            f"{', '.join(dict.fromkeys(names))}. If it is safe to go on all the same, pass after_cleanup=True."
-        )
+    check_retry(tx, run, after_cleanup)
     retries.retry(tx, run, limits)
     _accept(run, accepted)
+
+
+def check_retry(tx: Tx, run: Run, after_cleanup: bool) -> None:
+    if run.outcome == "failed" and run.compensated:
+        raise WorkflowFinished(f"Workflow {run.id} was compensated, so it cannot be retried. Dispatch a new run.")
+    if run.outcome != "failed":
+        error = WorkflowFinished if run.outcome else InvalidTransition
+        raise error(f"Workflow {run.id} is {run.status}; only a failed run can be retried.")
+    if not after_cleanup and (names := resuming.begun_since_failure(tx, run)):
+        raise InvalidTransition(
+            f"Workflow {run.id} began these after it had failed, and they may have undone its work: "
+            f"{', '.join(dict.fromkeys(names))}. If it is safe to go on all the same, pass after_cleanup=True."
+        )
+    budgets.require_caps(tx, run.origin, "retried")
 
 
 def _accept(run: Run, names: Sequence[str]) -> None:

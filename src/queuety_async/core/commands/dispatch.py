@@ -26,7 +26,17 @@ def _name(definition: Definition) -> str:
     return present_name(definition.name) if definition.form in (*_JOB_FORMS, "function") else definition.name
 
 
-def check_same_work(tx: Tx, new: NewRun, owner_id: int, label: str) -> None:
+def _has_other_tags(new: NewRun, owner: Run, parent: Run | None) -> bool:
+    """Inherited tags count too, but not those that their common parent has added, perhaps since."""
+    given = new.origin.tags or {}
+    differing = {
+        name for name, _ in ((parent.tags if parent else {}) | given).items() ^ (owner.origin.tags or {}).items()
+    }
+    added = parent.added_tags if parent and parent.id == owner.parent else None
+    return bool(differing - ((added or {}).keys() - given.keys()))
+
+
+def check_same_work(tx: Tx, new: NewRun, owner_id: int, label: str, parent: Run | None) -> None:
     """Refuse to answer a job with a run of something else. Builders share keys whatever their names."""
     owner = tx.find(owner_id)
     if owner is None:
@@ -35,6 +45,12 @@ def check_same_work(tx: Tx, new: NewRun, owner_id: int, label: str) -> None:
     digests = {new.origin.arguments, owner.origin.arguments} - {None}
     if len(digests) > 1 and new.origin.key == owner.origin.key and _name(ours) == _name(theirs):
         raise KeyConflict(owner_id, f"The {label} belongs to workflow {owner_id}, which has other arguments.")
+    if new.origin.key is not None and new.origin.key == owner.origin.key and _has_other_tags(new, owner, parent):
+        raise KeyConflict(
+            owner_id,
+            f"The {label} belongs to workflow {owner_id}, which was dispatched with other tags. "
+            "Keys are shared by all tenants, so begin each with its tenant's name.",
+        )
     jobs = [definition.form in (*_JOB_FORMS, "function") for definition in (ours, theirs)]
     if (any(jobs) and not (all(jobs) and _name(ours) == _name(theirs))) or (ours.form == "batch") != (
         theirs.form == "batch"
@@ -90,7 +106,7 @@ def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -
         for new, owner in zip(new_runs, owners, strict=True):
             if owner:
                 by_key = new.origin.key is not None and tx.key_owner(new.origin.key)
-                check_same_work(tx, new, owner, "idempotency key" if by_key else "unique name")
+                check_same_work(tx, new, owner, "idempotency key" if by_key else "unique name", parent)
     with refusing():
         prepared = [
             None if owner else starts.prepare(tx, new, parent) for new, owner in zip(new_runs, owners, strict=True)
@@ -131,16 +147,16 @@ def unless_cascaded(
 
 def _admit(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None, keyed: NewRun) -> int | None:
     """Ask for all that the runs need and refuse any that is unfit. Returns the run that has the key, if any."""
+    parent = tx.find(parent_id) if parent_id else None
     if keyed.origin.key is not None and (owner := tx.key_owner(keyed.origin.key)):
-        check_same_work(tx, keyed, owner, "idempotency key")
+        check_same_work(tx, keyed, owner, "idempotency key", parent)
         return owner
-    tx.need([parent_id] if parent_id else ())
     if len(tx.ids) < len(new_runs):
         raise Missing(ids=len(new_runs))
     _need_budgets(tx, new_runs)
     with refusing():
         for new in new_runs:
-            starts.prepare(tx, new)
+            starts.prepare(tx, new, parent)
     return None
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from queuety_async.core.lifecycle import attempts, parking
+from queuety_async.core.lifecycle import attempts, parking, tags
 from queuety_async.core.lifecycle.attempts import Claim
 from queuety_async.core.model import codec, memos
 from queuety_async.core.model.events import ArtifactPut, Emitted, Memoised
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.spaces import PROGRESS
-from queuety_async.core.model.tx import Failure, Tx
+from queuety_async.core.model.tx import Failure, Tx, refusing
 from queuety_async.core.waiting import deadlocks
 from queuety_async.errors import ClaimLost, InvalidPayload
 from queuety_async.values import decode, raised_by
@@ -107,6 +107,11 @@ def put_artifact(tx: Tx, claim: Claim, key: str, kind: str, form: str, content: 
         )
     tx.artifacts[run.id, key] = (run.id, key, kind, form, metadata.decode(), tx.now, content)
     tx.log(run, ArtifactPut, task.step, key)
+
+
+def tag(tx: Tx, claim: Claim, given: Mapping[str, str]) -> None:
+    with refusing():
+        tags.add(tx, _may_store(tx, claim)[0], given)
 
 
 def progress(tx: Tx, claim: Claim, value: bytes) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from queuety_async.core.lifecycle import tags
 from queuety_async.core.model import state
 from queuety_async.core.model.events import Dispatched, Started
 from queuety_async.core.model.kinds import KINDS
@@ -63,7 +64,11 @@ def prepare(tx: Tx, new: NewRun, parent: Run | None = None) -> Run:
         named.require(tx, origin.budgets)
     if parent and parent.origin.budgets:
         origin = replace(origin, budgets=[*dict.fromkeys([*parent.origin.budgets, *(origin.budgets or ())])])
+    if parent and (parent.origin.tags or parent.added_tags):
+        origin = replace(origin, tags=parent.tags | (origin.tags or {}))
     run = Run(id=0, definition=definition, origin=origin, parent=parent.id if parent else None, created_at=tx.now)
+    if parent and new.origin.tags:
+        tags.check_room(run, {})
     limits = definition.limits.given
     if limits or new.limits:
         budgets.set_limits(run, {name: limit for name, limit in (limits | new.limits).items() if limit is not None})
@@ -79,6 +84,8 @@ def launch(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None =
         run.id = run_id
         tx.runs[run_id] = run
         tx.log(run, Dispatched, run.step)
+        if run.origin.tags:
+            tags.index(tx, run, run.origin.tags)
         count_in_trees(tx, run, 1)
         run.visit = 1
         proceed(tx, run)

@@ -121,7 +121,8 @@ CALLS: Final = declare("calls", bytes, "run", forked=True)
 PUBLISHED: Final = declare("published", int, "run", rewound=True, forked=True)
 HIDDEN: Final = declare("hidden", bytes, "run", rewound=True, forked=True)
 """The arguments of the last restart that the state lacks, because a value was published under the same name."""
-TAGS: Final = declare("tags", str, "run", forked=True)
+FIRST_TAGS: Final = declare("tags", dict[str, str], "run", forked=True)
+"""The run's tags when its body began, which is what a replay must begin with."""
 
 Command: TypeAlias = Callable[[Any, Any], "bytes | Raised"]
 """Called with the transaction and the run."""

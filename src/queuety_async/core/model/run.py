@@ -118,6 +118,8 @@ class Origin(Struct, array_like=True, eq=False):
     """A cap among the limits of its dispatch was given in `usd`."""
     from_state: bool = False
     """A builder's step started it with a state, of which a task or a function takes only the keys that it names."""
+    tags: dict[str, str] | None = None
+    """Those of its dispatch, over those that its parent then had."""
 
 
 class Header(Struct, array_like=True, eq=False):
@@ -168,6 +170,7 @@ class Header(Struct, array_like=True, eq=False):
     """Tasks whose results are no longer wanted but whose handlers may still be running."""
     body: BodyState | None = None
     """Of a workflow function that has begun."""
+    added_tags: dict[str, str] | None = None
 
 
 _STORED: Final = Header.__struct_fields__
@@ -227,6 +230,10 @@ class Run(Header, kw_only=True):
     @property
     def queue(self) -> str:
         return self.origin.queue or self.definition.queue
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return {**(self.origin.tags or {}), **(self.added_tags or {})}
 
     def holds_calls(self) -> bool:
         """Whether its body is stalled, or has yet to hear of its cancel or to check its record after a retry."""

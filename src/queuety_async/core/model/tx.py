@@ -93,6 +93,8 @@ class Tx:
     """Every run read or changed. The commit succeeds only if none has moved meanwhile."""
     records: dict[str, Record[Any]] = field(default_factory=dict)
     new_keys: list[tuple[str, int]] = field(default_factory=list)
+    tags: dict[tuple[int, str], str] = field(default_factory=dict)
+    """The new value of each run's tags, by name."""
     artifacts: dict[tuple[int, str], ArtifactRow] = field(default_factory=dict)
     budgets: dict[str, NamedAccount] = field(default_factory=dict)
     """The named budgets that have been brought up to date."""

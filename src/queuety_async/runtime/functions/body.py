@@ -20,6 +20,7 @@ from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.model.functions import (
     ACCEPTED,
     AGAIN,
+    FIRST_TAGS,
     INPUTS,
     LATE,
     OPERATIONS,
@@ -81,7 +82,7 @@ class Body:
         self.position = 0
         self._by_name = run.body.by_name
         self.loop = BodyLoop(self)  # type: ignore[abstract]
-        self.tags: dict[str, str] = {}
+        self.tags = run.data.get(FIRST_TAGS) or {}
         self.patches: dict[str, bool] = {}
         self.signals: dict[str, deque[tuple[int, bytes]]] = {}
         self.listeners: dict[asyncio.Future[None], str] = {}

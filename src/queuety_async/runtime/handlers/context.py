@@ -10,6 +10,7 @@ import inspect
 import zlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from types import MappingProxyType
 from typing import Any, Generic
 
 from pydantic import BaseModel, ConfigDict
@@ -22,6 +23,7 @@ from queuety_async.core.model import memos
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import usage
 from queuety_async.definition.arguments import NAME, SECONDS, UNITS, Duration, build, check, check_key
+from queuety_async.definition.tags import Key, checked_tags
 from queuety_async.errors import ClaimLost, NonRetryable, NotDurable, WaitTimeout
 from queuety_async.runtime.handlers.answers import Answers
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt
@@ -50,6 +52,9 @@ class _Progress(BaseModel):
 
 class Context(Generic[Deps]):
     """One attempt's view of its run. `Context[MyDeps]` types `deps`."""
+
+    _tagged: Mapping[str, str] = MappingProxyType({})
+    """Kept here too, because the writer may have replaced the attempt's copy of the run."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -107,6 +112,18 @@ class Context(Generic[Deps]):
         """The tick that started this run, if a schedule did."""
         at = self._attempt.run.origin.scheduled_at
         return None if at is None else datetime.fromtimestamp(at, UTC)
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The run's tags."""
+        return {**self._attempt.run.tags, **self._tagged}
+
+    @from_any_thread
+    async def tag(self, /, **tags: Key) -> None:
+        """Add tags to the run, or change them. On disk on return. The runs that it starts from now on inherit them."""
+        checked = checked_tags(tags)
+        await self._writer.call_with_retry(self.workflow_id, effects.tag, self._attempt.claim, checked)
+        self._tagged = {**self._tagged, **checked}
 
     @contextlib.contextmanager
     def _using(self, key: str) -> Iterator[None]:

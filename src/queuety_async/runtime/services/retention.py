@@ -26,7 +26,7 @@ _DEFINITIONS_SPARED = 86400.0
 """Far longer than any process trusts a definition to be stored (`cache.DEFINITION_TRUST`)."""
 
 
-def _batches(runs: Iterable[Run]) -> Iterator[list[int]]:
+def batches(runs: Iterable[Run]) -> Iterator[list[int]]:
     """The writer loads what it deletes, so large runs go in smaller batches."""
     batch: list[int] = []
     size = 0
@@ -49,7 +49,7 @@ async def sweep(process: Process, age: float) -> tuple[int, int]:
         headers = await process.reader.build(
             [row for row, has_live_parent in page if not has_live_parent], {}, data=False
         )
-        for batch in _batches(headers.values()):
+        for batch in batches(headers.values()):
             deleted += await process.writer.call(None, purging.purge, batch, cutoff)
         seen += len(page)
         last = page[-1][0]

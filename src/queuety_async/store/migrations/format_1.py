@@ -7,6 +7,8 @@ engine treats that as damage.
 
 from __future__ import annotations
 
+import contextlib
+from functools import partial
 from typing import Any, Final
 
 from pydantic_core import from_json, to_json
@@ -22,6 +24,8 @@ _SCALARS: tuple[Any, ...] = (
 )
 _WAIT: tuple[Any, ...] = (*[None] * 9, False, 0, 0, 0, 0, False)
 _TASK_LIMITS = 16
+_ERROR = 15
+_HEADER = "(SELECT head FROM queuety_runs WHERE id = run)"
 _HANDLER_OPTIONS = (
     *("cost_units", "max_attempts", "backoff", "timeout"),
     *("queue", "concurrency_group", "concurrency_limit", "rate_limit"),
@@ -87,12 +91,27 @@ def _definition(text: str, stored_hash: str) -> str:
     return to_json(definition).decode()
 
 
+def _of_error(field: int, otherwise: str, header: str, run_id: int) -> str:
+    """From a header that has been rewritten. One that is damaged was counted then."""
+    with contextlib.suppress(Exception):
+        if isinstance(text := from_json(header)[_ERROR][field], str) and "\0" not in text:
+            return text if field else text[:256]
+    return otherwise
+
+
 # Release 0.1 reads the format only when it opens a database, so these renames are what shuts it out: each of its
 # commits checks the policy record's `version`, and a worker that could still send heartbeats would keep its claims.
 MIGRATION: Final = Migration(
     source=1,
     release="0.1",
-    statements=["ALTER TABLE queuety_records RENAME COLUMN version TO stamp", schema.USAGE],
+    statements=[
+        "ALTER TABLE queuety_records RENAME COLUMN version TO stamp",
+        schema.USAGE,
+        "DROP INDEX queuety_runs_by_name",
+        *schema.FOR_FINDING,
+        """INSERT INTO queuety_failures SELECT id, 'DamagedData', name, '', coalesce(ended_at, updated_at)
+        FROM queuety_runs WHERE status = 'failed'""",
+    ],
     postgres_statements=["ALTER TABLE queuety_heartbeats RENAME COLUMN seen_at TO beat_at"],
     heartbeat_column="seen_at",
     resets_grants=True,
@@ -100,5 +119,7 @@ MIGRATION: Final = Migration(
         Rewrite("queuety_runs", "id", int, "head", _header),
         Rewrite("queuety_records", "name", str, "value", _record),
         Rewrite("queuety_definitions", "hash", str, "body", _definition),
+        Rewrite("queuety_failures", "run", int, "error_type", partial(_of_error, 0, "DamagedData"), _HEADER),
+        Rewrite("queuety_failures", "run", int, "step", partial(_of_error, 2, ""), _HEADER),
     ],
 )

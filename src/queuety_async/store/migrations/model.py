@@ -23,6 +23,8 @@ class Rewrite:
     column: str
     convert: Callable[[str, Any], str]
     """A pure function of the column's text and the row's key. If it raises, the text stays."""
+    source: str = ""
+    """SQL for the text that it is given, if that is not the column's."""
 
 
 class Migration(NamedTuple):

@@ -101,9 +101,9 @@ async def _page(database: Database, rewrite: Rewrite, after: int | str | None, l
     """The next rows, as `(key, text)`."""
     key, bound = rewrite.key, () if after is None else (after,)
     rest = f"{_source(rewrite)} {f'AND {key} > $3' if bound else ''} ORDER BY {key} LIMIT $1 OFFSET $2"
-    sizes = await database.fetch(f"SELECT length({rewrite.column}) {rest}", limit, skip, *bound)
+    sizes = await database.fetch(f"SELECT length({rewrite.source or rewrite.column}) {rest}", limit, skip, *bound)
     fitting = sum(before < _PAGE_CHARACTERS for before in accumulate((row[0] for row in sizes[:-1]), initial=0))
-    rows = await database.fetch(f"SELECT {key}, {rewrite.column} {rest}", fitting, skip, *bound)
+    rows = await database.fetch(f"SELECT {key}, {rewrite.source or rewrite.column} {rest}", fitting, skip, *bound)
     # SQLite can hold anything in a key. The engine never finds such a row, and a bookmark could not name it.
     page = [row for row in rows if isinstance(row[0], rewrite.key_type)]
     return page if page or not rows else await _page(database, rewrite, after, limit, skip + len(rows))

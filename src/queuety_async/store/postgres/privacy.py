@@ -48,7 +48,8 @@ LIKE_RUNS = "DO " + dialect.literal("""
 DECLARE statement text;
 BEGIN
     FOR statement IN
-        SELECT format('GRANT %s ON queuety_usage TO %s', held.privilege_type, held.grantee::regrole)
+        SELECT format('GRANT %s ON queuety_usage, queuety_tags, queuety_failures TO %s',
+            held.privilege_type, held.grantee::regrole)
         FROM pg_class, aclexplode(relacl) held WHERE oid = 'queuety_runs'::regclass AND held.grantee <> 0
     LOOP EXECUTE statement; END LOOP;
 END""")

@@ -40,34 +40,6 @@ _PARENTS_BETWEEN = "SELECT id, parent FROM queuety_runs WHERE id >= $1 AND id <=
 _ARTIFACT = "key, kind, format, length(content), metadata, created_at"
 
 
-def _listing(statuses: int, named: bool) -> str:
-    """The newest runs below an id. Parameters: that id, the limit, the name if any, then each status."""
-    first_status = 4 if named else 3
-    # `IN` with its column in the order, where an equality would do, keeps PostgreSQL off the primary key.
-    choice = (
-        "AND name IN ($3, $3) AND status = {0} ORDER BY name DESC, id DESC"
-        if named
-        else "AND status IN ({0}, {0}) ORDER BY status DESC, id DESC"
-    )
-    filters = [choice.format(f"${first_status + n}") for n in range(statuses)] or ["ORDER BY id DESC"]
-    # One index range for each status, so that the cost does not depend on how many runs are stored. No join back
-    # to the table: planned while that is small, it would read all of it.
-    ranges = " UNION ALL ".join(
-        f"SELECT * FROM (SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE id < $1 {chosen} LIMIT $2) p{n}"
-        for n, chosen in enumerate(filters)
-    )
-    return f"SELECT * FROM ({ranges}) every ORDER BY id DESC LIMIT $2"
-
-
-async def newest(
-    fetch: Fetch, below: int, limit: int, name: str | None, statuses: Sequence[WorkflowStatus]
-) -> list[RunRow]:
-    """Without `statuses` there is no filter at all, so a `name` needs at least one."""
-    named = [] if name is None else [name]
-    rows = await fetch(_listing(len(statuses), bool(named)), below, limit, *named, *map(str, statuses))
-    return [RunRow(*row) for row in rows]
-
-
 async def count_by_status(fetch: Fetch, cap: int) -> dict[WorkflowStatus, int]:
     (counts,) = await fetch(_COUNTS, cap)
     return dict(zip(WorkflowStatus, counts, strict=True))

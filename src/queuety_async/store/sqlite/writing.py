@@ -83,12 +83,16 @@ def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
         ("INSERT INTO queuety_workflow_dispatch_keys {}", changes.keys),
         ("INSERT OR REPLACE INTO queuety_records {}", changes.record_puts),
         ("INSERT OR REPLACE INTO queuety_artifacts {}", changes.artifacts),
+        ("INSERT OR REPLACE INTO queuety_tags {}", changes.tags),
+        ("INSERT OR REPLACE INTO queuety_failures {}", changes.failures),
         (_PUT_DEFINITIONS, definitions),
         (_ADD_USAGE, changes.usage),
     )
     for template, values in statements:
         if values:
             _execute(cursor, template, values)
+    if changes.failures_over:
+        query(cursor, "DELETE FROM queuety_failures WHERE run IN_INTS($1)", changes.failures_over)
     if changes.record_deletes:
         query(cursor, "DELETE FROM queuety_records WHERE name IN_TEXTS($1)", changes.record_deletes)
     if changes.deletes:

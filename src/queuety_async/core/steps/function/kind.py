@@ -11,6 +11,7 @@ from queuety_async.core.model.events import Stepped
 from queuety_async.core.model.functions import (
     CANCELLED,
     FAULT,
+    FIRST_TAGS,
     HIDDEN,
     INPUTS,
     OPERATIONS,
@@ -40,6 +41,8 @@ class FunctionKind(Kind[FunctionBody], kind="function"):
         first = run.data.get(INPUTS, "0") or turns.start_input(tx, {**arguments, **run.data.raw(HIDDEN)})
         run.data.drop(INPUTS)
         run.data.put(INPUTS, "0", first)
+        if run.origin.tags or run.added_tags:
+            run.data.put(FIRST_TAGS, "", run.tags)
         for arrival, name, data in inbox.everything(run) if run.unconsumed_signals else ():
             turns.tell(tx, run, "signal", int(arrival), data, name)
         tx.then(turns.advance, run)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from queuety_async.core.lifecycle import deliveries, endings, tasks, transitions
+from queuety_async.core.lifecycle import deliveries, endings, tags, tasks, transitions
 from queuety_async.core.model import codec, lanes, state
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Attempted, DataChanged, Emitted, Misfit, Rewound, Stalled, WaitOutcome
@@ -21,7 +21,6 @@ from queuety_async.core.model.functions import (
     OPERATIONS,
     OWNED,
     PUBLISHED,
-    TAGS,
     Aborted,
     BodyState,
     Command,
@@ -224,8 +223,7 @@ def _begin(tx: Tx, run: Run, number: int, operation: Operation, extra: Any) -> N
         case "emit":
             tx.log(run, Emitted, run.step, run.visit, None, 1, [values["chunk"].decode()])
         case "tag":
-            for name, value in values.items():
-                run.data.put(TAGS, name, decode(value))
+            tx.then(tags.add, run, {name: decode(value) for name, value in values.items()})
 
 
 def publish(tx: Tx, run: Run, key: str, value: bytes) -> None:
