@@ -152,6 +152,8 @@ class SyncQueuety(Blocking):
     pause_workflow = blocks(Queuety.pause_workflow)
     resume_workflow = blocks(Queuety.resume_workflow)
     retry_workflow = blocks(Queuety.retry_workflow)
+    retry_workflows = blocks(Queuety.retry_workflows)
+    cancel_workflows = blocks(Queuety.cancel_workflows)
     set_limits = blocks(Queuety.set_limits)
 
     workflow_timeline = blocks(Queuety.workflow_timeline)

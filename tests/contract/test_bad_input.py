@@ -136,7 +136,7 @@ async def test_bad_call_is_refused_and_stores_nothing(q, subtests):
         (lambda: q.dispatch(ONE, '{"a": 1}'), "mapping"),
         (lambda: q.dispatch(ONE, {1: "a"}), "keys are strings"),
         (lambda: q.dispatch(ONE, idempotency_key=" \t"), "idempotency key"),
-        (lambda: q.dispatch(ONE, idempotency_key=42), "idempotency key"),
+        (lambda: q.dispatch(ONE, idempotency_key=1.5), "idempotency key"),
         (lambda: q.dispatch(ONE, idempotency_key="a\0b"), "idempotency key"),
         (lambda: q.dispatch(ONE, idempotency_key="\ud800"), "idempotency key"),
         (lambda: q.dispatch(ONE, limits={"max_cost": 1}), "max_cost_units"),
