@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Self
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from queuety_async.client import dispatching, jobs, machines
-from queuety_async.client.admin import activity, maintenance
+from queuety_async.client.admin import activity, maintenance, reencrypting
 from queuety_async.client.admin import budgets as budgeting
 from queuety_async.client.admin.queues import Queues
 from queuety_async.client.admin.schedules import Schedules
@@ -31,6 +32,7 @@ from queuety_async.runtime.settings import Settings
 from queuety_async.store.interface import Store
 from queuety_async.store.urls import create_store, identity
 from queuety_async.values import Capacity
+from queuety_async.values.keyring import Keyring
 
 
 def _checked_worker(worker: bool) -> bool:
@@ -56,6 +58,7 @@ class Queuety:
     - `shutdown_grace`: how long `stop` lets running handlers finish.
     - `retention`: delete runs this long after they end (default: never).
     - `capacity`: size limits. `create`: whether a database without our tables gets them.
+    - `encryption_keys`: the first encrypts what is stored, and any decrypts (default: `$QUEUETY_ENCRYPTION_KEYS`).
     """
 
     workflow = factory(WorkflowBuilder)
@@ -82,11 +85,13 @@ class Queuety:
         meter_provider: MeterProvider | None = None,
         capacity: Capacity | None = None,
         create: bool = True,
+        encryption_keys: Sequence[str | bytes] | None = None,
     ) -> None:
         if not isinstance(capacity, Capacity | None):
             raise TypeError("capacity is a Capacity, as in capacity=Capacity(value_bytes=...).")
         self._started: Engine | None = None
         self._database = database
+        self._keys = Keyring.chosen(encryption_keys)
         self._settings = Settings(
             worker=_checked_worker(worker),
             concurrency=check(COUNT, concurrency, "concurrency"),
@@ -135,6 +140,7 @@ class Queuety:
         if self._started and not self._started.closed:
             raise AlreadyStarted("This Queuety is already started.")
         store = self._make_store()
+        store.keys = copy.copy(self._keys)
         self._settings.follow(store.now)
         engine = self._started = Engine(self._settings, store, self)
         try:
@@ -226,6 +232,7 @@ class Queuety:
     usage = delegate(budgeting.usage)
     purge = delegate(maintenance.purge)
     backup = delegate(maintenance.backup)
+    reencrypt = delegate(reencrypting.reencrypt)
 
     @property
     def budgets(self) -> budgeting.Budgets:

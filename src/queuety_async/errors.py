@@ -133,6 +133,10 @@ class IncompatibleDatabase(QueuetyError):
     """The database is not one this release can use. It was left untouched."""
 
 
+class MissingKey(IncompatibleDatabase):
+    """The database is encrypted with a key that this process was not given. No run was changed."""
+
+
 class DamagedData(QueuetyError):
     """What is stored cannot be read: one run, or the database file."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -74,6 +75,7 @@ class SyncQueuety(Blocking):
         meter_provider: MeterProvider | None = None,
         capacity: Capacity | None = None,
         create: bool = True,
+        encryption_keys: Sequence[str | bytes] | None = None,
     ) -> None:
         options: dict[str, Any] = {
             "tracer_provider": tracer_provider,
@@ -82,14 +84,14 @@ class SyncQueuety(Blocking):
             "create": create,
         }
         if isinstance(database, Queuety):
-            if [*options.values()] != [None, None, None, True]:
+            if [*options.values()] != [None, None, None, True] or encryption_keys is not None:
                 raise TypeError("A SyncQueuety that is given a Queuety has the options of that one.")
             self._runtime = database
         else:
-            runtime = Queuety(database, worker=False, **options)
+            runtime = Queuety(database, worker=False, encryption_keys=encryption_keys, **options)
             if (where := runtime._settings.identity) and os.path.isabs(where):
                 runtime.configure(database=Path(where))  # It may open again in another directory.
-            self._runtime = portal_for(runtime, (where or object(), *options.values())).runtime
+            self._runtime = portal_for(runtime, (where or object(), *options.values(), *runtime._keys.ids)).runtime
 
     @property
     def _settings(self) -> Any:
@@ -171,6 +173,7 @@ class SyncQueuety(Blocking):
     usage = blocks(Queuety.usage)
     purge = blocks(Queuety.purge)
     backup = blocks(Queuety.backup)
+    reencrypt = blocks(Queuety.reencrypt)
 
     @property
     def budgets(self) -> SyncBudgets:

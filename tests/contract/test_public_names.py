@@ -17,6 +17,7 @@ EXPORTS = """
     BudgetInfo Money UnknownBudget Usage usd workflow
     SyncQueuety SyncRun SyncStream
     Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
+    MissingKey
 """
 RUNTIME = """
     approve_workflow backup batch_status cancel_workflow chain cleanup_ctx configure count_gated_workflows
@@ -26,6 +27,7 @@ RUNTIME = """
     reject_workflow replay_workflow result resume_workflow retry_workflow rewind_workflow schedules set_limits
     signal start state_excerpt stop stream submit_workflow_input wait_for_status webhooks workers workflow
     workflow_artifact workflow_artifacts workflow_children workflow_names workflow_outline workflow_state_at
+    reencrypt
     workflow_status workflow_timeline
     cancel_workflows retry_workflows
 """

@@ -136,7 +136,7 @@ class SimulatedStore(Store):
     async def read(self, sql, *parameters):
         return await self._call(lambda cursor: query(cursor, sql, *parameters))
 
-    fetch = read
+    fetch = execute = read
 
     async def lock(self, runs, records):
         await self._call(lambda cursor: None)

@@ -64,7 +64,7 @@ class Rows:
             tx.ids.extend(range(first, first + missing.ids))
 
     def write(self, changes):
-        self.definitions |= changes.definitions
+        self.definitions |= {name: each.definition for name, each in changes.definitions.items()}
         self.rows |= {row[0]: RunRow(*row) for row in changes.inserts}
         for row in (*changes.moves, *changes.updates):
             assert self.rows[row[0]].version == row[1] - 1

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import astuple
 
 from queuety_async.core import damage
 from queuety_async.core.damage import DamagedRecord, DamagedRun
-from queuety_async.core.model import codec
+from queuety_async.core.model import codec, hidden
 from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.errors import RunError
 from queuety_async.core.model.events import DataChanged, Ended, Event, Op, decode_entry
-from queuety_async.core.model.records import UNREADABLE
+from queuety_async.core.model.records import POLICY, UNREADABLE, Record
 from queuety_async.core.model.run import Origin, Run, decode_header, decode_origin
 from queuety_async.core.model.selection import indexed_type
 from queuety_async.core.model.spaces import DAMAGED
@@ -27,6 +27,11 @@ _SNAPSHOT_RATIO = 3
 """A snapshot is written once the journal since the last one is this many times the data's size. So loading
 reads about the current size, and snapshots add at most a third to the journal."""
 _SNAPSHOT_FLOOR = 32_768
+
+
+class StoredDefinition(NamedTuple):
+    stored: str
+    definition: Definition
 
 
 @dataclass(slots=True)
@@ -63,7 +68,7 @@ class Changes:
     """To insert or replace."""
     usage: list[tuple[Any, ...]] = field(default_factory=list)
     """Keys of the ledger with the figures to add, in order."""
-    definitions: dict[str, Definition] = field(default_factory=dict)
+    definitions: dict[str, StoredDefinition] = field(default_factory=dict)
     """To insert unless they exist."""
     definitions_unused_since: float | None = None
     """Drop the definitions that no run has and that were last stored before this time."""
@@ -119,7 +124,7 @@ def collect(tx: Tx) -> Changes:
         changes.tags = [(*key, value) for key, value in tx.tags.items() if key[0] not in tx.deleted]
     if tx.usage:
         changes.usage = [(*key, *figures) for key, figures in sorted(tx.usage.items())]
-    now = tx.now
+    now, encryption = tx.now, tx.policy.encryption
     for run_id, run in tx.runs.items():
         if run_id in tx.deleted:
             changes.deletes[run_id] = run.version
@@ -144,7 +149,8 @@ def collect(tx: Tx) -> Changes:
         if (status, definition, run.ended_at) == run.stored_row:
             changes.updates.append(row)
         else:
-            row += (status, definition.hash, run.queue, run.ended_at)
+            stored_as = hidden.digest(encryption.secret, definition.hash) if encryption else definition.hash
+            row += (status, stored_as, run.queue, run.ended_at)
             was = run.stored_row[0] if run.stored_row else ""
             changes.began_waiting += status.startswith("waiting") - was.startswith("waiting")
             if was == "failed" != status:
@@ -154,8 +160,10 @@ def collect(tx: Tx) -> Changes:
                 changes.inserts.append((*row, definition.name, run.parent, origin, run.created_at))
             else:
                 changes.moves.append(row)
-            if version == 1 or definition is not run.stored_row[1]:
-                changes.definitions[definition.hash] = definition
+            if stored_as not in changes.definitions and (
+                version == 1 or encryption or definition is not run.stored_row[1]
+            ):
+                changes.definitions[stored_as] = StoredDefinition(definition.stored, definition)
         old, new = run.stored_lanes, run.lanes()
         if new != old:
             changes.lanes_removed += [(lane, rank, run_id) for lane, rank in old.items() if new.get(lane) != rank]
@@ -166,12 +174,20 @@ def collect(tx: Tx) -> Changes:
         if type(record) is DamagedRecord:
             kept = codec.encode(record.held).decode()
             changes.record_puts.append((UNREADABLE.name + name, tx.random.getrandbits(62) + 1, kept, None, None))
-        if record.value is None:
-            if record.version:
-                changes.record_deletes.append(name)
-        elif (row := (codec.encode(record.value).decode(), record.due, record.closed_until)) != record.stored:
-            changes.record_puts.append((name, tx.random.getrandbits(62) + 1, *row))
+        _collect_record(tx, changes, record)
+    if encryption and not changes.read_only and (policy := tx.record(POLICY)).value is not tx.policy:
+        policy.value = tx.policy  # It lists a key for the first time.
+        changes.record_deletes = [name for name in changes.record_deletes if name != POLICY.name]
+        _collect_record(tx, changes, policy)
     return changes
+
+
+def _collect_record(tx: Tx, changes: Changes, record: Record[Any]) -> None:
+    if record.value is None:
+        if record.version:
+            changes.record_deletes.append(record.name)
+    elif (row := (codec.encode(record.value).decode(), record.due, record.closed_until)) != record.stored:
+        changes.record_puts.append((record.name, tx.random.getrandbits(62) + 1, *row))
 
 
 def confirm(tx: Tx, changes: Changes) -> None:

@@ -16,7 +16,7 @@ from queuety_async.core.commands import control, workers
 from queuety_async.core.journal import Changes
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
-from queuety_async.errors import NotRunning, QueuetyError, WorkflowFailed
+from queuety_async.errors import NotRunning, QueuetyError, StoreUnavailable, WorkflowFailed
 from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.handlers import exits
 from queuety_async.runtime.handlers.replay import Replay
@@ -79,6 +79,8 @@ class Engine(Process):
             if self.settings.worker:
                 guard.enter_context(exits.guarding(self.loop))
             await self.store.open(create=self.settings.create, on_notification=self.poller.hint)
+            if self.settings.worker or self.store.keys.label:
+                await self._check_keys()
             if self.settings.worker:
                 await self.store.enlist(self.worker)
                 self.poller.announce()
@@ -123,6 +125,15 @@ class Engine(Process):
             await asyncio.wait([self.loop.create_task(self.store.close())], timeout=_CLOSING)
             if not self._ready.done():
                 self._ready.set_exception(failure or NotRunning("The runtime was cancelled while starting."))
+
+    async def _check_keys(self) -> None:
+        keys = self.store.keys
+        with contextlib.suppress(StoreUnavailable):  # The first commit checks too.
+            if encryption := (await self.cache.loader.policy()).encryption:
+                keys.require(encryption.keys)
+        if self.settings.worker:
+            # Wherever it meets one, so that no handler is failed for what it could not read.
+            keys.on_missing = self.writer.halt
 
     async def _wind_down(self) -> None:
         self.scheduler.active = False

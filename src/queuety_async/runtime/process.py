@@ -27,7 +27,7 @@ class Process:
         self.loop = asyncio.get_running_loop()
         self.pid = os.getpid()
         self.worker = uuid.uuid4().hex[:12]
-        self.reader = Loader(store.read)
+        self.reader = Loader(store.read, store.keys)
         self.cache = Cache(store, worker=settings.worker)
         self.writer = Writer(store, self.cache, host)
         self.slots = SlotPool(settings.concurrency, self.writer)

@@ -12,6 +12,7 @@ from queuety_async.errors import StoreUnavailable
 from queuety_async.store import schema
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, PartlyApplied, decide
+from queuety_async.store.encryption.rows import encrypted
 from queuety_async.store.interface import Conflict, Store
 from queuety_async.values import Capacity
 
@@ -30,7 +31,7 @@ async def commit(store: Store, now: float, capacity: Capacity, function: Callabl
             await decide(tx, cache, [command])
             if command.error:
                 raise command.error
-            await store.commit(journal.collect(tx))
+            await store.commit(encrypted(store.keys, journal.collect(tx)))
         except PartlyApplied as failed:
             raise failed.error from None
         except Conflict:

@@ -41,7 +41,7 @@ class Cache:
     def __init__(self, store: Store, *, worker: bool = False) -> None:
         self._store = store
         self.worker = worker
-        self.loader = Loader(store.fetch)
+        self.loader = Loader(store.fetch, store.keys)
         self.runs: OrderedDict[int, Run] = OrderedDict()
         self.records: dict[str, Record[Any]] = {}
         self.damaged: set[int | str] = set()
@@ -116,9 +116,9 @@ class Cache:
 
     def committed(self, tx: Tx, changes: Changes, in_use: Container[int]) -> None:
         """Note what was stored, and let go of the runs used longest ago."""
-        for definition in changes.definitions.values():
-            self._stored_definitions.add(definition.hash)
-            self.loader.remember(definition)
+        for name, each in changes.definitions.items():
+            self._stored_definitions.add(name)
+            self.loader.remember(name, each.definition)
         runs, sizes = self.runs, self._sizes
         for run_id, run in tx.runs.items():
             # A run that is new in a client is about to be moved by some worker.

@@ -14,6 +14,7 @@ from queuety_async.core.model.tx import Missing, Tx
 from queuety_async.core.waiting.waits import Overdue
 from queuety_async.errors import DamagedData, QueuetyError
 from queuety_async.store.cache import Cache
+from queuety_async.store.encryption.enrolling import enrol
 from queuety_async.store.salvaging import Salvage
 
 _BETWEEN_YIELDS = 400
@@ -50,6 +51,8 @@ async def decide(
     if POLICY.name not in cache.records:
         await cache.refresh(tx, (), [POLICY.name, SET_ASIDE.name])  # The second saves a starting worker a query.
     tx.open()
+    if cache.loader.keys.label:
+        await enrol(tx, cache.loader.keys, cache.loader.fetch)
     commands = [*due_work, *commands]
     await _drain(tx, cache, [(command, command.function, command.args, True) for command in commands])
     reviews = [command for command in commands if command.function is review and command.result]

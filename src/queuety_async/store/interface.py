@@ -3,9 +3,10 @@
 Correctness rests on `commit` alone: it is atomic, fully synced, and refused if anything it read has moved.
 Locks and notifications only keep a process from losing that race again and again, or from finding out late.
 
-Shared SQL numbers its parameters (`$1`) and has three macros, which each store expands:
+Shared SQL numbers its parameters (`$1`) and has four macros, which each store expands:
 
 - `IN_INTS($1)` and `IN_TEXTS($1)`, written after a column, test membership of a list;
+- `BYTES($1)` gives a parameter its type where nothing else does;
 - `PAIRS($1)` is a table with the integer columns `id` and `n`, from a `dict[int, int]`.
 """
 
@@ -17,6 +18,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Final, TypeAlias
 
 from queuety_async.core.journal import Changes
+from queuety_async.values.keyring import Keyring
 
 Row: TypeAlias = Sequence[Any]
 Fetch: TypeAlias = Callable[..., Awaitable[Sequence[Row]]]
@@ -36,6 +38,9 @@ class Store(ABC):
     a time. The other methods may be called at any time, from tasks that may be cancelled.
     """
 
+    keys: Keyring
+    """Set before `open`. Rows pass through `encryption.rows` on their way to `commit` and out of a `Loader`."""
+
     @abstractmethod
     async def open(self, *, create: bool, on_notification: Callable[[], None]) -> None:
         """Connect, and create or migrate the tables; or raise `IncompatibleDatabase` and change nothing.
@@ -50,6 +55,10 @@ class Store(ABC):
     @abstractmethod
     async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
         """Query committed data, without waiting for the writer."""
+
+    @abstractmethod
+    async def execute(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        """Commit one statement apart from the writer. It must not change what a row means, and may run twice."""
 
     @abstractmethod
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
@@ -102,6 +111,10 @@ class Store(ABC):
     @abstractmethod
     def stalled(self) -> None:
         """Called from another thread while the event loop is blocked: stop holding up other processes."""
+
+    async def outwait(self) -> None:
+        """Return once the commits that may have checked an earlier policy have ended."""
+        return  # Where writers take turns, none can.
 
     def now(self) -> float:
         """The time that every process on this database goes by, once it is open. Does no I/O."""

@@ -9,22 +9,30 @@ from typing import Final
 from queuety_async.core.commands import salvage
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.model import lanes
+from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.records import LIMIT, SET_ASIDE
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import limits
 from queuety_async.store.cache import Cache
+from queuety_async.store.encryption import rows as decrypted
 from queuety_async.store.interface import Conflict
+from queuety_async.store.queries.loader import RUN_COLUMNS
+from queuety_async.values.keyring import MARK
 
 log = logging.getLogger("queuety_async")
 
 _LANES: Final = "SELECT run, lane, rank FROM queuety_lanes WHERE run IN_INTS($1)"
-_MAY_WAIT: Final = """
-    SELECT id FROM queuety_runs r WHERE ended_at IS NULL AND EXISTS (
-        SELECT 1 FROM queuety_journal j WHERE j.run = r.id AND j.seq >= r.base AND j.events LIKE $1
-        AND (r.status IN ('waiting_for_workflows', 'paused') OR j.events LIKE '%~awaiting%'))"""
-"""A function may await a run in any status."""
-_MAY_BE_UNDER: Final = "SELECT id FROM queuety_runs WHERE id > $1 AND origin LIKE $2"
+# SQL cannot look into what is encrypted, so it lets all of that through.
+_MAY_WAIT: Final = f"""
+    SELECT j.run, j.seq, j.events, r.status IN ('waiting_for_workflows', 'paused')
+    FROM queuety_runs r CROSS JOIN queuety_journal j
+    WHERE r.ended_at IS NULL AND j.run = r.id AND j.seq >= r.base AND r.id >= $2 AND (j.run, j.seq) > ($2, $3)
+        AND (j.events LIKE $1 OR j.events LIKE '{MARK}%')
+    ORDER BY r.id, j.seq LIMIT 250"""
+_MAY_BE_UNDER: Final = f"""
+    SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE id > $2 AND (origin LIKE $1 OR origin LIKE '{MARK}%')
+    ORDER BY id LIMIT 250"""
 
 
 class Salvage:
@@ -87,13 +95,31 @@ class Salvage:
             self._tx.runs[run_id].stored_lanes[lane] = rank
 
     async def _rejoin(self, run: Run) -> None:
-        waiters = [row[0] for row in await self._loader.fetch(_MAY_WAIT, f"%{run.id}%")]
+        waiters = await self._may_wait_for(run.id)
         # Those of this transaction may not be stored as waiting yet.
         waiters += [other.id for other in self._tx.runs.values() if other.waits]
         self._tx.then(salvage.rejoin, run, [*waiters, *filter(None, [run.parent])])
         for owner in [*(run.origin.caps or ()), *([run.id] if run.tree else ())]:
-            stored = [row[0] for row in await self._loader.fetch(_MAY_BE_UNDER, owner, f"%{owner}%")]
+            stored = await self._may_be_under(owner)
             self._tx.then(salvage.recount_tree, owner, sorted({*stored, *self._tx.runs}))
+
+    async def _may_wait_for(self, awaited: int) -> list[int]:
+        found, after = set(), (0, 0)
+        while page := await self._loader.fetch(_MAY_WAIT, f"%{awaited}%", *after):
+            for run_id, seq, stored, is_waiting in page:
+                events = str(decrypted.entry(self._loader.keys, run_id, seq, stored))
+                if str(awaited) in events and (is_waiting or "~awaiting" in events):  # A function may, in any status.
+                    found.add(run_id)
+            after = page[-1][0], page[-1][1]
+        return sorted(found)
+
+    async def _may_be_under(self, owner: int) -> list[int]:
+        found, after = [], owner
+        while page := await self._loader.fetch(_MAY_BE_UNDER, f"%{owner}%", after):
+            rows = [decrypted.run(self._loader.keys, RunRow(*row)) for row in page]
+            found += [row.id for row in rows if str(owner) in str(row.origin)]
+            after = rows[-1].id
+        return found
 
     async def _free_places(self) -> None:
         records = await self._loader.records_under(LIMIT)

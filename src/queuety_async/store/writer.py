@@ -19,9 +19,10 @@ from queuety_async.core.commands import control, salvage
 from queuety_async.core.journal import Changes
 from queuety_async.core.model.records import POLICY
 from queuety_async.core.model.tx import Tx
-from queuety_async.errors import IncompatibleDatabase, NotRunning, OutcomeUnknown, StoreUnavailable
+from queuety_async.errors import IncompatibleDatabase, MissingKey, NotRunning, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, PartlyApplied, decide
+from queuety_async.store.encryption.rows import encrypted
 from queuety_async.store.interface import PATIENCE, Conflict, Store
 from queuety_async.values import storable
 
@@ -188,7 +189,9 @@ class Writer:
                 await self._store.unlock()
                 if has_due_work:
                     self._host.abandon()
-                if stale or isinstance(error, Conflict):
+                if isinstance(error, MissingKey):
+                    self.halt(error)  # No command is at fault, so no run may be failed for it.
+                elif stale or isinstance(error, Conflict):
                     self._locked_batches = _LOCKED_BATCHES
                     runs.update(touched)
                     records.update(tx.records)
@@ -251,7 +254,7 @@ class Writer:
 
     async def _write(self, changes: Changes) -> None:
         try:
-            await self._store.commit(changes)
+            await self._store.commit(encrypted(self._store.keys, changes))
         except OutcomeUnknown as unknown:
             pause = 0.01
             while True:

@@ -12,6 +12,7 @@ from queuety_async.client.model import Model
 from queuety_async.client.runs.inspecting import find
 from queuety_async.definition.arguments import TEXT, check, run_id
 from queuety_async.runtime.engine import Engine
+from queuety_async.store.encryption import rows as decrypted
 from queuety_async.store.queries import runs as queries
 from queuety_async.values import decode
 
@@ -47,11 +48,12 @@ async def workflow_artifacts(engine: Engine, workflow_id: int) -> list[ArtifactI
     rows = await queries.artifacts(engine.reader.fetch, run_id(workflow_id))
     if not rows:
         await find(engine, workflow_id, data=False)
-    return [ArtifactInfo(**_described(row)) for row in rows]
+    return [ArtifactInfo(**_described(decrypted.artifact(engine.store.keys, run_id(workflow_id), row))) for row in rows]
 
 
 async def workflow_artifact(engine: Engine, workflow_id: int, key: str) -> Artifact | None:
     """One artifact with its content, or `None` if there is no such run or key."""
-    for row in await queries.artifact(engine.reader.fetch, run_id(workflow_id), check(TEXT, key, "artifact key")):
+    for stored in await queries.artifact(engine.reader.fetch, run_id(workflow_id), check(TEXT, key, "artifact key")):
+        row = decrypted.artifact(engine.store.keys, run_id(workflow_id), stored)
         return Artifact(**_described(row), content=bytes(row[6]) if row[2] == "bytes" else decode(row[6]))
     return None

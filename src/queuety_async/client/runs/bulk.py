@@ -37,6 +37,11 @@ class BulkProgress:
 OnProgress: TypeAlias = Callable[[BulkProgress], object]
 
 
+def check_progress(progress: OnProgress | None) -> None:
+    if progress is not None and (not callable(progress) or asyncio.iscoroutinefunction(progress)):
+        raise TypeError("progress is a plain function that takes a BulkProgress, as in progress=print.")
+
+
 async def change_all(
     engine: Engine, where: Selection, change: Callable[[list[int]], Awaitable[int]], progress: OnProgress | None
 ) -> int:
@@ -45,8 +50,7 @@ async def change_all(
     A run may have changed or gone since it was found, so `change` must ask `where.still_holds` in its commit. Runs
     dispatched meanwhile are left out. Nothing is kept between batches, so a call that was killed can be made again.
     """
-    if progress is not None and (not callable(progress) or asyncio.iscoroutinefunction(progress)):
-        raise TypeError("progress is a plain function that takes a BulkProgress, as in progress=print.")
+    check_progress(progress)
     search = await Search.begin(engine.reader.fetch, where)
     total = await search.count() if progress else 0
     seen = changed = 0

@@ -33,7 +33,7 @@ class _Reader:
         self._engine = engine
         self._events = events
         self._watcher = Watcher(engine)
-        self._loader = Loader(self._watcher.fetch)
+        self._loader = Loader(self._watcher.fetch, engine.store.keys)
         self._cursor, self._unchecked = (
             (Cursor(root, descendants), []) if after is None else Cursor.parse(after, root, descendants)
         )

@@ -7,8 +7,9 @@ from collections.abc import Callable, Container, Sequence
 
 from queuety_async.core.lifecycle import starts
 from queuety_async.core.lifecycle.starts import NewRun
+from queuety_async.core.model import hidden
 from queuety_async.core.model.events import DataChanged
-from queuety_async.core.model.records import UNIQUE
+from queuety_async.core.model.records import UNIQUE, Record
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.spaces import CASCADED, GROUPS
 from queuety_async.core.model.tx import Missing, Tx, refusing
@@ -72,11 +73,15 @@ def _callers(tx: Tx, parent: Run | None) -> set[int]:
     return found
 
 
+def _unique(tx: Tx, name: str) -> Record[int]:
+    return tx.record_named(hidden.name(tx.policy, UNIQUE.name + name))
+
+
 def _existing(tx: Tx, origin: Origin, callers: Container[int]) -> int | None:
     """A run that dispatches its own unique name hands the name on."""
     owner = None if origin.key is None else tx.key_owner(origin.key)
     if owner is None and origin.unique:
-        owner = tx.record(UNIQUE, origin.unique).value
+        owner = _unique(tx, origin.unique).value
         return None if owner in callers else owner
     return owner
 
@@ -94,9 +99,11 @@ def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -
     """
     keys = [key for new in new_runs if (key := new.origin.key) is not None and key not in tx.keys]
     names = [UNIQUE.name + new.origin.unique for new in new_runs if new.origin.unique]
-    lacking = [name for name in names if name not in tx.known_records]
+    lacking = [name for plain in names if (name := hidden.name(tx.policy, plain)) not in tx.known_records]
     if keys or lacking or len(tx.ids) < len(new_runs):
         raise Missing(runs=[parent_id] if parent_id else (), records=lacking, keys=keys, ids=len(new_runs))
+    if names:
+        hidden.need(tx, names)
     _need_budgets(tx, new_runs)
     parent = tx.find(parent_id) if parent_id else None
     callers = _callers(tx, parent) if names else ()
@@ -120,7 +127,7 @@ def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -
             created.append(run)
             new_ids.append(run_id)
             if origin.unique:
-                tx.record(UNIQUE, origin.unique).value = run_id
+                _unique(tx, origin.unique).value = run_id
         if run_id and origin.key is not None and tx.keys[origin.key] is None:
             tx.keys[origin.key] = run_id
             tx.new_keys.append((origin.key, run_id))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from queuety_async.core.model import hidden
 from queuety_async.core.model.records import Budget
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import limits, periods
@@ -18,8 +19,7 @@ def set_budget(tx: Tx, scope: str, cost_units: int | None, period: float | None)
     """`scope` is `queue:<name>` or `group:<name>`."""
     # A group's budget also replaces its default of one at a time.
     names = [limits.record_name(kind, scope) for kind in ("budget", "gate", "running", "forecast")]
-    tx.need_records(names)
-    budget, gate, running, forecast = map(tx.record_named, names)
+    budget, gate, running, forecast = map(tx.record_named, hidden.need(tx, names))
     budgets = {**tx.policy.budgets}
     old = budgets.pop(scope, None)
     if cost_units is not None:

@@ -46,7 +46,7 @@ def recover(tx: Tx, run_id: int, worker: str) -> None:
     """Take back what a dead worker held in this run."""
     if run := tx.find(run_id):
         held = [task for task in (*run.claimed.values(), *run.revoked.values()) if task.worker == worker]
-        tx.need_records(name for task in held for name in task.limits or ())
+        limits.need_held(tx, held)
         for task in held:
             tx.then(report, Claim(run_id, task.id, task.starts), Report("crashed"), False)
 

@@ -59,7 +59,7 @@ def find(tx: Tx, claim: Claim) -> tuple[Run, Task] | None:
     if not run or not task or task.starts != claim.starts:
         return None
     if task.limits:
-        tx.need_records(task.limits)
+        limits.need_held(tx, [task])
     return run, task
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from queuety_async.core.lifecycle import cleanup, deliveries, starts, tasks
+from queuety_async.core.model import hidden
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.errors import Cause, RunError, type_name
 from queuety_async.core.model.events import Ended, Finished, Outcome, WaitOutcome
@@ -160,7 +161,7 @@ def _spread(tx: Tx, run: Run) -> None:
 
 
 def _pass_unique(tx: Tx, run: Run, name: str) -> None:
-    record = tx.record(UNIQUE, name)
+    record = tx.record_named(*hidden.need(tx, [UNIQUE.name + name]))
     if record.value in (None, run.id):
         record.value = None if run.finished else run.id
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from queuety_async.core.model import lanes
+from queuety_async.core.model import hidden, lanes
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Role
 from queuety_async.core.model.functions import BodyState
@@ -56,7 +56,9 @@ def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
     shared = limits.applying(tx, run, task, call, queue)
     kind = lanes.LIMITED if shared else lanes.READY
     refused_by = run.body.refused_by if run.body and task.role == "turn" else ""
-    task.lane = lanes.task_lane(kind, shared[0].name if shared else refused_by, queue, call.handler)
+    task.lane = lanes.task_lane(
+        kind, hidden.name(tx.policy, shared[0].name) if shared else refused_by, queue, call.handler
+    )
 
 
 def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:

@@ -78,6 +78,24 @@ class Subscription(Struct, frozen=True):
         return {secret: until for secret, until in self.old_secrets.items() if until > now}
 
 
+class Sweep(NamedTuple):
+    """A re-encryption that is under way."""
+
+    key: str
+    token: int
+
+
+class Encryption(Struct, frozen=True, omit_defaults=True):
+    secret: str
+    """Keys the digests in `hidden`."""
+    keys: tuple[str, ...] = ()
+    """The ids of the keys that something may be encrypted with."""
+    plain: bool = False
+    """Something from before encryption may be left."""
+    sweep: Sweep | None = None
+    """Cleared by any write with another key than its own."""
+
+
 class Policy(Struct, frozen=True, omit_defaults=True):
     """What binds every process. Every transaction reads it."""
 
@@ -87,6 +105,7 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     webhooks: dict[str, Subscription] = field(default_factory=dict)
     patterns: dict[str, Terms] = field(default_factory=dict)
     """Of named budgets, such as `tenant:*`."""
+    encryption: Encryption | None = None
 
 
 class Worker(Struct):

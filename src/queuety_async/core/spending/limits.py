@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import string
+from collections.abc import Sequence
 from typing import Final, NamedTuple, TypeAlias
 
-from queuety_async.core.model import lanes
+from queuety_async.core.model import hidden, lanes
 from queuety_async.core.model.accounts import SharedAccount, Spend
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.records import CLOCK_SLACK, LIMIT, Record
@@ -146,7 +147,9 @@ def turns_away(tx: Tx, task: Task, record: LimitRecord, until: float | None) -> 
 
 def admit(tx: Tx, task: Task, shared: list[Limit]) -> bool:
     """Take the task's place in every limit, or move it to the lane of one that has no room."""
-    tx.need_records(limit.name for limit in shared)
+    names = hidden.need(tx, [limit.name for limit in shared])
+    if tx.policy.encryption:
+        shared = [limit._replace(name=name) for limit, name in zip(shared, names, strict=True)]
     for limit in shared:
         record = record_of(tx, limit.name)
         follow_clock(tx, record, limit.period)
@@ -171,7 +174,7 @@ def start_late(tx: Tx, run: Run, call: Call, admitted_at: float) -> float:
     """Count again the start of a call that was held up after it was admitted. Returns the seconds until its turn."""
     assert call.rate_limit
     count, period = call.rate_limit
-    record = record_of(tx, _rate_name(scope_of(run, call), period))
+    record = record_of(tx, *hidden.need(tx, [_rate_name(scope_of(run, call), period)]))
     account = view(record, count)
     still_counted = tx.now < admitted_at + period
     turn = tx.now if still_counted else account.time_to_shed(1 - account.room(tx.now), tx.now) or tx.now
@@ -186,6 +189,13 @@ def holder(run: Run, task: Task) -> str:
 
 def held(task: Task, record: LimitRecord) -> int:
     return (task.limits or {}).get(record.name, 0)
+
+
+def need_held(tx: Tx, tasks: Sequence[Task]) -> None:
+    """Ask for the limits that these hold."""
+    hidden.need(tx, [name for task in tasks for name in task.limits or ()])
+    for task in tasks if tx.policy.encryption else ():
+        task.limits = task.limits and {hidden.name(tx.policy, name): units for name, units in task.limits.items()}
 
 
 def held_by(tx: Tx, task: Task) -> list[LimitRecord]:

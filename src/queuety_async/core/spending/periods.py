@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from queuety_async.core.model import hidden
 from queuety_async.core.model.accounts import Asking, SharedAccount, Spend
 from queuety_async.core.model.kinds import queue_of
 from queuety_async.core.model.run import Run, Task
@@ -39,8 +40,11 @@ def load(tx: Tx, scopes: list[str]) -> list[PeriodBudget]:
         for scope in scopes
         if (budget := tx.policy.budgets.get(scope)) and budget.period
     ]
-    tx.need_records(name for *_, names in found for name in names)
-    return [PeriodBudget(scope, units, period, *map(tx.record_named, names)) for scope, units, period, names in found]
+    hidden.need(tx, [name for *_, names in found for name in names])
+    return [
+        PeriodBudget(scope, units, period, *(tx.record_named(hidden.name(tx.policy, name)) for name in names))
+        for scope, units, period, names in found
+    ]
 
 
 def over(tx: Tx, run: Run, call: Call | None) -> list[PeriodBudget]:

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator, Collection
 
 from queuety_async.core.commands import effects
+from queuety_async.core.model import hidden
 from queuety_async.core.spending.limits import record_name
 from queuety_async.core.waiting.deadlocks import Answer
 from queuety_async.errors import NonRetryable, QueuetyError
@@ -69,7 +70,9 @@ def _describe(attempt: Attempt, name: str) -> tuple[str, str]:
     """The limit, and a way round it."""
     call, budget = attempt.call, record_name("budget", "")
     if name.startswith(budget):
-        return f"cost budget of {name.removeprefix(budget)}", "raise the budget"
+        scope = name.removeprefix(budget)
+        scope = f"group {call.concurrency_group!r}" if scope.startswith(hidden.MARK) else scope
+        return f"cost budget of {scope}", "raise the budget"
     limit = f"group {call.concurrency_group!r}" if call.concurrency_group else f"limit of {call.handler!r}"
     return f"concurrency {limit}", "use separate groups"
 

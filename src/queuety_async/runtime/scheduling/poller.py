@@ -15,7 +15,7 @@ from queuety_async.core.model import lanes
 from queuety_async.core.model.accounts import NEVER
 from queuety_async.core.model.records import CLOCK_SLACK, WORKER, Worker
 from queuety_async.definition.handlers import REGISTRY
-from queuety_async.errors import StoreUnavailable
+from queuety_async.errors import MissingKey, StoreUnavailable
 from queuety_async.runtime.process import Process
 from queuety_async.runtime.scheduling.executor import Executor
 from queuety_async.runtime.scheduling.scheduler import Scheduler
@@ -62,7 +62,7 @@ class Poller:
             await self._hinted.wait()
             timer.cancel()
             self._hinted.clear()
-            with contextlib.suppress(StoreUnavailable):
+            with contextlib.suppress(StoreUnavailable, MissingKey):  # A missing key halts the writer.
                 await asyncio.sleep(min(_ROUND, await self._look()))
 
     async def _look(self) -> float:
@@ -93,7 +93,7 @@ class Poller:
         self._scheduler.begin_survey()
         try:
             ranks = await first_ranks(process.store.read)
-            records = await notable_records(process.store.read, process.settings.clock())
+            records = await notable_records(process.reader, process.settings.clock())
         except BaseException:
             self._scheduler.wants_survey = True
             raise

@@ -36,6 +36,7 @@ def _pairs(pairs: Mapping[int, int]) -> list[str]:
 _MACROS: Final[dict[str, tuple[str, Callable[[Any], Any]]]] = {
     "IN_INTS": ("= ANY((SELECT {0}::text::int8[])::int8[])", numbers),
     "IN_TEXTS": ("= ANY((SELECT {0}::text[])::text[])", list),
+    "BYTES": ("{0}::bytea", bytes),
     "PAIRS": (
         "(SELECT * FROM unnest((SELECT ({0}::text[])[1]::int8[]), (SELECT ({0}::text[])[2]::int8[])) pairs(id, n)"
         " LIMIT (SELECT NULL::int8))",

@@ -37,8 +37,13 @@ _FORGET_THE_LONG_GONE = """
         SELECT worker FROM queuety_heartbeats WHERE beat_at + lease < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
 """
 _WHERE = "SELECT current_database() || ' ' || date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)"
+# Every commit reads the format first, and keeps its lock on that table until its transaction ends.
+_COMMITTING = """
+    SELECT virtualtransaction FROM pg_locks WHERE relation = 'queuety_meta'::regclass
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 
 _READERS = 3
+_BETWEEN_LOOKS = 0.05
 _HOLDING_LOCKS = 1.0
 """Seconds of silence after which the server ends a transaction, so that a frozen process holds nobody up."""
 _LEAVING = 2.0
@@ -105,6 +110,14 @@ class PostgresStore(Store):
 
     async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
         return await self._readers.read(*dialect.translate(sql, self._schema, parameters))
+
+    execute = read
+
+    async def outwait(self) -> None:
+        holders = {row[0] for row in await self.read(_COMMITTING)}
+        while holders:
+            await asyncio.sleep(_BETWEEN_LOOKS)
+            holders &= {row[0] for row in await self.read(_COMMITTING)}
 
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
         # If the server has ended the transaction, this goes on without its locks. `commit` checks everything.

@@ -7,7 +7,9 @@ from typing import Final
 
 from queuety_async.core.model import lanes
 from queuety_async.core.model.records import POLICY, WORKER
+from queuety_async.store.encryption import rows as decrypted
 from queuety_async.store.interface import Fetch, Row
+from queuety_async.store.queries.loader import Loader
 
 # Hops from lane to lane along the index, so the cost does not depend on how long the lanes are.
 _FIRST_RANKS: Final = """
@@ -65,9 +67,10 @@ async def first_ranks(fetch: Fetch) -> Sequence[Row]:
     return await fetch(_FIRST_RANKS)
 
 
-async def notable_records(fetch: Fetch, now: float) -> Sequence[Row]:
+async def notable_records(loader: Loader, now: float) -> Sequence[Row]:
     """`(name, due, closed_until, value)` of the records that matter to the scheduler. Only the policy has its value."""
-    return await fetch(_NOTABLE_RECORDS, now)
+    rows = await loader.fetch(_NOTABLE_RECORDS, now)
+    return [(*row[:3], decrypted.record(loader.keys, row[0], row[3])) if row[3] else row for row in rows]
 
 
 async def gated(fetch: Fetch, limit: int) -> list[int]:

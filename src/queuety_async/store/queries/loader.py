@@ -11,13 +11,15 @@ from typing import Any, Final, TypeVar
 
 from queuety_async.core import damage, journal
 from queuety_async.core.damage import DamagedRecord, DamagedRun
-from queuety_async.core.model import lanes
+from queuety_async.core.model import hidden, lanes
 from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.records import NO_POLICY, POLICY, UNREADABLE, Policy, Record, RecordKind
 from queuety_async.core.model.run import Run
 from queuety_async.definition.models import Definition
 from queuety_async.errors import DamagedData, WorkflowNotFound
+from queuety_async.store.encryption import rows as decrypted
 from queuety_async.store.interface import Fetch, Row
+from queuety_async.values.keyring import Keyring
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ RECORDS_BETWEEN: Final = """
     SELECT name, stamp, value, due, closed_until FROM queuety_records WHERE name >= $1 AND name < $2 ORDER BY name"""
 KEY_OWNERS: Final = "SELECT dispatch_key, run FROM queuety_workflow_dispatch_keys WHERE dispatch_key IN_TEXTS($1)"
 EXISTING: Final = "SELECT id FROM queuety_runs WHERE id IN_INTS($1)"
+_DEFINITION_OF: Final = "SELECT definition FROM queuety_runs WHERE id = $1"
 _CLAIMED: Final = f"SELECT DISTINCT run FROM queuety_lanes WHERE lane > '{lanes.WORKER}' AND lane < '{lanes.WORKER}~'"
 
 _PAGE = 250
@@ -57,8 +60,9 @@ def pages(items: Collection[T], size: int = _PAGE) -> Iterator[list[T]]:
 class Loader:
     """Reads runs and records through one connection."""
 
-    def __init__(self, fetch: Fetch) -> None:
+    def __init__(self, fetch: Fetch, keys: Keyring) -> None:
         self.fetch = fetch
+        self.keys = keys
         self._definitions: dict[str, Definition] = {}
         self._complaints: set[object] = set()
 
@@ -70,10 +74,10 @@ class Loader:
             self._complaints.add(about)
             log.error("%s", message, extra={"workflow_id": about} if isinstance(about, int) else None)
 
-    def remember(self, definition: Definition) -> None:
+    def remember(self, stored_hash: str, definition: Definition) -> None:
         if len(self._definitions) >= _DEFINITIONS_KEPT:
             self._definitions = {}
-        self._definitions[definition.hash] = definition
+        self._definitions[stored_hash] = definition
 
     async def definitions(self, hashes: Collection[str]) -> dict[str, Definition]:
         """Those that exist and can be read."""
@@ -81,8 +85,10 @@ class Loader:
         if lacking := [each for each in hashes if each not in found and isinstance(each, str)]:
             for stored_hash, body in await self.fetch(DEFINITIONS, lacking):
                 with contextlib.suppress(DamagedData), damage.reading(0, "definition"):
-                    found[stored_hash] = Definition.model_validate_json(body)
-                    self.remember(found[stored_hash])
+                    found[stored_hash] = Definition.model_validate_json(
+                        decrypted.definition(self.keys, stored_hash, body)
+                    )
+                    self.remember(stored_hash, found[stored_hash])
         return found
 
     async def build(self, rows: Sequence[RunRow], known: Mapping[int, Run], *, data: bool = True) -> dict[int, Run]:
@@ -92,12 +98,13 @@ class Loader:
         """
         if not rows:
             return {}
+        rows = [decrypted.run(self.keys, row) for row in rows]
         entries: dict[int, dict[int, str]] = defaultdict(dict)
         seen = {row.id: max(row.base - 1, known[row.id].version if row.id in known else 0) for row in rows}
         try:
             definitions = await self.definitions({row.definition for row in rows})
             for run_id, seq, events in await self.fetch(ENTRIES_AFTER, seen) if data else ():
-                entries[run_id][seq] = events
+                entries[run_id][seq] = decrypted.entry(self.keys, run_id, seq, events)
         except DamagedData:  # A page of the file, which may hold nothing of the other runs.
             if len(rows) == 1:
                 return {rows[0].id: self._stand_in(rows[0], damage.reason(rows[0].id, "data", "the file is damaged"))}
@@ -113,8 +120,12 @@ class Loader:
                     raise DamagedData(damage.reason(row.id, "journal", "an entry is missing"))
                 runs[row.id] = journal.load(row, definitions[row.definition], texts, known.get(row.id))
             except DamagedData as error:
-                if await self.exists(row.id):  # Or it was purged between the queries.
-                    runs[row.id] = self._stand_in(row, str(error))
+                # Between the queries it may have been purged, or a re-encryption may have renamed its definition.
+                for (name,) in await self.fetch(_DEFINITION_OF, row.id):
+                    if row.definition not in definitions and await self.definitions([name]):
+                        runs |= await self.build([row._replace(definition=name)], known, data=data)
+                    else:
+                        runs[row.id] = self._stand_in(row, str(error))
         return runs
 
     def _stand_in(self, row: RunRow, reason: str) -> DamagedRun:
@@ -158,7 +169,8 @@ class Loader:
         return [record for record in map(self._record, rows) if record.value is not None]
 
     def _record(self, row: Row) -> Record[Any]:
-        record: Record[Any] = Record(row[0], row[1], (row[2], row[3], row[4]))
+        text = decrypted.record(self.keys, row[0], row[2])
+        record: Record[Any] = Record(row[0], row[1], (text, row[3], row[4]))
         try:
             record.restore()
         except Exception as error:
@@ -168,7 +180,7 @@ class Loader:
                 "policy of paused queues, cost budgets and webhooks.",
                 (row[0], row[1]),
             )
-            return DamagedRecord(row[0], row[1], held=ascii(row[2]))
+            return DamagedRecord(row[0], row[1], held=ascii(text))
         return record
 
     async def places_held(self, without: Collection[int] = ()) -> Counter[str] | None:
@@ -180,6 +192,9 @@ class Loader:
                 return None
             for task in (*run.claimed.values(), *run.revoked.values()):
                 held.update(task.limits)
+        if self.keys.label:  # A claim from before encryption names a record that may have moved since.
+            policy = await self.policy()
+            held.update({hidden.name(policy, name): units for name, units in held.items() if hidden.reveals(name)})
         return held
 
     async def key_owners(self, keys: Collection[str]) -> dict[str, int | None]:
@@ -190,7 +205,8 @@ class Loader:
 
     async def entry_page(self, run_id: int, first: int, last: int) -> Sequence[Row]:
         """`(seq, events)` of a run's journal entries from `first` to `last`."""
-        return await self.fetch(ENTRY_PAGE, run_id, first, last)
+        page = await self.fetch(ENTRY_PAGE, run_id, first, last)
+        return [(seq, decrypted.entry(self.keys, run_id, seq, events)) for seq, events in page]
 
     async def entries(self, run_id: int, first: int, last: int, size: int = _PAGE) -> AsyncIterator[tuple[int, str]]:
         """Every entry from `first` to `last`, a page at a time: an open cursor stalls checkpoints."""

@@ -21,6 +21,7 @@ T = TypeVar("T")
 _MACROS = {
     r"IN_(?:INTS|TEXTS)\((\$\d+)\)": r"IN (SELECT value FROM json_each(\1))",
     r"PAIRS\((\$\d+)\)": r"(SELECT CAST(key AS INTEGER) AS id, value AS n FROM json_each(\1))",
+    r"BYTES\((\$\d+)\)": r"\1",
     r"\$(\d+)": r":p\1",
 }
 

@@ -14,7 +14,7 @@ from queuety_async.errors import IncompatibleDatabase, NotRunning
 from queuety_async.store import migrations
 from queuety_async.store.interface import Row, Store
 from queuety_async.store.sqlite import locks, setup, writing
-from queuety_async.store.sqlite.connection import Connection
+from queuety_async.store.sqlite.connection import Connection, query
 from queuety_async.store.sqlite.notifications import Notifications
 
 T = TypeVar("T")
@@ -104,6 +104,9 @@ class SqliteStore(Store):
 
     async def read(self, sql: str, *parameters: Any) -> Sequence[Row]:
         return await self._reader.fetch(sql, *parameters)
+
+    async def execute(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._in_turn(lambda cursor: query(cursor, sql, *parameters))
 
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
         return await self._writer.fetch(sql, *parameters)
