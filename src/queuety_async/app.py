@@ -25,9 +25,12 @@ from queuety_async.client.runs import artifacts, bulk, inspecting, outline, stee
 from queuety_async.client.streams import reader
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check, optional_seconds
 from queuety_async.definition.builder import WorkflowBuilder
+from queuety_async.definition.handlers import Middleware
 from queuety_async.definition.machine import MachineBuilder
+from queuety_async.definition.registering import checked_middleware
 from queuety_async.errors import AlreadyStarted
 from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.handlers.child import refuse_while_importing
 from queuety_async.runtime.settings import Settings
 from queuety_async.store.interface import Store
 from queuety_async.store.urls import create_store, identity
@@ -59,6 +62,9 @@ class Queuety:
     - `retention`: delete runs this long after they end (default: never).
     - `capacity`: size limits. `create`: whether a database without our tables gets them.
     - `encryption_keys`: the first encrypts what is stored, and any decrypts (default: `$QUEUETY_ENCRYPTION_KEYS`).
+    - `middleware`: wraps every attempt here, outside the handler's own.
+    - `processes`: how many functions with `process=True` run at once (default: the number of cores).
+      `process_memory`: on Linux, the bytes that each may allocate.
     """
 
     workflow = factory(WorkflowBuilder)
@@ -86,6 +92,9 @@ class Queuety:
         capacity: Capacity | None = None,
         create: bool = True,
         encryption_keys: Sequence[str | bytes] | None = None,
+        middleware: Sequence[Middleware] = (),
+        processes: int | None = None,
+        process_memory: int | None = None,
     ) -> None:
         if not isinstance(capacity, Capacity | None):
             raise TypeError("capacity is a Capacity, as in capacity=Capacity(value_bytes=...).")
@@ -104,6 +113,9 @@ class Queuety:
             create=create,
             tracer_provider=tracer_provider,
             meter_provider=meter_provider,
+            middleware=checked_middleware(middleware),
+            processes=None if processes is None else check(COUNT, processes, "processes"),
+            process_memory=None if process_memory is None else check(COUNT, process_memory, "process_memory"),
         )
         self._settings.identity = identity(database)  # A bad URL or a missing extra is known now.
 
@@ -139,6 +151,7 @@ class Queuety:
         """Open and migrate the database, and resume unfinished runs. A stopped runtime can be started again."""
         if self._started and not self._started.closed:
             raise AlreadyStarted("This Queuety is already started.")
+        refuse_while_importing()
         store = self._make_store()
         store.keys = copy.copy(self._keys)
         self._settings.follow(store.now)

@@ -174,6 +174,10 @@ class NotDurable(QueuetyError, RuntimeError):
     """A workflow function did what only a task may do, or something that belongs in one was done elsewhere."""
 
 
+class ProcessDied(QueuetyError):
+    """The child process of a function with `process=True` ended without an answer. That attempt has failed."""
+
+
 class RetryAfter(QueuetyError):
     """Raise it in a handler to choose the delay before the next attempt."""
 

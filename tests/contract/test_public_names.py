@@ -15,7 +15,7 @@ EXPORTS = """
     WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task
     BulkProgress RunFilter
     BudgetInfo Money UnknownBudget Usage usd workflow
-    SyncQueuety SyncRun SyncStream
+    ProcessDied SyncQueuety SyncRun SyncStream
     Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
     MissingKey
 """

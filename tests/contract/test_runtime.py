@@ -192,7 +192,7 @@ async def test_call_from_another_event_loop_is_refused_with_the_fix(q):
         await asyncio.to_thread(asyncio.run, q.dispatch(ONE))
 
 
-async def test_callers_context_variables_do_not_reach_handlers(database):
+async def test_handlers_see_the_context_variables_of_the_start_and_no_callers(database):
     user = contextvars.ContextVar("user", default="nobody")
 
     @handler
@@ -201,9 +201,10 @@ async def test_callers_context_variables_do_not_reach_handlers(database):
         user.set("handler")
         return {"seen": [*state.get("seen", []), seen]}
 
-    user.set("caller")
+    user.set("program")
     async with Queuety(database) as q:
-        assert await run(q, flow("w").then(impersonate).then(impersonate)) == {"seen": ["nobody", "nobody"]}
+        user.set("caller")
+        assert await run(q, flow("w").then(impersonate).then(impersonate)) == {"seen": ["program", "program"]}
 
 
 async def test_dispatch_takes_a_builder_a_handler_or_a_name(q):

@@ -21,7 +21,10 @@ from queuety_async.definition.steps import Call, Model, Then
 from queuety_async.errors import HandlerConflict
 
 Middleware: TypeAlias = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
-"""`async def middleware(ctx, call_next)`: returns `await call_next()`, or a result of its own."""
+"""`async def middleware(ctx, call_next)`: returns `await call_next()`, or a result of its own.
+
+If it has a method `blocking`, that gives a context manager to enter in the thread or process that runs a plain `def`.
+"""
 
 RetryOn: TypeAlias = type[BaseException] | Sequence[type[BaseException]] | Callable[[BaseException], bool]
 """Which exceptions are worth another attempt."""
@@ -90,6 +93,8 @@ class Handler:
     retry_on: RetryOn | None = None
     workflow: Definition | None = None
     """Set if it is a workflow function."""
+    modules: tuple[str, ...] = ()
+    """With `process=True`, those that a child process imports to have it too."""
 
     def use(self, **options: object) -> Call:
         """The call a step makes: the handler's options, overridden by those the step gives."""

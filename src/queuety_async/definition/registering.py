@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from queuety_async.definition.arguments import COUNT, NAME, Backoff, Duration, build, check, only
@@ -35,6 +35,7 @@ def handler(
     middleware: Sequence[Middleware] = (),
     on_failure: Function | None = None,
     retry_on: RetryOn | None = None,
+    process: bool = False,
 ) -> Callable[[F], F]: ...
 def handler(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
     """Register a function so that workflows and jobs can run it. It stays callable as written.
@@ -45,6 +46,7 @@ def handler(function: F | None = None, /, **options: Any) -> F | Callable[[F], F
     still use. `concurrency_limit` bounds simultaneous calls across all processes, per `concurrency_group`
     if there is one; `rate_limit=(n, seconds)` bounds starts likewise. `on_failure` is a handler that runs
     when this one, dispatched as a job, has failed for good. With `retry_on`, any other exception fails at once.
+    `process=True` runs a plain `def` in a child process, which a timeout or a cancel kills.
     """
     register = registrar("handler", Signature, **options)
 
@@ -78,13 +80,14 @@ def registrar(
     middleware: Sequence[Middleware] = (),
     on_failure: Function | None = None,
     retry_on: RetryOn | None = None,
+    process: bool = False,
     suffix: str = "",
     **options: Any,
 ) -> Callable[[Any], Handler]:
     """Check the options of the decorator that is calling, and return what registers its function."""
     only(
         options,
-        ("name", "aliases", *CallOptions.__annotations__, "middleware", "on_failure", "retry_on"),
+        ("name", "aliases", *CallOptions.__annotations__, "middleware", "on_failure", "retry_on", "process"),
         f"{label} option",
     )
     takes_state = reading is Signature
@@ -93,14 +96,16 @@ def registrar(
         raise TypeError("aliases is a list of names, not one string.")
     if name is not None:
         check(NAME, name, "handler name")
-    if callable(middleware) or not all(map(callable, middleware)):
-        raise TypeError("middleware is a list of `async def middleware(ctx, call_next)` functions.")
+    middleware = checked_middleware(middleware)
+    if not isinstance(process, bool):
+        raise TypeError(f"process is True or False, not {process!r}. Queuety(processes=...) says how many.")
     if cost_units is not None and (takes_state or cost_units):
         check(COUNT, cost_units, "handler cost_units (only a step may cost 0)")
     # Postponed annotations may name models that are local to the function applying the decorator.
     caller = sys._getframe(2)
     callers = [frame.f_code for frame in (caller, caller.f_back) if frame]
     scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
+    applied_in = caller.f_globals.get("__name__", "")
 
     def register(target: Any) -> Handler:
         if isinstance(target, classmethod):
@@ -115,6 +120,7 @@ def registrar(
             what = "lambda" if hasattr(named, "__qualname__") else f"{type(named).__name__} object"
             raise ValueError(f"A {what} has no name of its own. Use {label}(name=...)(...).")
         full_name = name or (named.__qualname__ if takes_state else _full_name(named))
+        signature = reading(called, scope)
         return add(
             Handler(
                 function=called,
@@ -132,7 +138,8 @@ def registrar(
                 aliases=tuple(check(NAME, alias, "alias") + suffix for alias in aliases),
                 middleware=tuple(middleware),
                 on_failure=registered(on_failure, ("state", "error")) if on_failure else None,
-                signature=reading(called, scope),
+                signature=signature,
+                modules=_for_a_child(named, signature, applied_in) if process else (),
                 retry_on=retry_on,
             )
         )
@@ -140,8 +147,26 @@ def registrar(
     return register
 
 
+def _for_a_child(function: Any, signature: Signature | Parameters, applied_in: str) -> tuple[str, ...]:
+    if signature.is_async or signature.streams:
+        raise TypeError("process=True takes a plain def. Inside one, asyncio.run(...) runs async code.")
+    if signature.wants_context:
+        raise TypeError("A function with process=True has no Context. Remove its parameter ctx.")
+    if "<locals>" in getattr(function, "__qualname__", ""):
+        raise TypeError("A child process imports a function with process=True, so define it at the top of a module.")
+    return tuple(dict.fromkeys(filter(None, (getattr(function, "__module__", None), applied_in))))
+
+
+def checked_middleware(middleware: Any) -> tuple[Middleware, ...]:
+    if not isinstance(middleware, Iterable) or not all(map(callable, listed := tuple(middleware))):
+        raise TypeError("middleware is a list of `async def middleware(ctx, call_next)` functions.")
+    return listed
+
+
 def checked_retry_on(rule: Any) -> RetryOn | None:
     """Classes come back as a tuple."""
+    if inspect.iscoroutinefunction(rule):
+        raise TypeError("The function for retry_on is not awaited. Make it a plain def.")
     if rule is None or (callable(rule) and not isinstance(rule, type)):
         return rule
     classes = tuple(rule) if isinstance(rule, list | tuple | set) else (rule,)

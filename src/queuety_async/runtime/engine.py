@@ -11,6 +11,7 @@ from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import anyio
+from opentelemetry import context as tracing
 
 from queuety_async.core.commands import control, workers
 from queuety_async.core.journal import Changes
@@ -42,6 +43,16 @@ _LAST_COMMIT = 2.0
 _CLOSING = 4.0
 
 
+def _programs_context() -> contextvars.Context:
+    """The caller's variables, less what says where the caller is: in a span, or in a handler of another runtime."""
+    kept = contextvars.Context()
+    for variable, value in contextvars.copy_context().items():
+        if not variable.name.startswith("queuety_"):
+            kept.run(variable.set, value)
+    kept.run(tracing.attach, tracing.Context())
+    return kept
+
+
 class Engine(Process):
     def __init__(self, settings: Settings, store: Store, owner: Any) -> None:
         super().__init__(settings, store, owner, self)
@@ -55,9 +66,9 @@ class Engine(Process):
         self.poller = Poller(self, self.scheduler, self.executor, self.waiters, self.telemetry)
         self._ready: asyncio.Future[None] = self.loop.create_future()
         self._stopping = asyncio.Event()
-        # A task of its own, so that start and stop may come from different tasks, and a fresh context, so
-        # that nothing of the caller's leaks into handlers.
-        self._supervisor = self.loop.create_task(self._supervise(), context=contextvars.Context(), name="queuety")
+        settings.context = _programs_context()
+        # A task of its own, so that start and stop may come from different tasks.
+        self._supervisor = self.loop.create_task(self._supervise(), context=settings.context.copy(), name="queuety")
 
     async def started(self) -> None:
         try:
@@ -121,6 +132,7 @@ class Engine(Process):
                 )
             )
             self.bodies.close()
+            self.executor.children.close()
             self.cache.runs.clear()  # A stopped runtime may live on in its owner.
             await asyncio.wait([self.loop.create_task(self.store.close())], timeout=_CLOSING)
             if not self._ready.done():

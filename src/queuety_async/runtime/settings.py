@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from queuety_async.definition.handlers import Handler
+from queuety_async.definition.handlers import Handler, Middleware
 from queuety_async.values import Capacity
 
 
@@ -27,6 +28,11 @@ class Settings:
     create: bool
     tracer_provider: TracerProvider | None
     meter_provider: MeterProvider | None
+    middleware: tuple[Middleware, ...] = ()
+    processes: int | None = None
+    process_memory: int | None = None
+    context: contextvars.Context = field(default_factory=contextvars.Context)
+    """The program's context variables, as they were at the start. Never entered: users of it take a copy."""
     identity: str | None = None
     """Which database it uses, unless that is in memory."""
     clock: Callable[[], float] = time.time

@@ -37,6 +37,7 @@ class TaskOptions(CallOptions, total=False):
     middleware: Sequence[Middleware]
     on_failure: Function | None
     retry_on: RetryOn | None
+    process: bool
 
 
 class WorkflowOptions(LimitOptions, total=False):

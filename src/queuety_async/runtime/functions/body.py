@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import sys
 import traceback
 from collections import deque
@@ -211,7 +210,7 @@ class Body:
             start: Start = _decode_start(unwrap(given.value))
             self._seed = start.seed
             arguments = {name: unwrap(value) for name, value in start.arguments.items()}
-            self._main = loop.create_task(self._run(arguments), context=contextvars.Context())
+            self._main = loop.create_task(self._run(arguments), context=self.settings.context.copy())
         elif given.kind == "cancel" and self._main:
             self._main.cancel()
         loop.drain()

@@ -8,39 +8,36 @@ import functools
 import inspect
 import logging
 import traceback
+from collections.abc import Sequence
 from typing import Any
-
-from pydantic import ValidationError
 
 from queuety_async.core.lifecycle.attempts import Report
 from queuety_async.core.model import memos
 from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.steps import parallel
 from queuety_async.definition.arguments import CENTURY
-from queuety_async.definition.handlers import REGISTRY, Handler
+from queuety_async.definition.handlers import REGISTRY, Handler, Middleware
 from queuety_async.definition.parameters import Parameters
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
 from queuety_async.runtime.handlers import earlier, exceptions
 from queuety_async.runtime.handlers.answers import Answers
 from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.handlers.children import Child, Children
 from queuety_async.runtime.handlers.context import Context
+from queuety_async.runtime.handlers.entering import Unfit, bind, call_blocking, hooks
 from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.suspects import Suspects
 from queuety_async.runtime.handlers.threads import in_thread
 from queuety_async.runtime.handlers.unpaid import Unpaid
-from queuety_async.values import decode, encode, encode_mapping, explain, has_keys, storable
+from queuety_async.values import decode, encode, encode_mapping, has_keys, storable
 
 log = logging.getLogger("queuety_async")
 
 _FINAL = (NonRetryable, BudgetExceeded, InvalidPayload, WaitTimeout)
 
 
-class _Unfit(NonRetryable):
-    """A stored value does not fit the handler's model."""
-
-
-async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Suspects) -> Report:
+async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Suspects, children: Children) -> Report:
     """Run the attempt to its end. Nothing the handler does makes this raise."""
     process, started_at = attempt.process, attempt.started_at
     if attempt.interrupted:
@@ -48,34 +45,37 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
     timer = None
     context: Context[Any] | None = None
     error: BaseException | None = None
-    output = replay = parking = None
+    output = replay = parking = child = None
     timeout_handled = False
     attempt.coroutine = coroutine
     try:
         try:
             if attempt.task.crashes:
                 await suspects.admit(attempt)
-            if timeout := attempt.call.timeout:
-                attempt.overdue = process.loop.create_future()
-                timer = process.loop.call_later(timeout, attempt.interrupt, "timeout")
             handler = REGISTRY[attempt.call.handler]
             if process.settings.overrides:
                 handler = process.settings.overrides.get(handler.call.handler, handler)
+            around = process.settings.middleware + handler.middleware
+            if handler.modules:  # The wait for one is no part of the timeout.
+                child = await children.take(handler, around)
+            if timeout := attempt.call.timeout:
+                attempt.overdue = process.loop.create_future()
+                timer = process.loop.call_later(timeout, attempt.interrupt, "timeout")
             if attempt.past_state:
                 attempt.state = await earlier.state_left(attempt, attempt.past_state)
             if memos.STREAM in attempt.memos:
                 attempt.earlier_chunks = await earlier.chunks(attempt)
-            if handler.signature.wants_context or handler.middleware or handler.signature.streams:
+            if handler.signature.wants_context or around or handler.signature.streams:
                 context = attempt.part(Context)
             if attempt.memos:
                 Unpaid(free=True).follow(process.loop)
-            if handler.middleware:
+            if around:
 
                 async def call_handler() -> Any:
                     nonlocal timeout_handled
                     try:
                         if attempt.interrupted != "timeout":
-                            result = await _call(attempt, handler, context)
+                            result = await _call(attempt, handler, context, around, child)
                         if attempt.interrupted != "timeout":
                             return result
                     except BaseException as raised:
@@ -88,11 +88,11 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
                     raise _timed_out(attempt)
 
                 call_next: Any = call_handler
-                for middleware in reversed(handler.middleware):
+                for middleware in reversed(around):
                     call_next = functools.partial(middleware, context, call_next)
                 output = _encode(attempt, handler, await call_next())
             else:
-                output = _encode(attempt, handler, await _call(attempt, handler, context))
+                output = _encode(attempt, handler, await _call(attempt, handler, context, around, child))
         except KeyboardInterrupt:
             raise
         except BaseException as raised:
@@ -104,6 +104,8 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
             error = replay.diverged or error
     finally:
         attempt.coroutine = None
+        if child:
+            children.give_back(child)
         if timer:
             timer.cancel()
         if attempt.task.crashes:
@@ -128,22 +130,16 @@ def _timed_out(attempt: Attempt) -> TimeoutError:
     return TimeoutError(f"The handler ran longer than its timeout of {attempt.call.timeout:g} s.")
 
 
-async def _call(attempt: Attempt, handler: Handler, context: Context[Any] | None) -> Any:
-    signature = handler.signature
-    if (
-        isinstance(signature, Parameters)
-        and _returns(attempt)
-        and (attempt.task.call or not attempt.run.origin.from_state)
-    ):
-        signature.refuse_unknown(attempt.state.keys() - {"result"})  # A fork of a job that had ended has that.
-    try:
-        args, kwargs = signature.bind(attempt.state, attempt.arguments, context)
-    except ValidationError as error:
-        raise _Unfit(f"The stored value does not fit {error.title}: {explain(error)}.") from None
-    if signature.is_async:
+async def _call(
+    attempt: Attempt, handler: Handler, context: Context[Any] | None, around: Sequence[Middleware], child: Child | None
+) -> Any:
+    if child:
+        return await child.call(attempt.state, attempt.arguments)
+    args, kwargs = bind(handler, attempt.state, attempt.arguments, context)
+    if handler.signature.is_async:
         result = handler.function(*args, **kwargs)
     else:
-        result = await in_thread(attempt, functools.partial(handler.function, *args, **kwargs))
+        result = await in_thread(attempt, functools.partial(call_blocking, hooks(around), handler, args, kwargs))
     if inspect.isawaitable(result):
         result = await result
     # Only the result shows whether a decorator has consumed a generator or handed it on.
@@ -215,7 +211,7 @@ def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Repo
         error = decisive.exceptions[0]
     if isinstance(error, StoreUnavailable):  # Not the handler's doing, so it uses no attempt.
         return Report("released", started_at, delay=1.0)
-    kind = "ValidationError" if isinstance(error, _Unfit) else type(error).__name__
+    kind = "ValidationError" if isinstance(error, Unfit) else type(error).__name__
     attempt.raised = raised
     # The message may quote state, so it goes to the timeline and not to the log.
     log.warning(
@@ -236,11 +232,16 @@ def _failure(attempt: Attempt, raised: BaseException, started_at: float) -> Repo
 def _is_worth_retrying(attempt: Attempt, error: BaseException) -> bool:
     if isinstance(error, (*_FINAL, RetryAfter)):
         return isinstance(error, RetryAfter)
-    if (names := attempt.call.retry_on) is not None:
-        return any(exceptions.class_name(kind) in names for kind in type(error).__mro__)
+    names = attempt.call.retry_on
     rule: Any = handler.retry_on if (handler := REGISTRY.get(attempt.call.handler)) else None
+
+    def matches(each: BaseException) -> bool:
+        if names is not None:
+            return any(exceptions.class_name(kind) in names for kind in type(each).__mro__)
+        return rule is None or bool(isinstance(each, rule) if isinstance(rule, tuple) else rule(each))
+
     try:
-        return rule is None or bool(isinstance(error, rule) if isinstance(rule, tuple) else rule(error))
+        return matches(error) or (isinstance(error, BaseExceptionGroup) and all(map(matches, exceptions.leaves(error))))
     except Exception:
         log.exception("The retry_on of %r raised, so the attempt is retried.", attempt.call.handler)
         return True

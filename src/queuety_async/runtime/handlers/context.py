@@ -83,7 +83,7 @@ class Context(Generic[Deps]):
         if (attempt := CURRENT.get()) is None:
             raise NotDurable(
                 "No task or handler is running here. A task that is called directly has no context, so dispatch it; "
-                "a workflow function has `durable` instead."
+                "a workflow function has `durable` instead, and a function with process=True has none."
             )
         return attempt.part(Context)
 

@@ -19,6 +19,7 @@ from queuety_async.errors import DamagedData, QueuetyError
 from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.handlers import calls
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt, caller
+from queuety_async.runtime.handlers.children import Children
 from queuety_async.runtime.handlers.suspects import Suspects
 from queuety_async.runtime.process import Process
 from queuety_async.runtime.services.telemetry import Telemetry
@@ -41,6 +42,7 @@ class Executor:
         self._slots = process.slots
         self._telemetry = telemetry
         self._suspects = Suspects()
+        self.children = Children(process.settings)
         self.by_run: dict[int, dict[Claim, Attempt]] = {}
         self.versions: dict[int, int] = {}
         """For each of those runs, the version its handlers were last checked against."""
@@ -97,7 +99,7 @@ class Executor:
             if attempt.run.definition.form == "function" and attempt.task.role in ("turn", "step"):
                 report = await self._bodies.warm_up(attempt)
             else:
-                report = await calls.perform(attempt, coroutine, self._suspects)
+                report = await calls.perform(attempt, coroutine, self._suspects, self.children)
         finally:
             if detach:
                 detach()
