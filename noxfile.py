@@ -12,8 +12,23 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 WITH_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 TOOLS = nox.project.dependency_groups(PROJECT, "dev")
-PYTEST = ("pytest", "-n", "2", "--dist", "worksteal")
+PYTEST = (
+    "pytest",
+    "-n",
+    "4",
+    "--dist",
+    "worksteal",
+)  # More than the cores, since many tests wait for a lease or a server.
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+INTERPRETER_TESTS = [
+    *(
+        f"tests/contract/test_{name}.py"
+        for name in ("annotations", "callables", "handlers", "models", "runtime", "values")
+    ),
+    *(f"tests/agents/test_{name}.py" for name in ("once_and_waits", "replay", "streams")),
+    *(f"tests/functions/test_{name}.py" for name in ("combinations", "dispatching", "generated_replays", "steering")),
+]
+"""Those that lean on how Python treats annotations, coroutines and cancellation."""
 
 
 @nox.session(default=False)
@@ -63,10 +78,9 @@ def docs(session: nox.Session) -> None:
 def newest(session: nox.Session) -> None:
     """Run the tests that depend on the interpreter on the newest Python, on SQLite."""
     session.install("-e", WITH_EXTRAS, *TOOLS)
-    parts = session.posargs or ["tests/contract", "tests/agents", "tests/language", "tests/functions"]
-    session.run(*PYTEST, "--stores", "sqlite", *parts)
-    # A workflow function's loop is run from inside the program's, so that one's kind matters.
     in_process = [f"tests/functions/test_{name}.py" for name in ("bodies", "changed_code", "tasks")]
+    session.run(*PYTEST, "--stores", "sqlite", *(session.posargs or [*in_process, *INTERPRETER_TESTS]))
+    # A workflow function's loop is run from inside the program's, so that one's kind matters.
     for loop in () if session.posargs else ("uvloop", "eager"):
         session.run(*PYTEST, "--stores", "sqlite", "--loop", loop, "--asyncio-debug", *in_process)
 

@@ -16,7 +16,7 @@ def named(function, **options):
     return handler(name=f"roles.{next(_NUMBERS)}", **{"backoff": 0, "max_attempts": 3, **options})(function)
 
 
-@handler
+@handler(name="roles.nothing")
 async def nothing(state):
     return None
 

@@ -329,7 +329,8 @@ def test_every_error_is_a_queuety_error_exported_at_the_top():
         (Priority, "low normal high urgent"),
         (
             WorkflowStatus,
-            "running paused waiting_for_signal waiting_for_workflows waiting_for_timer completed failed cancelled",
+            "running paused waiting_for_signal waiting_for_workflows waiting_for_timer waiting_for_budget "
+            "completed failed cancelled",
         ),
     ],
 )

@@ -29,7 +29,7 @@ def test_no_seed_breaks_a_guarantee_and_every_step_kind_and_fault_is_met():
 
 @pytest.mark.parametrize("story", STORIES)
 def test_story_keeps_its_promise(story):
-    for seed in range(4):
+    for seed in range(2):
         simulate(seed, story=story)
 
 

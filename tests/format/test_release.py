@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 from collections import Counter
 from pathlib import Path
@@ -133,9 +134,13 @@ async def test_frozen_worker_that_holds_its_lock_is_alive(database, release):
 async def test_worker_that_was_frozen_past_its_lease_neither_writes_nor_keeps_its_run(database, release):
     worker = await release("worker", database)
     await worker.expect("holding")
-    worker.pause()
-    async with Queuety(database, worker=False):
-        pass
+    while True:
+        worker.pause()
+        with contextlib.suppress(StoreUnavailable):  # It was frozen inside a transaction, and the migration says so.
+            async with Queuety(database, worker=False):
+                break
+        worker.resume()
+        await asyncio.sleep(0.05)
     before = await contents(database)
     worker.resume()
     await worker.send()

@@ -17,7 +17,7 @@ FORMAT_QUERY: Final = "SELECT value FROM queuety_meta WHERE name = 'format'"
 OUTDATED: Final = f"{FORMAT_QUERY} AND value <> {FORMAT}"
 """Has a row once a newer release has begun to migrate. Every commit asks, along with its other checks."""
 
-USAGE_FIGURES: Final = ", ".join(usage.FIGURES)
+USAGE_COLUMNS: Final = ", ".join(("budget", "quarter", "workflow", "model", "counted", *usage.FIGURES))
 # On PostgreSQL each process adds to rows of its own `shard`, so that none waits for another's commit.
 USAGE: Final = """CREATE TABLE queuety_usage (
         budget {text} NOT NULL,
@@ -25,13 +25,13 @@ USAGE: Final = """CREATE TABLE queuety_usage (
         workflow {text} NOT NULL,
         model {text} NOT NULL,
         counted {int} NOT NULL,
+        shard {int} NOT NULL DEFAULT 0,
         metered {int} NOT NULL,
         estimated {int} NOT NULL,
         declared {int} NOT NULL,
         input_tokens {int} NOT NULL,
         output_tokens {int} NOT NULL,
         requests {int} NOT NULL,
-        shard {int} NOT NULL DEFAULT 0,
         PRIMARY KEY (budget, quarter, workflow, model, counted, shard)
     ){index_only}"""
 ADDING_USAGE: Final = "ON CONFLICT (budget, quarter, workflow, model, counted, shard) DO UPDATE SET " + ", ".join(

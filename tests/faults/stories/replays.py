@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from faults import handlers
+from faults.handlers import forgiver
 from faults.stories.telling import HELD, children, ending, ends, events, flow, give, parked, story, until
 from faults.verdicts import expect, refused, require
 from queuety_async import (
@@ -247,3 +248,11 @@ async def cascade_misses_nobody(q, world):
     await asyncio.sleep(2)
     for child in await children(q, run_id):
         expect((await q.workflow_status(child)).status, "cancelled", "A child that was dispatched after a cascade")
+
+
+@story
+async def caught_failures(q, world):
+    """The audit checks that each goes the same way after its wait as before."""
+    await ends(
+        q, await q.dispatch_many(flow().then(forgiver), [{"tenant": "a", "n": 0}] * 4), "completed", "A forgiver"
+    )

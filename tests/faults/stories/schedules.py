@@ -75,7 +75,12 @@ async def fast_clock(q, world):
     world.set_clock(0)
     if world.random.random() < 0.5:
         await q.schedules.add("often", handlers.plain, {"schedule": "often"}, every=1)
-    await _fired(q, "often", len(await _ticks(q, "often")) + 2)
+    before = len(await _ticks(q, "often"))
+    for _ in range(100):
+        await asyncio.sleep(1)
+        if going := len(await _ticks(q, "often")) >= before + 2:
+            break
+    require(going, "A schedule stood still after the clock came back")
     await q.schedules.remove("often")
 
 

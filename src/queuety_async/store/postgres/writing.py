@@ -122,8 +122,8 @@ _WRITES = (
     _Part(
         "usage",
         "tittiiiiiii",
-        f"INSERT INTO queuety_usage AS u SELECT *, hashtext(coalesce(writer, '')) & 15 "
-        f"FROM {{rows}} {schema.ADDING_USAGE}",
+        f"INSERT INTO queuety_usage AS u ({schema.USAGE_COLUMNS}, shard) "
+        f"SELECT *, hashtext(coalesce(writer, '')) & 15 FROM {{rows}} {schema.ADDING_USAGE}",
     ),
     _Part("unused_since", "f", queries.DROP_DEFINITIONS.replace("$1", "unused_since_1[1]")),
 )

@@ -38,7 +38,7 @@ _MOVED_RECORDS = f"""
 # The body too, which mends a damaged one.
 _PUT_DEFINITIONS = "INSERT OR REPLACE INTO queuety_definitions {}"
 _ADD_USAGE = f"""
-    INSERT INTO queuety_usage AS u (budget, quarter, workflow, model, counted, {schema.USAGE_FIGURES}) {{}}
+    INSERT INTO queuety_usage AS u ({schema.USAGE_COLUMNS}) {{}}
     {schema.ADDING_USAGE}"""
 
 
