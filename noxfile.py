@@ -12,13 +12,8 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 WITH_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 TOOLS = nox.project.dependency_groups(PROJECT, "dev")
-PYTEST = (
-    "pytest",
-    "-n",
-    "4",
-    "--dist",
-    "worksteal",
-)  # More than the cores, since many tests wait for a lease or a server.
+# More processes than cores, since many tests wait for a lease or a server.
+PYTEST = ("pytest", "-n", "4", "--dist", "worksteal")
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 INTERPRETER_TESTS = [
     *(
