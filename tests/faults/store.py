@@ -221,5 +221,8 @@ class SimulatedStore(Store):
     async def dead(self, workers):
         return await self._call(lambda cursor: sorted(set(workers) - self._database.alive))
 
+    async def borrow(self, caller):
+        return caller
+
     async def backup(self, path):
         raise NotImplementedError

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, Unpack
 
 from pydantic_core import to_json
 
+from queuety_async.client import transactions
 from queuety_async.client.options import Prepared, Target, own_options, prepare_run
 from queuety_async.core.commands import dispatch as dispatch_commands
 from queuety_async.core.commands.dispatch import unless_cascaded
@@ -21,7 +22,7 @@ from queuety_async.definition.tags import Key
 from queuety_async.errors import KeyConflict
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.replay import Replay
-from queuety_async.store import borrowed
+from queuety_async.store.interface import Session
 from queuety_async.values import join, join_list, raised_by
 
 T = TypeVar("T")
@@ -48,8 +49,8 @@ async def dispatch(
 
     The run is on disk on return. A used `idempotency_key` returns the first run's id. Called inside a
     handler, it starts a child of that handler's run, under the same tree cap, and does so once however often
-    the handler starts again. With an asyncpg
-    or SQLAlchemy `connection` or session, the run commits with its transaction instead.
+    the handler starts again. With a `connection` or session of your own to the same database, the run commits or rolls
+    back with its transaction instead.
     """
     connection = own_options(target).get("connection") if connection is None else connection
     new = prepare_run(engine.settings, target, payload, options, idempotency_key, connection)
@@ -124,11 +125,16 @@ async def start_runs(
     A handler that starts again gets the same ids: for equal runs, or for the same `what` if that is given.
     """
     commit, attempt = engine.settings.commit_dispatch or commit_runs, engine.executor.caller()
+    session = None if connection is None else await transactions.session_of(engine, connection)
     try:
         if attempt is None:
-            return await commit(engine, new_runs, connection, None, command)
-        send = functools.partial(commit, engine, new_runs, connection, attempt.run)
+            return await commit(engine, new_runs, session, None, command)
+        send = functools.partial(commit, engine, new_runs, session, attempt.run)
         command = functools.partial(unless_cascaded, command, attempt.claim.task)
+        if session:
+            for new in new_runs:
+                new.origin.key = new.origin.key or transactions.handlers_key(engine, "a dispatch", _identity(new))
+            return await send(command)
         details = [] if what else [*map(_identity, new_runs)]
         what = what or f"a dispatch of {new_runs[0].definition.name!r}"
         keyed = any(new.origin.key is not None for new in new_runs)
@@ -139,16 +145,19 @@ async def start_runs(
 
 
 async def commit_runs(
-    engine: Engine, new_runs: Sequence[NewRun], connection: Any, parent: Run | None, command: Callable[..., list[int]]
+    engine: Engine,
+    new_runs: Sequence[NewRun],
+    session: Session | None,
+    parent: Run | None,
+    command: Callable[..., list[int]],
 ) -> list[int]:
     parent_id = parent.id if parent else None
     with engine.telemetry.dispatching(new_runs[0].definition) as (trace, span):
         for new in new_runs:
             new.origin.trace = parent.origin.trace if parent and not span.is_recording() else trace
-        if connection is None:
+        if session is None:
             ids = await engine.writer.call(parent_id, command, new_runs, parent_id)
         else:
-            store, settings = engine.store.borrowing(connection), engine.settings
-            ids = await borrowed.commit(store, settings.clock(), settings.capacity, command, new_runs, parent_id)
+            ids = await transactions.commit(engine, session, command, new_runs, parent_id)
         span.set_attribute("queuety.workflow.id", ids[0])
         return ids

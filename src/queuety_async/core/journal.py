@@ -78,7 +78,7 @@ class Changes:
 
     @property
     def read_only(self) -> bool:
-        runs = self.journal or self.deletes or self.lanes_removed
+        runs = self.journal or self.deletes or self.lanes_removed or self.keys
         return not (runs or self.record_puts or self.record_deletes or self.definitions_unused_since)
 
 

@@ -240,6 +240,8 @@ class Engine(Process):
                 telemetry.committed(run)
             log_failures(run, raised.get(run_id))  # Whatever its status: it may have been retried already.
             run.events = []
+        for refused in tx.refused_signals:
+            log.warning("Workflow %d: the signal %r, sent in a transaction, was dropped: %s.", *refused)
         executor.raised.clear()
         self.bodies.committed(tx)
         if changes.began_waiting:

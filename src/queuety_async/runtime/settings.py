@@ -42,6 +42,8 @@ class Settings:
     """Replay each workflow function from its start, and raise where that differs."""
     commit_dispatch: Callable[..., Awaitable[list[int]]] | None = None
     """A stand-in for the commit of new runs."""
+    joins_transactions: bool = True
+    """Off for a test's database in memory, to which no `connection=` could lead."""
     _followed: Callable[[], float] = time.time
 
     def shares_database(self, other: Settings) -> bool:

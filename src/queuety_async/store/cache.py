@@ -15,7 +15,7 @@ from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import ADOPTED
 from queuety_async.core.model.tx import Missing, Tx
 from queuety_async.core.spending import budgets
-from queuety_async.store.interface import Store
+from queuety_async.store.interface import Session
 from queuety_async.store.queries import Loader
 
 DEFINITION_TRUST: Final = 600.0
@@ -38,7 +38,7 @@ _MOST_RECORDS = 4096
 
 
 class Cache:
-    def __init__(self, store: Store, *, worker: bool = False) -> None:
+    def __init__(self, store: Session, *, worker: bool = False) -> None:
         self._store = store
         self.worker = worker
         self.loader = Loader(store.fetch, store.keys)

@@ -76,6 +76,12 @@ def calling_thread() -> CallingThread | None:
     return thread if thread and thread.waiting else None
 
 
+async def on_callers_thread(function: Callable[[], T]) -> T:
+    """For a caller that awaits, that is the event loop's thread, which blocks as it does for their own statements."""
+    thread = calling_thread()
+    return await thread.run(function) if thread else function()
+
+
 def wait_for(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T]) -> T:
     """Run it on the loop of another thread."""
     thread = CallingThread()

@@ -15,9 +15,10 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Protocol, TypeAlias
 
 from queuety_async.core.journal import Changes
+from queuety_async.store.callers.drivers import Caller
 from queuety_async.values.keyring import Keyring
 
 Row: TypeAlias = Sequence[Any]
@@ -29,6 +30,22 @@ PATIENCE: Final = 10.0
 
 class Conflict(Exception):
     """Another process committed first. Nothing was written."""
+
+
+class Session(Protocol):
+    """As much of a `Store` as deciding and committing a command takes."""
+
+    keys: Keyring
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]: ...
+
+    async def new_ids(self, count: int) -> Sequence[int]: ...
+
+    async def commit(self, changes: Changes) -> None: ...
+
+
+def elsewhere(found: str, label: str) -> ValueError:
+    return ValueError(f"connection= leads to another database, {found}. Connect it to {label}.")
 
 
 class Store(ABC):
@@ -120,6 +137,9 @@ class Store(ABC):
         """The time that every process on this database goes by, once it is open. Does no I/O."""
         return time.time()
 
-    def borrowing(self, connection: Any) -> Store:
-        """This store as seen through a caller's connection, so that `commit` joins their transaction."""
-        raise ValueError("connection= takes an asyncpg connection, so it needs a PostgreSQL database.")
+    @abstractmethod
+    async def borrow(self, caller: Caller) -> Session | None:
+        """A session in the caller's transaction, or `None` if their connection commits each statement by itself.
+
+        Raises `ValueError`, with nothing written, if it leads to another database.
+        """

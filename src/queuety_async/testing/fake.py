@@ -16,6 +16,7 @@ from queuety_async.core.model.tx import Tx
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Registered
 from queuety_async.runtime.engine import Engine
+from queuety_async.store.interface import Session
 from queuety_async.testing.memory import MemoryQueuety
 from queuety_async.values import decode_mapping, encode_mapping
 
@@ -51,7 +52,7 @@ class FakeQueuety(MemoryQueuety):
         self,
         engine: Engine,
         new_runs: Sequence[NewRun],
-        connection: Any,
+        session: Session | None,
         parent: Run | None,
         command: Callable[..., list[int]],
     ) -> list[int]:
@@ -64,7 +65,7 @@ class FakeQueuety(MemoryQueuety):
             made[:] = [_describe(run) for run in tx.runs.values() if run.id not in before and not run.version]
             return ids
 
-        ids = await commit_runs(engine, new_runs, connection, parent, record)
+        ids = await commit_runs(engine, new_runs, session, parent, record)
         self._recorded += made
         return ids
 

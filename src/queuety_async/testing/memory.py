@@ -52,6 +52,7 @@ class MemoryQueuety(Queuety):
         self._timeout = check(PERIOD, timeout, "timeout")
         self._clock = self._settings.clock = Clock(present if now is None else timestamp(now, "now", present))
         self._settings.verify_replay = True
+        self._settings.joins_transactions = database != ":memory:"
         for original, stand_in in (overrides or {}).items():
             self.override(original, stand_in)
 

@@ -10,7 +10,7 @@ from queuety_async.core.model import codec
 from queuety_async.core.model.functions import Command, Raised
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
-from queuety_async.errors import QueuetyError
+from queuety_async.errors import NotDurable, QueuetyError
 from queuety_async.runtime.functions.body import Body
 from queuety_async.runtime.functions.loop import BodyLoop
 from queuety_async.runtime.handlers import exceptions
@@ -36,3 +36,8 @@ def refusable(command: Callable[[Tx, Run], object]) -> Command:
 
 async def in_body(body: Body, what: str, arguments: Encoded, command: Callable[[Tx, Run], object]) -> Any:
     return await body.perform(*body.written("command", what, arguments), refusable(command), decode)
+
+
+def refuse_connection(connection: object) -> None:
+    if connection is not None:
+        raise NotDurable("A workflow function cannot use a connection. Move that line into a @task.")

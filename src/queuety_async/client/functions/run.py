@@ -9,7 +9,7 @@ from pydantic_core import core_schema
 from typing_extensions import TypeVar
 
 from queuety_async.client.binding import current_runtime, in_any_handler
-from queuety_async.client.functions.commands import body_here, in_body
+from queuety_async.client.functions.commands import body_here, in_body, refuse_connection
 from queuety_async.client.runs import steering
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.streams.reader import Stream
@@ -90,11 +90,14 @@ class Run(int, Generic[T]):
         raise WorkflowNotFound(self.id)
 
     @in_any_handler
-    async def signal(self, name: str, data: Any = None, *, idempotency_key: str | None = None) -> None:
+    async def signal(
+        self, name: str, data: Any = None, *, idempotency_key: str | None = None, connection: Any = None
+    ) -> None:
         """Send a signal, as `Queuety.signal` does."""
         if not (body := body_here()):
-            await self._q.signal(self.id, name, data, idempotency_key=idempotency_key)
+            await self._q.signal(self.id, name, data, idempotency_key=idempotency_key, connection=connection)
             return
+        refuse_connection(connection)
         capacity = body.settings.capacity
         sent = (
             check_key(name, "signal name", capacity),

@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, ca
 from queuety_async.client.binding import current_runtime, in_any_handler
 from queuety_async.client.blocking import calls
 from queuety_async.client.blocking.methods import Blocking
-from queuety_async.client.functions.commands import body_here, refusable
+from queuety_async.client.functions.commands import body_here, refusable, refuse_connection
 from queuety_async.client.functions.run import Run
 from queuety_async.client.functions.sync_run import SyncRun, blocking_conflicts
 from queuety_async.client.options import Prepared, prepare_run
@@ -139,8 +139,7 @@ class _Dispatchable(Registered, Generic[P, T]):
     def _start_from(
         self, body: Body, kind: OperationKind, name: str, given: Mapping[str, object]
     ) -> tuple[Operation, str, Command]:
-        if self._options.get("connection") is not None:
-            raise NotDurable("A workflow function cannot use a connection. Move that line into a @task.")
+        refuse_connection(self._options.get("connection"))
         prepared = self._prepare(given, body.settings.capacity)
         new = prepare_run(body.settings, prepared, None, {})
         command = refusable(functools.partial(dispatch.for_body, new))

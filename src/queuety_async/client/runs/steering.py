@@ -8,10 +8,11 @@ from typing import Any, TypeVar, Unpack
 
 from pydantic_core import to_json
 
+from queuety_async.client import transactions
 from queuety_async.client.options import LimitOptions, checked_key, checked_limits
 from queuety_async.client.runs.inspecting import load
 from queuety_async.client.runs.workers import workers
-from queuety_async.core.commands import control, signals, timers
+from queuety_async.core.commands import control, posting, signals, timers
 from queuety_async.core.model.functions import MISFITS
 from queuety_async.core.model.run import Run
 from queuety_async.core.steps.function.turns import step_of
@@ -60,17 +61,26 @@ async def signal(
     *,
     idempotency_key: str | None = None,
     require_waiting: bool = False,
+    connection: Any = None,
 ) -> None:
     """Send a signal. It is on disk on return, kept until a wait matches it, and consumed once.
 
     Raises `WorkflowNotFound`, `WorkflowFinished`, `InvalidPayload`, `NotWaiting` (with `require_waiting`),
     or `BudgetExceeded` if the transition it completes would breach; then nothing is stored. A repeated
     `idempotency_key` does nothing.
+
+    With a `connection` that is in a transaction, the signal commits or rolls back with that. A worker judges it after
+    the commit, and logs a refusal instead.
     """
     settings = engine.settings
     name = check_key(name, "signal name", settings.capacity)
     key = checked_key(idempotency_key, settings)
     sent = encoded(data, f"signal {name!r}", settings.capacity)
+    if connection is not None and (session := await transactions.session_of(engine, connection)):
+        target = run_id(workflow_id)
+        key = key or transactions.handlers_key(engine, f"a signal {name!r} of workflow {target}", sent)
+        await transactions.commit(engine, session, posting.signal, target, name, sent, key, require_waiting)
+        return
     details = sent if key is None else None
     await submit_once(
         engine, workflow_id, f"a signal {name!r}", details, signals.send, name, sent, key, require_waiting

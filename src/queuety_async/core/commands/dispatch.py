@@ -131,7 +131,8 @@ def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -
         if run_id and origin.key is not None and tx.keys[origin.key] is None:
             tx.keys[origin.key] = run_id
             tx.new_keys.append((origin.key, run_id))
-            if answering := tx.runs.get(run_id):  # It holds the unique name, and from now on the key too.
+            # It holds the unique name, and from now on the key too.
+            if (answering := tx.runs.get(run_id)) and not tx.apart:
                 tx.log(answering, DataChanged)
         ids.append(run_id or 0)
     starts.launch(tx, created, new_ids, parent)

@@ -68,10 +68,10 @@ def cancel(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> None:
     run = tx.find(run_id)
     if run is None:
         return
-    if not run.outcome or (run.outcome == "failed" and even_failed):
+    if ends := not run.outcome or (run.outcome == "failed" and even_failed):
         end(tx, run, "cancelled")
     if cascade:
-        if run.revoked:
+        if ends or run.revoked:
             run.data.flag(CASCADED)
         for child in starts.offspring(run):
             tx.then(cancel, child, True, True)

@@ -11,6 +11,7 @@ from queuety_async.core.lifecycle import tags
 from queuety_async.core.model import state
 from queuety_async.core.model.events import Dispatched, Started
 from queuety_async.core.model.kinds import KINDS
+from queuety_async.core.model.records import POSTED, PostedSignal, PostedStart, Record
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.spaces import ADOPTED, AFTER, CHILDREN
 from queuety_async.core.model.tx import Tx
@@ -21,6 +22,7 @@ from queuety_async.definition.enums import WaitMode
 from queuety_async.definition.models import Definition
 from queuety_async.values import Encoded
 
+_LONG_AGO = 365 * 86400.0
 _MOVES_PER_TX = 200
 """Steps without handlers complete at once; a loop of them gives way after this many."""
 
@@ -86,9 +88,25 @@ def launch(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None =
         tx.log(run, Dispatched, run.step)
         if run.origin.tags:
             tags.index(tx, run, run.origin.tags)
+        run.visit, run.held_back = 1, True
+    if tx.apart and ids:
+        post(tx, PostedStart([*ids], parent.id if parent else None))
+    else:
+        set_off(tx, runs, ids, parent)
+
+
+def post(tx: Tx, what: PostedSignal | PostedStart) -> None:
+    """It is dated long ago, so that it is due at once by any worker's clock, and in the order of posting."""
+    name = f"{POSTED.name}{tx.random.getrandbits(96):x}"
+    tx.records[name] = Record(name, value=what, due=tx.now - _LONG_AGO)
+
+
+def set_off(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None) -> None:
+    """The part of a launch that may change other runs."""
+    for run in runs:
         count_in_trees(tx, run, 1)
-        run.visit = 1
-        proceed(tx, run)
+        if run.held_back and run.wake_at is None:  # A posted run may have been cancelled or resumed since.
+            proceed(tx, run)
     if parent and ids:
         parent.data.put(CHILDREN, str(ids[0]), [*ids])
         tx.log(parent, Started, parent.step, ids)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, Generic, NamedTuple, TypeVar, cast
 
 from msgspec import Struct, field
 
@@ -129,6 +129,22 @@ def lack_among(workers: Iterable[Worker], queue: str, handler: str) -> str | Non
     return None
 
 
+class PostedSignal(Struct, tag="signal"):
+    run: int
+    name: str
+    data: str
+    key: str | None
+    require_waiting: bool
+    at: float
+
+
+class PostedStart(Struct, tag="start"):
+    """Of runs that exist, but have yet to begin and to be known to their parent."""
+
+    runs: list[int]
+    parent: int | None
+
+
 class SetAside(NamedTuple):
     reason: str
     places_freed: bool
@@ -143,6 +159,8 @@ TOP_UP: Final = RecordKind("top-up:", int)
 """What was added to a budget under an idempotency key."""
 UNIQUE: Final = RecordKind("unique:", int)
 """The unfinished run that has a unique name."""
+POSTED: Final[RecordKind[PostedSignal | PostedStart]] = RecordKind("posted:", cast(Any, PostedSignal | PostedStart))
+"""What a caller's own transaction has left for a worker to do."""
 WORKER: Final = RecordKind("worker:", Worker)
 ROSTER: Final = RecordKind("roster", list[str])
 """The ids of the workers, so that a command can find their records. Some may have gone."""

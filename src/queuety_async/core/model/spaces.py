@@ -96,7 +96,7 @@ GROUPS: Final = declare("groups", list[int], "run", rewound=True, forked=True)
 COPIED: Final = declare("copied", int, "run")
 """Present in a fork or a replay. The runs older than it belong to the original, so it never cancels them."""
 CASCADED: Final = declare("cascaded", int, "run")
-"""Present once the run was cancelled with its descendants while a handler of its own was running."""
+"""Present once the run was cancelled with its descendants, for the children that it does not know of yet."""
 WATCHERS: Final = declare("watchers", str, "run")
 """The token of each waiter's wait, by the waiter's id."""
 TARGETS: Final = declare("targets", list[int], "visit")

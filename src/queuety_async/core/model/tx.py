@@ -102,6 +102,8 @@ class Tx:
     """What to add to the ledger's figures."""
     alerts: list[tuple[Run, str, str]] = field(default_factory=list)
     """A run, a named budget that it has run low or empty, and which."""
+    refused_signals: list[tuple[int, str, str]] = field(default_factory=list)
+    """The run, the name and the error's type of each posted signal that was dropped."""
     deleted: set[int] = field(default_factory=set)
     definitions_unused_since: float | None = None
     claims: list[tuple[Run, Task]] = field(default_factory=list)
@@ -115,6 +117,8 @@ class Tx:
     policy: Policy = NO_POLICY
     in_time: bool = False
     """See `timers.in_time`."""
+    apart: bool = False
+    """It commits with a caller's own transaction, so it changes no stored run. See `commands.posting`."""
 
     def open(self) -> None:
         self.policy = self.record(POLICY).value or NO_POLICY

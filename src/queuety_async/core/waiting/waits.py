@@ -44,8 +44,12 @@ def poke(tx: Tx, run: Run, wait: Wait) -> None:
         kind.poke(tx, run, step, wait)
 
 
-def require_on_time(tx: Tx, run: Run) -> None:
-    """Raise if a deadline or a signal's timeout has passed that no worker has acted on yet."""
+def is_overdue(run: Run, at: float) -> bool:
+    """Whether a deadline or a signal's timeout had passed by then that no worker has acted on yet."""
     times = [run.deadline, *(wait.until for wait in run.waits if wait.type == "signal")]
-    if not tx.in_time and any(time is not None and time <= tx.now for time in times):
+    return any(time is not None and time <= at for time in times)
+
+
+def require_on_time(tx: Tx, run: Run) -> None:
+    if not tx.in_time and is_overdue(run, tx.now):
         raise Overdue

@@ -13,10 +13,10 @@ from typing import Any
 
 from msgspec import DecodeError
 
-from queuety_async.core.commands import timers, workers
+from queuety_async.core.commands import posting, timers, workers
 from queuety_async.core.journal import Changes
 from queuety_async.core.model import lanes
-from queuety_async.core.model.records import POLICY, decode_record
+from queuety_async.core.model.records import POLICY, POSTED, decode_record
 from queuety_async.core.model.tx import Slots, Tx
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.runtime.functions.bodies import Bodies
@@ -103,7 +103,10 @@ class Scheduler:
             self.wants_survey = True
         for name in [name for name, due in self.records_due.items() if due <= tx.now]:
             del self.records_due[name]
-            ticks.append(Command(timers.tick_record, (name,), record=name))
+            if name.startswith(POSTED.name):  # Before the timers, which a signal may have been in time for.
+                commands.append(Command(posting.carry_out, (name,), record=name))
+            else:
+                ticks.append(Command(timers.tick_record, (name,), record=name))
             self.wants_survey = True
         return commands + ticks
 

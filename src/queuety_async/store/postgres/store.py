@@ -13,8 +13,9 @@ from queuety_async.core.journal import Changes
 from queuety_async.core.model.lanes import LIMITED
 from queuety_async.errors import IncompatibleDatabase, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import DEFINITION_TRUST
-from queuety_async.store.interface import PATIENCE, Conflict, Row, Store
-from queuety_async.store.postgres import address, callers, dialect, heartbeat, setup, writing
+from queuety_async.store.callers.drivers import Caller, PostgresCaller
+from queuety_async.store.interface import PATIENCE, Conflict, Row, Session, Store, elsewhere
+from queuety_async.store.postgres import address, dialect, heartbeat, setup, writing
 from queuety_async.store.postgres.clock import ServerClock
 from queuety_async.store.postgres.connection import DRIVER_ERRORS, Connection, Lost, Pool, Refused, Silent, sort_error
 from queuety_async.store.postgres.notifications import Notifications
@@ -36,7 +37,8 @@ _FORGET_THE_LONG_GONE = """
     DELETE FROM queuety_heartbeats WHERE worker IN (
         SELECT worker FROM queuety_heartbeats WHERE beat_at + lease < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
 """
-_WHERE = "SELECT current_database() || ' ' || date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)"
+_WHERE = "SELECT current_database()::text, date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)::text"
+_ABORTED = "25P02"
 # Every commit reads the format first, and keeps its lock on that table until its transaction ends.
 _COMMITTING = """
     SELECT virtualtransaction FROM pg_locks WHERE relation = 'queuety_meta'::regclass
@@ -64,7 +66,7 @@ class PostgresStore(Store):
         self._readers = Pool(self._address, _READERS)
         self._heartbeat: heartbeat.Heartbeat | None = None
         self._clock = ServerClock()
-        self._where: str | None = None
+        self._where: tuple[str, ...] = ()
         """The answer to `_WHERE`, as last seen."""
         self._opened = False
         self._definitions: dict[str, float] = {}
@@ -214,42 +216,21 @@ class PostgresStore(Store):
     def stalled(self) -> None:
         """The server sees to it: see `_HOLDING_LOCKS`."""
 
-    def borrowing(self, connection: Any) -> Store:
-        return _Borrowed(self, connection)
-
-
-class _Borrowed(PostgresStore):
-    """Reads and commits through a caller's connection, and leaves its settings and its transaction as they were."""
-
-    def __init__(self, store: PostgresStore, connection: Any) -> None:
-        vars(self).update(vars(store))
-        self._store = store
-        self._given = connection
-        self._connection: Any = None
-
-    async def _join(self) -> None:
-        if self._connection is not None:
-            return
-        self._connection = await callers.driver_of(self._given)
-        store, theirs = self._store, (await self._run(_WHERE, ()))[0][0]
-        if theirs != store._where:  # Not asked yet, or the server has restarted since.
-            store._where = (await store.read(_WHERE))[0][0]
-        if theirs != store._where:
-            raise ValueError(f"connection= leads to another database or server. Connect it to {self._address.label}.")
-
-    async def _run(self, sql: str, parameters: Sequence[Any], timeout: float = PATIENCE) -> Sequence[Row]:
-        await self._join()
-        try:
-            rows: Sequence[Row] = await self._connection.fetch(sql, *parameters, timeout=timeout)
-        except DRIVER_ERRORS as error:
-            raise sort_error(error, "The connection given to dispatch") from None
-        return rows
-
-    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
-        return await self._run(*dialect.translate(sql, self._schema, parameters))
+    async def borrow(self, caller: Caller) -> Session | None:
+        if not isinstance(caller, PostgresCaller):
+            raise elsewhere("a SQLite file", self._address.label)
+        borrowed = _Borrowed(self, caller)
+        name, started = theirs = tuple((await borrowed.fetch(_WHERE))[0])
+        if theirs != self._where:  # Not asked yet, or the server has restarted since.
+            self._where = tuple((await self.read(_WHERE))[0])
+        if theirs != self._where:
+            raise elsewhere(
+                f"{name!r} on {'this' if started == self._where[1] else 'another'} server", self._address.label
+            )
+        return borrowed if caller.in_transaction else None
 
     async def _store_definitions(self, changes: Changes) -> None:
-        """Apart, or the caller's transaction would hold up every other dispatch of the same workflow."""
+        """Apart, or a caller's transaction would hold up every other dispatch of the same workflow."""
         now, trusted = time.monotonic(), self._definitions
         if lacking := {key: each for key, each in changes.definitions.items() if trusted.get(key, now) <= now}:
             await self._readers.read(*writing.committing(self._schema, Changes(definitions=lacking), self.now())[:2])
@@ -258,33 +239,42 @@ class _Borrowed(PostgresStore):
             trusted.update(dict.fromkeys(lacking, now + DEFINITION_TRUST))
         changes.definitions = {}
 
-    async def commit(self, changes: Changes) -> None:
-        if changes.read_only:
-            if not (await self._run(*writing.verifying(self._schema, changes)))[0][0]:
-                raise Conflict
-            return
-        await self._join()
-        await self._store_definitions(changes)
-        sql, parameters, timeout = writing.committing(self._schema, changes, self.now())
-        if self._connection.is_in_transaction():
-            accepted, transaction = await self._in_savepoint(f"{sql}, txid_current()", parameters, timeout)
-        else:
-            try:
-                accepted, transaction = (await self._run(f"{sql}, txid_current()", parameters, timeout))[0]
-            except Lost as lost:
-                raise OutcomeUnknown(str(lost)) from None
-        if not accepted:
-            raise Conflict
-        self._notifications.announce_after(transaction)
 
-    async def _in_savepoint(self, sql: str, parameters: Sequence[Any], timeout: float) -> Row:
-        accepted = False
-        await self._run("SAVEPOINT queuety", ())
+class _Borrowed:
+    """Reads and writes in a caller's transaction, and leaves its settings as they were."""
+
+    def __init__(self, store: PostgresStore, caller: PostgresCaller) -> None:
+        self._store = store
+        self._caller = caller
+        self.keys = store.keys
+
+    async def _run(self, sql: str, parameters: Sequence[Any] = (), timeout: float = PATIENCE) -> Sequence[Row]:
         try:
-            row = (await self._run(sql, parameters, timeout))[0]
-            accepted = row[0]
-            return row
+            return await self._caller.fetch(sql, parameters, timeout)
+        except DRIVER_ERRORS as error:
+            if getattr(error, "sqlstate", None) == _ABORTED:
+                raise ValueError(
+                    "An earlier statement has failed the transaction of connection=. Roll it back."
+                ) from None
+            raise sort_error(error, "The connection given as connection=") from None
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return await self._run(*dialect.translate(sql, self._store._schema, parameters))
+
+    async def new_ids(self, count: int) -> Sequence[int]:
+        return [row[0] for row in await self.fetch(_NEW_IDS, count)]
+
+    async def commit(self, changes: Changes) -> None:
+        store, accepted = self._store, False
+        await store._store_definitions(changes)
+        sql, parameters, timeout = writing.committing(store._schema, changes, store.now())
+        await self._run("SAVEPOINT queuety")
+        try:
+            accepted, transaction = (await self._run(f"{sql}, txid_current()", parameters, timeout))[0]
         finally:
             if not accepted:
-                await self._run("ROLLBACK TO queuety", ())
-            await self._run("RELEASE queuety", ())
+                await self._run("ROLLBACK TO queuety")
+            await self._run("RELEASE queuety")
+        if not accepted:
+            raise Conflict
+        store._notifications.announce_after(transaction)

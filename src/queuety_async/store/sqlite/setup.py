@@ -17,10 +17,11 @@ from queuety_async.store.sqlite.connection import Connection, query, transaction
 
 TYPES = {"text": "TEXT", "int": "INTEGER", "float": "REAL", "bytes": "BLOB", "index_only": " WITHOUT ROWID"}
 
+WAL_LIMIT = 64 * 2**20
 _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # On macOS, a plain fsync does not reach the disk.
-    "journal_size_limit = 67108864",
+    f"journal_size_limit = {WAL_LIMIT}",
     "cache_size = -16000",
     "temp_store = MEMORY",
     "secure_delete = OFF",
@@ -52,8 +53,12 @@ def _use_wal(cursor: sqlite3.Cursor) -> None:
             (mode,) = cursor.execute("PRAGMA journal_mode = WAL").fetchall()[0]
             break
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                 raise
+            if time.monotonic() > give_up:
+                raise sqlite3.OperationalError(
+                    "an open transaction keeps it from being set up. Run `queuety migrate` first"
+                ) from error
             time.sleep(0.005)
     if mode not in ("wal", "memory"):
         raise sqlite3.OperationalError("this file system does not support write-ahead logging; use a local disk")

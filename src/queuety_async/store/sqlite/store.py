@@ -5,21 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from queuety_async.core.journal import Changes
-from queuety_async.errors import IncompatibleDatabase, NotRunning
+from queuety_async.errors import IncompatibleDatabase, NotRunning, StoreUnavailable
 from queuety_async.store import migrations
-from queuety_async.store.interface import Row, Store
-from queuety_async.store.sqlite import locks, setup, writing
+from queuety_async.store.callers.drivers import Caller, SqliteCaller
+from queuety_async.store.interface import Row, Session, Store, elsewhere
+from queuety_async.store.sqlite import borrowing, locks, setup, writing
 from queuety_async.store.sqlite.connection import Connection, query
 from queuety_async.store.sqlite.notifications import Notifications
 
 T = TypeVar("T")
 
 DUE = "SELECT lane, rank, run FROM queuety_lanes WHERE lane = ? AND rank <= ? ORDER BY rank, run LIMIT ?"
+_TOUCH = "INSERT OR REPLACE INTO queuety_meta SELECT * FROM queuety_meta WHERE name = 'last_id'"
+_WAL_CHECK = 0.5
 
 _OPEN: dict[SqliteStore, tuple[Path, int]] = {}
 """The file and process of each open store. A fork inherits this, along with SQLite's belief that it has locks."""
@@ -38,6 +42,8 @@ class SqliteStore(Store):
         self._last_id: int | None = None
         """The highest id as last seen; `commit` finds out if another process has moved on."""
         self._ids_given = 0
+        self._lent: borrowing.LentIds | None = None
+        self._next_wal_check = 0.0
         self._notifications = Notifications()
 
     async def _connect(self, uri: str) -> Connection:
@@ -68,11 +74,12 @@ class SqliteStore(Store):
             )
         _OPEN[self] = (path, os.getpid())
         self._resources.callback(_OPEN.pop, self)
-        self._resources.callback(self._close_turn)
+        self._resources.callback(self._close_locks)
         self._writer = await self._connect(path.as_uri())
         ready = await self._writer.run(lambda cursor: setup.is_ready(cursor, label, create=create))
         directory = self._locks = path.with_name(path.name + "-locks")
         self._turn = await self._writer.run(lambda _: locks.Turn(directory))
+        self._lent = await self._writer.run(lambda _: borrowing.LentIds(directory))
         await self._writer.run(setup.configure)
         if not ready:
             await self._in_turn(lambda cursor: setup.prepare(cursor, label))
@@ -80,7 +87,9 @@ class SqliteStore(Store):
         self._reader = await self._connect(path.as_uri())
         self._resources.enter_context(self._notifications.watching(path, on_notification))
 
-    def _close_turn(self) -> None:
+    def _close_locks(self) -> None:
+        if self._lent:
+            self._lent.close()
         if self._turn:
             self._turn.close()
             self._turn = None
@@ -116,9 +125,15 @@ class SqliteStore(Store):
             if self._turn:
                 with self._turn.guard:
                     self._turn.take()
-            return _last_id(cursor)
+            return self._highest_id(cursor)
 
         self._last_id = await self._writer.run(take)
+
+    def _highest_lent(self) -> int:
+        return self._lent.highest() if self._lent else 0
+
+    def _highest_id(self, cursor: sqlite3.Cursor) -> int:
+        return max(writing.last_id(cursor), self._highest_lent())
 
     async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
         return await self._writer.run(
@@ -127,7 +142,7 @@ class SqliteStore(Store):
 
     async def new_ids(self, count: int) -> Sequence[int]:
         if self._last_id is None:
-            self._last_id = await self._writer.run(_last_id)
+            self._last_id = await self._writer.run(self._highest_id)
         first = self._last_id + self._ids_given + 1
         self._ids_given += count
         return range(first, first + count)
@@ -137,7 +152,7 @@ class SqliteStore(Store):
             await self._writer.run(lambda cursor: writing.verify(cursor, changes))
             await self.unlock()
             return
-        await self._in_turn(lambda cursor: writing.commit(cursor, changes))
+        await self._in_turn(lambda cursor: writing.commit(cursor, changes, self._highest_lent))
         self._ids_given = 0
         if changes.inserts:
             self._last_id = max(row[0] for row in changes.inserts)
@@ -150,7 +165,22 @@ class SqliteStore(Store):
         return False  # A commit here either reports success or has been rolled back.
 
     async def take_notification(self) -> bool:
-        return await self._notifications.take(self._writer)
+        others_wrote = await self._notifications.take(self._writer)
+        if others_wrote and self._locks and time.monotonic() > self._next_wal_check:
+            self._next_wal_check = time.monotonic() + _WAL_CHECK
+            with contextlib.suppress(OSError, StoreUnavailable):
+                # Callers' connections leave checkpoints to us, and ours follow a commit. See `borrowing`.
+                if os.path.getsize(f"{_OPEN[self][0]}-wal") > setup.WAL_LIMIT:
+                    await self._in_turn(lambda cursor: query(cursor, _TOUCH))
+        return others_wrote
+
+    async def borrow(self, caller: Caller) -> Session | None:
+        if not self._lent:
+            raise ValueError("No connection= can lead to a database in memory. Give Queuety the connection's database.")
+        if not isinstance(caller, SqliteCaller):
+            raise elsewhere("on a PostgreSQL server", self._label)
+        borrowed = borrowing.Borrowed(caller, self._lent, self.keys)
+        return borrowed if await borrowed.join(_OPEN[self][0], self._label) else None
 
     async def enlist(self, worker: str) -> None:
         if directory := self._locks:
@@ -182,7 +212,3 @@ class SqliteStore(Store):
                 turn.give_up()
             finally:
                 turn.guard.release()
-
-
-def _last_id(cursor: sqlite3.Cursor) -> int:
-    return int(cursor.execute("SELECT value FROM queuety_meta WHERE name = 'last_id'").fetchall()[0][0])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -65,14 +65,20 @@ def verify(cursor: sqlite3.Cursor, changes: Changes) -> None:
         raise Conflict
 
 
-def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
+def last_id(cursor: sqlite3.Cursor) -> int:
+    return int(cursor.execute("SELECT value FROM queuety_meta WHERE name = 'last_id'").fetchall()[0][0])
+
+
+def apply(cursor: sqlite3.Cursor, changes: Changes, lent: int) -> None:
+    """Inside a transaction. Ids up to `lent` are taken, although no run may have them."""
+    verify(cursor, changes)
     for template, rows in ((UPDATE_HEADERS, changes.updates), (UPDATE_RUNS, changes.moves)):
         if rows and _execute(cursor, template, rows) != len(rows):
             raise Conflict
     if changes.inserts:
         ids = [row[0] for row in changes.inserts]
         cursor.execute("UPDATE queuety_meta SET value = ? WHERE name = 'last_id' AND value < ?", (max(ids), min(ids)))
-        if not cursor.rowcount:
+        if not cursor.rowcount or min(ids) <= lent:
             raise Conflict
     definitions = [(key, time.time(), each.stored) for key, each in changes.definitions.items()]
     statements: tuple[tuple[str, Sequence[Sequence[Any]]], ...] = (
@@ -103,10 +109,9 @@ def _write(cursor: sqlite3.Cursor, changes: Changes) -> None:
         query(cursor, queries.DROP_DEFINITIONS, changes.definitions_unused_since)
 
 
-def commit(cursor: sqlite3.Cursor, changes: Changes) -> None:
+def commit(cursor: sqlite3.Cursor, changes: Changes, lent: Callable[[], int] = int) -> None:
     try:
         with transaction(cursor):
-            verify(cursor, changes)
-            _write(cursor, changes)
+            apply(cursor, changes, lent())
     except sqlite3.IntegrityError:
         raise Conflict from None

@@ -1,0 +1,37 @@
+"""Calls that commit with the caller's own transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from queuety_async.runtime.engine import Engine
+from queuety_async.runtime.handlers.replay import Replay
+from queuety_async.store import borrowed
+from queuety_async.store.callers.unwrapping import caller_of
+from queuety_async.store.calling_thread import calling_thread
+from queuety_async.store.interface import Session
+
+R = TypeVar("R")
+
+
+async def session_of(engine: Engine, connection: Any) -> Session | None:
+    """`None` if there is no transaction to join, so that the call is made as without a connection."""
+    if not engine.settings.joins_transactions:
+        return None
+    # A handler's thread may have handed async code to the loop, through `ctx.once`.
+    blocking = calling_thread() is not None and engine.executor.caller() is None
+    return await engine.store.borrow(await caller_of(connection, blocking=blocking))
+
+
+def handlers_key(engine: Engine, what: str, details: bytes) -> str | None:
+    """What keeps a handler that starts again from repeating the call. A memo would lock the handler's own run."""
+    if (attempt := engine.executor.caller()) is None:
+        return None
+    replay = attempt.part(Replay)
+    replay.admit()
+    return replay.key_for(what, details)
+
+
+async def commit(engine: Engine, session: Session, command: Callable[..., R], *args: Any) -> R:
+    return await borrowed.commit(session, engine.settings.clock(), engine.settings.capacity, command, *args)
