@@ -58,6 +58,9 @@ nav:
       - how-to/shared-limits.md
       - how-to/schedules.md
       - how-to/state-machines.md
+      - how-to/blocking-code.md
+      - how-to/django.md
+      - how-to/processes.md
       - how-to/testing.md
       - how-to/deploy.md
       - how-to/upgrade.md
