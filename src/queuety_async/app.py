@@ -21,7 +21,7 @@ from queuety_async.client.binding import STARTED, delegate, factory, usable
 from queuety_async.client.blocking.portal import Portal
 from queuety_async.client.functions import checking, run
 from queuety_async.client.history import exports, recent, restarts, timeline
-from queuety_async.client.runs import artifacts, bulk, inspecting, outline, steering, workers
+from queuety_async.client.runs import artifacts, bulk, finding, inspecting, outline, steering, workers
 from queuety_async.client.streams import reader
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check, optional_seconds
 from queuety_async.definition.builder import WorkflowBuilder
@@ -209,6 +209,8 @@ class Queuety:
     workflow_status = delegate(inspecting.workflow_status)
     list_workflows = delegate(inspecting.list_workflows)
     count_workflows = delegate(inspecting.count_workflows)
+    failure_groups = delegate(finding.failure_groups)
+    find = delegate(finding.find)
     workflow_names = delegate(inspecting.workflow_names)
     workflow_outline = delegate(outline.workflow_outline)
     open_gates = delegate(outline.open_gates)

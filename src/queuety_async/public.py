@@ -20,6 +20,7 @@ from queuety_async.client.options import LimitOptions, Prepared
 from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
 from queuety_async.client.runs.bulk import BulkProgress
 from queuety_async.client.runs.filters import RunFilter
+from queuety_async.client.runs.finding import FailureGroup
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.runs.inspecting import Family
 from queuety_async.client.runs.outline import GateInfo, Pending, StepOutline, WorkflowOutline
@@ -91,6 +92,7 @@ __all__ = [
     "Duration",
     "ErrorInfo",
     "EventRejected",
+    "FailureGroup",
     "Family",
     "ForEachMode",
     "GateInfo",

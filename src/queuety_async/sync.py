@@ -23,6 +23,7 @@ from queuety_async.client.functions.sync_run import SyncRun, blocking_conflicts
 from queuety_async.definition.arguments import run_id
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.machine import MachineBuilder
+from queuety_async.definition.tags import Key
 from queuety_async.values import Capacity
 
 
@@ -115,6 +116,11 @@ class SyncQueuety(Blocking):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def find(self, key: Key) -> SyncRun[Any] | None:
+        """The run with this idempotency key, or else the unfinished one with this `unique` name, or `None`."""
+        found = self._call("find", key)
+        return None if found is None else self.get_run(found)
+
     def get_run(self, workflow_id: int) -> SyncRun[Any]:
         """The `SyncRun` of an id. It reads nothing, so a wrong id shows at the first call."""
         return SyncRun(run_id(workflow_id), self._runtime)
@@ -138,6 +144,7 @@ class SyncQueuety(Blocking):
     workflow_status = blocks(Queuety.workflow_status)
     list_workflows = blocks(Queuety.list_workflows)
     count_workflows = blocks(Queuety.count_workflows)
+    failure_groups = blocks(Queuety.failure_groups)
     workflow_names = blocks(Queuety.workflow_names)
     workflow_outline = blocks(Queuety.workflow_outline)
     open_gates = blocks(Queuety.open_gates)

@@ -157,7 +157,7 @@ async def test_terminal_escapes_in_stored_text_are_shown_as_text(q, queuety):
         (["timeline", 99], 3, "no workflow 99"),
         (["watch", 99], 3, "no workflow 99"),
         (["cancel", 99], 3, "no workflow 99"),
-        (["status", "abc"], 2, "not a valid integer"),
+        (["status", "abc"], 2, "is not an id"),
         (["list", "--status", "done"], 2, "'completed'"),
         (["list", "--limit", 10**30], 2, "Invalid limit"),
         (["list", "--name", "\udcff"], 2, "Invalid name"),

@@ -13,7 +13,7 @@ EXPORTS = """
     StepOutline StoreUnavailable Stream Tally TimelineEvent WaitMode WaitTimeout WebhookInfo WorkerInfo
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
     WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task
-    BulkProgress RunFilter
+    BulkProgress FailureGroup RunFilter
     BudgetInfo Money UnknownBudget Usage usd workflow
     ProcessDied SyncQueuety SyncRun SyncStream
     Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
@@ -29,7 +29,7 @@ RUNTIME = """
     workflow_artifact workflow_artifacts workflow_children workflow_names workflow_outline workflow_state_at
     reencrypt
     workflow_status workflow_timeline
-    cancel_workflows retry_workflows
+    cancel_workflows failure_groups find retry_workflows
 """
 EVERY_BUILDER = """
     checked_definition compensate_on_failure compensate_with definition dispatch dispatch_key idempotency_key

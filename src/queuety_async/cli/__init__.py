@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from queuety_async.cli import database, inspecting, resources, spending, steering, work
+from queuety_async.cli import bulk, database, inspecting, resources, spending, steering, work
 from queuety_async.cli.commands import shared_options
 
 __all__ = ["main"]
@@ -17,10 +17,13 @@ def main() -> None:
     """Run workers, and inspect and repair workflows."""
 
 
-@main.group(commands=[*inspecting.COMMANDS, *steering.COMMANDS])
+@main.group(commands=[*inspecting.COMMANDS, *steering.COMMANDS, *bulk.COMMANDS])
 @shared_options
 def workflow() -> None:
-    """Inspect, steer and repair runs, jobs included."""
+    """Inspect, steer and repair runs, jobs included.
+
+    An ID is a number, or key:TEXT for the run with that idempotency key or unique name.
+    """
 
 
 for each in (work.work, *database.COMMANDS, *resources.GROUPS, spending.budget, spending.usage):

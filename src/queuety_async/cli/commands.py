@@ -8,11 +8,15 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from enum import IntEnum
-from typing import Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import click
 
 from queuety_async.cli.output import JSON_WANTED, done, note, printable
+from queuety_async.cli.parameters import Keyed
+
+if TYPE_CHECKING:
+    from queuety_async import Queuety
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -122,6 +126,14 @@ def _showing_migration() -> Iterator[None]:
         log.setLevel(level)
 
 
+async def _looked_up(q: Queuety, value: Any) -> Any:
+    if not isinstance(value, Keyed):
+        return value
+    if (run := await q.find(value.key)) is None:
+        raise Problem(f"No run has the key {value.key!r}.", Exit.NOT_FOUND)
+    return run.id
+
+
 def command(name: str, *, create: bool = False) -> Callable[[Callable[..., Awaitable[None]]], click.Command]:
     """Make a command of `async def function(q, **parameters)`, where `q` is a started client."""
 
@@ -131,7 +143,7 @@ def command(name: str, *, create: bool = False) -> Callable[[Callable[..., Await
 
             chosen = chosen_database()
             async with Queuety(DEFAULT_DATABASE if chosen is None else chosen, worker=False, create=create) as q:
-                await function(q, **parameters)
+                await function(q, **{name: await _looked_up(q, value) for name, value in parameters.items()})
 
         @functools.wraps(function)
         def callback(**parameters: Any) -> None:

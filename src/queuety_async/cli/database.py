@@ -21,6 +21,7 @@ _COUNTED = 1_000_000
 @loading.by_name_option
 @click.option("--idempotency-key", help="A used key prints the first run's id.")
 @click.option("--queue")
+@parameters.tag_option("A tag for the run.")
 @click.option("--priority", type=click.Choice(parameters.PRIORITIES))
 @parameters.duration_option("--delay", "Start no sooner than this.")
 @click.option("--max-attempts", type=click.IntRange(1))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from queuety_async.cli import output, parameters
+from queuety_async.cli import bulk, output, parameters
 from queuety_async.cli.commands import Exit, Problem, command
 
 if TYPE_CHECKING:
@@ -39,11 +39,10 @@ async def note_if_stalled(q: Queuety, workflow_id: int) -> None:
 
 
 @command("list")
-@click.option("--status", type=click.Choice(parameters.STATUSES))
-@click.option("--name", help="Only runs of this workflow or job.")
+@bulk.filter_options
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
-@click.option("--before", type=int, metavar="ID", help="Only runs with lower ids: the next page.")
-async def list_(q: Queuety, status: str | None, name: str | None, limit: int, before: int | None) -> None:
+@click.option("--before", type=parameters.run, metavar="ID", help="Only runs with lower ids: the next page.")
+async def list_(q: Queuety, **options: Any) -> None:
     """List runs, newest first."""
 
     def row(run: WorkflowInfo) -> tuple[object, ...]:
@@ -53,7 +52,7 @@ async def list_(q: Queuety, status: str | None, name: str | None, limit: int, be
     def for_people(runs: list[WorkflowInfo]) -> None:
         output.table(("id", "name", "status", "step", "cost", "updated"), map(row, runs), "No runs.")
 
-    output.show(await q.list_workflows(status, name, limit, before, brief=not output.wants_json()), for_people)
+    output.show(await q.list_workflows(brief=not output.wants_json(), **options), for_people)
 
 
 def _describe(info: WorkflowInfo) -> None:
@@ -70,6 +69,7 @@ def _describe(info: WorkflowInfo) -> None:
             "Version": info.definition_version,
             "Hash": info.definition_hash,
             "Idempotency key": info.idempotency_key,
+            "Tags": output.pairs(info.tags) or None,
             "Budget": output.pairs(info.budget),
             "Waiting for": waiting or None,
             "Matched": ", ".join(details.get("matched", ())) or None,

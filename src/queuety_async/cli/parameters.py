@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import date, datetime
 from typing import Any, Final, TypeVar
 
 import click
@@ -103,4 +105,44 @@ def step(text: str) -> str | int:
     return int(text) if text.isascii() and text.isdigit() else text
 
 
-workflow_id = click.argument("workflow_id", metavar="ID", type=int)
+@dataclass(frozen=True)
+class Keyed:
+    """Stands for a run's id until `command` has looked it up."""
+
+    key: str
+
+
+def run(text: str) -> int | Keyed:
+    """A run's id, or `key:TEXT`."""
+    if text.startswith("key:"):
+        return Keyed(text.removeprefix("key:"))
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not an id. Give a number, or key:TEXT for an idempotency key.") from None
+
+
+def moment(text: str) -> date | datetime:
+    try:
+        return (datetime if len(text) > len("2027-01-31") else date).fromisoformat(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a date. Give 2027-01-31, or 2027-01-31T09:00Z.") from None
+
+
+def _tags(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
+    tags: dict[str, str] = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals:
+            raise click.BadParameter(f"{name!r} is not a tag. Give NAME=VALUE, as in tenant=acme.")
+        if tags.setdefault(name, value) != value:
+            raise click.BadParameter(f"A run has one value for the tag {name!r}, so give it once.")
+    return tags or None
+
+
+def tag_option(help: str) -> Callable[[F], F]:
+    return click.option(
+        "--tag", "tags", multiple=True, callback=_tags, metavar="NAME=VALUE", help=f"{help} Repeatable."
+    )
+
+
+workflow_id = click.argument("workflow_id", metavar="ID", type=run)

@@ -74,6 +74,7 @@ async def schedule_list(q: Queuety) -> None:
 @click.option("--overlap", type=click.Choice(["allow", "skip", "buffer"]), default="allow", show_default=True)
 @click.option("--catch-up", type=click.Choice(["latest", "all", "none"]), default="latest", show_default=True)
 @click.option("--queue")
+@parameters.tag_option("A tag for each run.")
 async def schedule_add(q: Queuety, name: str, target: str, by_name: bool, **options: Any) -> None:
     """Create or replace a schedule.
 

@@ -6,13 +6,12 @@ import csv
 import re
 import sys
 from collections.abc import Sequence
-from datetime import date, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from queuety_async.cli import output
+from queuety_async.cli import output, parameters
 from queuety_async.cli.commands import Exit, Problem, command, group, report_removal
 
 if TYPE_CHECKING:
@@ -31,13 +30,6 @@ def _amount(text: str) -> int:
     if not re.fullmatch("[0-9]+", text):
         raise click.BadParameter(f"{text!r} is not an amount. Give cost units, as in 500, or dollars, as in 2.50usd.")
     return int(text)
-
-
-def _moment(text: str) -> date | datetime:
-    try:
-        return (datetime if len(text) > len("2027-01-31") else date).fromisoformat(text)
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a date. Give 2027-01-31, or 2027-01-31T09:00Z.") from None
 
 
 def _print_budgets(budgets: Sequence[BudgetInfo]) -> None:
@@ -111,8 +103,8 @@ def _inert(value: Any) -> Any:
 
 @command("usage")
 @click.option("--budget", metavar="NAME", help="Only what was drawn on this budget.")
-@click.option("--since", type=_moment, metavar="DATE")
-@click.option("--until", type=_moment, metavar="DATE", help="Up to, but not including.")
+@click.option("--since", type=parameters.moment, metavar="DATE")
+@click.option("--until", type=parameters.moment, metavar="DATE", help="Up to, but not including.")
 @click.option("--by", multiple=True, type=click.Choice(["day", "budget", "model", "workflow"]), help="Repeatable.")
 @click.option("--timezone", default="UTC", show_default=True, help="That of the dates and days.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")

@@ -24,6 +24,7 @@ from queuety_async.core.steps.machine import MachineEvent, Verdict, accepted_eve
 from queuety_async.definition.arguments import NAME, SECONDS, Duration, check, run_id
 from queuety_async.definition.draft import Payload
 from queuety_async.definition.enums import WorkflowStatus
+from queuety_async.definition.tags import Key
 from queuety_async.errors import (
     BudgetExceeded,
     ErrorInfo,
@@ -104,7 +105,7 @@ async def machine_event(
     event: str,
     payload: Payload = None,
     *,
-    idempotency_key: str | None = None,
+    idempotency_key: Key | None = None,
     timeout: Duration = 30,
 ) -> MachineInfo:
     """Send an event and merge its payload's public keys into state. The transition is on disk on return.

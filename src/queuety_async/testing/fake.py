@@ -33,11 +33,12 @@ class Dispatch:
     priority: Priority
     at: datetime | None
     """When it was to start, if it was given `delay` or `at`."""
+    tags: dict[str, str]
 
 
 def _describe(run: Run) -> Dispatch:
     origin, payload, at = run.origin, decode_mapping(run.state), moment(run.origin.not_before)
-    return Dispatch(run.id, run.definition.name, payload, origin.key, run.queue, origin.priority, at)
+    return Dispatch(run.id, run.definition.name, payload, origin.key, run.queue, origin.priority, at, run.tags)
 
 
 class FakeQueuety(MemoryQueuety):

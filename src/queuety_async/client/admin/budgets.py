@@ -18,6 +18,7 @@ from queuety_async.core.spending import named
 from queuety_async.core.spending.usage import FIGURES, QUARTER_HOUR
 from queuety_async.definition.arguments import COUNT, NAME, UNITS, check, check_key
 from queuety_async.definition.money import Money
+from queuety_async.definition.tags import Key, as_text
 from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import pages
 from queuety_async.store.queries import usage as queries
@@ -130,13 +131,15 @@ class Budgets(Area):
         return existed
 
     @in_any_handler
-    async def add(self, name: str, units: int, *, idempotency_key: str | None = None) -> None:
+    async def add(self, name: str, units: int, *, idempotency_key: Key | None = None) -> None:
         """Top up a prepaid budget for good, or another for its present period. A repeated key adds nothing."""
         if "*" in check(NAME, name, "budget name"):
             raise ValueError(f"{name!r} is a pattern. Add to one of the budgets that it gives, or set it anew.")
         engine = self._engine
         key = (
-            None if idempotency_key is None else check_key(idempotency_key, "idempotency key", engine.settings.capacity)
+            None
+            if idempotency_key is None
+            else check_key(as_text(idempotency_key), "idempotency key", engine.settings.capacity)
         )
         await engine.writer.call(None, funding.add, name, check(COUNT, units, "units"), key)
 

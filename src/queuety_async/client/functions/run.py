@@ -10,12 +10,14 @@ from typing_extensions import TypeVar
 
 from queuety_async.client.binding import current_runtime, in_any_handler
 from queuety_async.client.functions.commands import body_here, in_body, refuse_connection
+from queuety_async.client.options import checked_key
 from queuety_async.client.runs import steering
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.streams.reader import Stream
 from queuety_async.core.commands import control, signals, timers
 from queuety_async.definition.arguments import Duration, check_key, optional_seconds, run_id
 from queuety_async.definition.parameters import Typed
+from queuety_async.definition.tags import Key
 from queuety_async.errors import WorkflowNotFound
 from queuety_async.runtime.engine import Engine
 from queuety_async.values import decode
@@ -91,7 +93,7 @@ class Run(int, Generic[T]):
 
     @in_any_handler
     async def signal(
-        self, name: str, data: Any = None, *, idempotency_key: str | None = None, connection: Any = None
+        self, name: str, data: Any = None, *, idempotency_key: Key | None = None, connection: Any = None
     ) -> None:
         """Send a signal, as `Queuety.signal` does."""
         if not (body := body_here()):
@@ -102,7 +104,7 @@ class Run(int, Generic[T]):
         sent = (
             check_key(name, "signal name", capacity),
             steering.encoded(data, f"signal {name!r}", capacity),
-            idempotency_key,
+            checked_key(idempotency_key, body.settings),
             False,
         )
         await in_body(

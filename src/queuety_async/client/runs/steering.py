@@ -19,6 +19,7 @@ from queuety_async.core.steps.function.turns import step_of
 from queuety_async.core.waiting.waits import Overdue
 from queuety_async.definition.arguments import NAME, check, check_key, run_id
 from queuety_async.definition.handlers import REGISTRY, Registered
+from queuety_async.definition.tags import Key
 from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.functions.bodies import differences
@@ -59,7 +60,7 @@ async def signal(
     name: str,
     data: Any = None,
     *,
-    idempotency_key: str | None = None,
+    idempotency_key: Key | None = None,
     require_waiting: bool = False,
     connection: Any = None,
 ) -> None:

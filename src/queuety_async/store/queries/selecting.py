@@ -124,12 +124,14 @@ class _Walk(NamedTuple):
     """For each range, the values of the columns."""
     rest: Selection
     """What remains to be checked."""
+    also: str = ""
+    """More to select after the id."""
 
     def sql(self, values: Sequence[Any], bind: Parameters, tail: str, order: str) -> str:
         if self.table == _KEYS:  # In order of key, so only the block is in order of id.
             within = "dispatch_key >= {} AND dispatch_key < {}".format(*map(bind, values[1:]))
             block = "run / {0} IN ({1}, {1}) AND run > 0".format(BLOCK, bind(values[0]))
-            return f"""SELECT DISTINCT run AS id FROM (
+            return f"""SELECT DISTINCT run AS id{self.also} FROM (
                 SELECT run FROM {_KEYS} WHERE {block} AND {within} ORDER BY run / {BLOCK}, dispatch_key LIMIT {_NO_ID}
             ) d WHERE {tail}"""
         # `IN` with its column in the order, where an equality would do, keeps PostgreSQL off the primary key.
@@ -138,7 +140,18 @@ class _Walk(NamedTuple):
             for n, (column, value) in enumerate(zip(self.columns, values, strict=True))
         ]
         ordered = ", ".join(f"{column} {order}" for column in (*self.columns[:1], self.run))
-        return f"SELECT {self.run} AS id FROM {self.table} d WHERE {' AND '.join([*equal, tail])} ORDER BY {ordered}"
+        chosen = " AND ".join([*equal, tail])
+        return f"SELECT {self.run} AS id{self.also} FROM {self.table} d WHERE {chosen} ORDER BY {ordered}"
+
+
+class Failures(NamedTuple):
+    name: str
+    step: str
+    error_type: str
+    runs: int
+    first: float
+    last: float
+    newest: int
 
 
 class Search:
@@ -199,14 +212,19 @@ class Search:
         return found or [walk("queuety_runs", (), [()])]
 
     async def _read(
-        self, walk: _Walk, ranges: Sequence[Sequence[Any]], outer: str, limit: int, order: str, low: int, high: int
+        self,
+        walk: _Walk,
+        ranges: Sequence[Sequence[Any]],
+        outer: str,
+        limit: int,
+        after: int | None = None,
     ) -> Sequence[Sequence[Any]]:
-        """Selects `outer` from the first `limit` runs of each range."""
-        bind = Parameters()
-        run = f"d.{walk.run}"
-        tail = f"{run} > {bind(low)} AND {run} < {bind(high)} AND {conditions(walk.rest, run, bind)}"
+        """Runs `outer` on the newest `limit` runs of each range, or on the oldest `after` an id."""
+        bind, run = Parameters(), f"d.{walk.run}"
+        low, order = (self._low, "DESC") if after is None else (after, "ASC")
+        tail = f"{run} > {bind(low)} AND {run} < {bind(self._high)} AND {conditions(walk.rest, run, bind)}"
         most = bind(limit)
-        parts = [f"SELECT {outer} FROM ({walk.sql(each, bind, tail, order)} LIMIT {most}) p" for each in ranges]
+        parts = [outer.format(f"{walk.sql(each, bind, tail, order)} LIMIT {most}") for each in ranges]
         return await self._fetch(" UNION ALL ".join(parts), *bind)
 
     async def _size(self, walk: _Walk) -> float:
@@ -218,7 +236,7 @@ class Search:
             limit = BLOCK if by_block else _SAMPLE // (len(sample) or 1) + 10
             low, high, size = self._low, self._high, 0.0
             for ranges in pages(sample, _RANGES_A_QUERY):
-                for count, oldest in await self._read(bare, ranges, "count(*), min(id)", limit, "DESC", low, high):
+                for count, oldest in await self._read(bare, ranges, "SELECT count(*), min(id) FROM ({}) p", limit):
                     size += count if by_block or count < limit else count * (high - low) / (high - oldest)
             self._sizes[known] = size * len(walk.ranges) / (len(sample) or 1)
         return self._sizes[known]
@@ -230,33 +248,31 @@ class Search:
         sizes = [await self._size(walk) for walk in walks]
         return walks[sizes.index(min(sizes))]
 
-    async def _page(self, walk: _Walk, limit: int, low: int, high: int, *, newest: bool) -> list[int]:
-        order, found, ranges = "DESC" if newest else "ASC", set[int](), walk.ranges
+    async def _page(self, walk: _Walk, limit: int, after: int | None = None) -> list[int]:
+        found, ranges = set[int](), walk.ranges
         if by_block := walk.table == _KEYS:
-            ranges = [each for each in ranges if low // BLOCK <= each[0] <= high // BLOCK][:: -1 if newest else 1]
+            ranges = ranges[::-1] if after is None else [each for each in ranges if each[0] >= after // BLOCK]
         start, width = 0, 1 if by_block else _RANGES_A_QUERY
         while start < len(ranges) and not (by_block and len(found) >= limit):
-            some = ranges[start : start + width]
-            found.update(
-                row[0] for row in await self._read(walk, some, "id", _NO_ID if by_block else limit, order, low, high)
-            )
+            some, most = ranges[start : start + width], _NO_ID if by_block else limit
+            found.update(row[0] for row in await self._read(walk, some, "SELECT id FROM ({}) p", most, after))
             start, width = start + width, min(2 * width, _RANGES_A_QUERY)
-        return sorted(found, reverse=newest)[:limit]
+        return sorted(found, reverse=after is None)[:limit]
 
     async def newest(self, limit: int) -> list[int]:
-        return await self._page(await self._shortest(self._where), limit, self._low, self._high, newest=True)
+        return await self._page(await self._shortest(self._where), limit)
 
     async def oldest_first(self, size: int) -> AsyncIterator[list[int]]:
         """All of them, in pages, each of which is read when it is asked for."""
         walk, after = await self._shortest(self._where), self._low
-        while ids := await self._page(walk, size, after, self._high, newest=False):
+        while ids := await self._page(walk, size, after):
             yield ids
             after = ids[-1]
 
     async def _count(self, where: Selection, cap: int) -> int:
         walk, count = await self._shortest(where), 0
         for ranges in pages(walk.ranges, 4):
-            rows = await self._read(walk, ranges, "count(*)", cap - count, "DESC", self._low, self._high)
+            rows = await self._read(walk, ranges, "SELECT count(*) FROM ({}) p", cap - count)
             if (count := count + sum(row[0] for row in rows)) >= cap:
                 return cap
         return count
@@ -269,3 +285,31 @@ class Search:
         return Counter(
             {each: await self._count(dataclasses.replace(self._where, statuses=(each,)), cap) for each in chosen}
         )
+
+    async def failures(self) -> list[Failures]:
+        where = self._where
+        if where.statuses is not None and "failed" not in where.statuses:
+            return []
+        walk = await self._shortest(dataclasses.replace(where, statuses=("failed",)))
+        if walk.columns == ("status",):
+            walk = walk._replace(table="queuety_failures", run="run", columns=(), ranges=[()])
+        kind, time = "name || '\x1f' || step || '\x1f' || error_type", "failed_at"
+        if walk.table != "queuety_failures":
+            kind, time = (
+                f"(SELECT {each} FROM queuety_failures f WHERE {at('f.run', 'd.' + walk.run)})" for each in (kind, time)
+            )
+        # Only a failed run has a row there.
+        walk = walk._replace(
+            rest=dataclasses.replace(walk.rest, statuses=None), also=f", {kind} AS kind, {time} AS time"
+        )
+        outer = "SELECT kind, count(*), min(time), max(time), max(id) FROM ({}) p GROUP BY kind"
+        groups: dict[str, Failures] = {}
+        for ranges in pages(walk.ranges, _RANGES_A_QUERY):
+            for key, runs, first, last, newest in await self._read(walk, ranges, outer, _NO_ID):
+                if old := groups.get(key):
+                    runs, first = runs + old.runs, min(first, old.first)
+                    last, newest = max(last, old.last), max(newest, old.newest)
+                if key:
+                    name, step, error_type = key.split("\x1f", 2)
+                    groups[key] = Failures(name, step, error_type, runs, first, last, newest)
+        return [*groups.values()]
