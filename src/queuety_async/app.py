@@ -21,9 +21,9 @@ from queuety_async.client.binding import STARTED, delegate, factory, usable
 from queuety_async.client.blocking.portal import Portal
 from queuety_async.client.functions import checking, run
 from queuety_async.client.history import exports, recent, restarts, timeline
-from queuety_async.client.runs import artifacts, bulk, finding, inspecting, outline, steering, workers
+from queuety_async.client.runs import artifacts, bulk, deleting, finding, inspecting, outline, steering, workers
 from queuety_async.client.streams import reader
-from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check, optional_seconds
+from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.handlers import Middleware
 from queuety_async.definition.machine import MachineBuilder
@@ -59,7 +59,8 @@ class Queuety:
     - `deps`: handed to handlers as `ctx.deps`.
     - `lease`: on PostgreSQL, how long a silent worker keeps its claims.
     - `shutdown_grace`: how long `stop` lets running handlers finish.
-    - `retention`: delete runs this long after they end (default: never).
+    - `retention`: delete runs this long after they end (default: never). A mapping such as
+      `{"completed": ..., "failed": ...}` sets it for each outcome, and keeps the runs of any other.
     - `capacity`: size limits. `create`: whether a database without our tables gets them.
     - `encryption_keys`: the first encrypts what is stored, and any decrypts (default: `$QUEUETY_ENCRYPTION_KEYS`).
     - `middleware`: wraps every attempt here, outside the handler's own.
@@ -86,7 +87,7 @@ class Queuety:
         deps: Any = None,
         lease: Duration = 15,
         shutdown_grace: Duration = 10,
-        retention: Duration | None = None,
+        retention: maintenance.Ages | None = None,
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
         capacity: Capacity | None = None,
@@ -108,7 +109,7 @@ class Queuety:
             deps=deps,
             lease=check(PERIOD, lease, "lease"),
             shutdown_grace=check(SECONDS, shutdown_grace, "shutdown_grace"),
-            retention=optional_seconds(retention, "retention"),
+            retention=None if retention is None else maintenance.checked_ages(retention, "retention"),
             capacity=capacity or Capacity(),
             create=create,
             tracer_provider=tracer_provider,
@@ -246,6 +247,9 @@ class Queuety:
     handler_activity = delegate(activity.handler_activity)
     usage = delegate(budgeting.usage)
     purge = delegate(maintenance.purge)
+    delete_workflow = delegate(deleting.delete_workflow)
+    delete_workflows = delegate(deleting.delete_workflows)
+    scrub = delegate(maintenance.scrub)
     backup = delegate(maintenance.backup)
     reencrypt = delegate(reencrypting.reencrypt)
 

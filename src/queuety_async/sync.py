@@ -179,6 +179,9 @@ class SyncQueuety(Blocking):
     handler_activity = blocks(Queuety.handler_activity)
     usage = blocks(Queuety.usage)
     purge = blocks(Queuety.purge)
+    delete_workflow = blocks(Queuety.delete_workflow)
+    delete_workflows = blocks(Queuety.delete_workflows)
+    scrub = blocks(Queuety.scrub)
     backup = blocks(Queuety.backup)
     reencrypt = blocks(Queuety.reencrypt)
 

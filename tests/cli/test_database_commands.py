@@ -127,6 +127,7 @@ async def test_status_queue_and_purge(q, queuety):
     await q.result(run)
     assert "needs a unit" in (await queuety("purge", "--older-than", 30, code=2)).stderr
     assert await queuety.json("purge", "--older-than", "1h") == {"deleted": 0}
+    assert await queuety.json("purge", "--older-than", 0, "--status", "failed") == {"deleted": 0}
     assert (await queuety("purge", "--older-than", 0)).stdout == "Deleted 1 run.\n"
 
 

@@ -28,6 +28,7 @@ RUNTIME = """
     signal start state_excerpt stop stream submit_workflow_input wait_for_status webhooks workers workflow
     workflow_artifact workflow_artifacts workflow_children workflow_names workflow_outline workflow_state_at
     reencrypt
+    delete_workflow delete_workflows scrub
     workflow_status workflow_timeline
     cancel_workflows failure_groups find retry_workflows
 """

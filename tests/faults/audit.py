@@ -44,9 +44,10 @@ async def audit(q, notes, unheard=None, purged=None):
     _no_wait_repeated_an_effect(runs, seen)
     _compensations_got_their_state(runs, seen)
     _spending_is_accounted_for(whole, seen, lost)
-    _shared_limits_held(notes)
+    if not seen["short grace"]:  # A deleted run's handler gives up its place, though it may not have stopped yet.
+        _shared_limits_held(notes)
     _the_rate_held(notes, seen)
-    _nothing_needed_was_purged(runs, purged)
+    _nothing_needed_was_purged(runs, purged, on_request=bool(seen["deleting"]))
     _each_ending_was_announced_once(runs, seen)
     expect(await internals.leftovers(q), [], "Left over")
     return _covered(runs.values(), notes) + Counter({"purged runs": len(purged)})
@@ -306,13 +307,13 @@ def _the_rate_held(notes, seen):
             require(count <= most, f"{count} handlers started within {period} s")
 
 
-def _nothing_needed_was_purged(runs, purged):
+def _nothing_needed_was_purged(runs, purged, *, on_request):
     def was_live(run, versions):
         turns = [e["kind"] for e in run.events if e["seq"] <= versions.get(run.id, 0) and e["kind"] in _TURNS]
         return turns and turns[-1] != "finished"
 
     for run_id, versions in purged.items():
-        for needy in filter(None, (run_id, runs[run_id].parent)):
+        for needy in filter(None, (run_id, not on_request and runs[run_id].parent)):
             require(not was_live(runs[needy], versions), f"Run {run_id} was purged while run {needy} was live")
 
 

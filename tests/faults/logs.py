@@ -11,6 +11,7 @@ EXPLAINED_BY = {
     "its thread cannot be stopped": "blocked",
     "is blocking the event loop": "starved",
     "answered 410 Gone": "gone",
+    "cleanup have not finished": "deleting",
     "is damaged": "damaged",
     "can be read again": "damaged",
     "Could not advance workflow": "poisoned",

@@ -23,6 +23,7 @@ from queuety_async.runtime import engine
 from queuety_async.runtime.functions.body import Body
 from queuety_async.runtime.handlers.replay import Repeats, Replay
 from queuety_async.runtime.scheduling.poller import Poller
+from queuety_async.store.queries import runs
 from queuety_async.store.writer import Writer
 
 
@@ -142,6 +143,8 @@ FAULTS = {
     "stray-warning": Fault(control, "pause", _warn, "Unexpected warning"),
     "stale-snapshot": Fault(Data, "snapshot", _stale_snapshot, "another state than its timeline"),
     "eager-purge": Fault(purging, "_is_needed", _nothing, "Kept", "purge"),
+    "spared-descendants": Fault(purging, "examine", lambda real, *args: (real(*args)[0], []), "is left", "deletion"),
+    "spared-messages": Fault(runs, "messages_about", lambda *_: asyncio.sleep(0, []), "is left", "deletion"),
     "lost-webhook": Fault(deliveries, "notify", _nothing, "webhook messages"),
     "unrecorded-call": Fault(effects, "recording", _forget_calls, "One dispatch"),
     "repeated-chunk": Fault(Repeats, "is_repeat", _repeat_everything, "emitted its chunk"),

@@ -226,3 +226,6 @@ class SimulatedStore(Store):
 
     async def backup(self, path):
         raise NotImplementedError
+
+    async def scrub(self):
+        raise NotImplementedError

@@ -13,6 +13,7 @@ from format import flows, story
 from format.flows import add, broken, flow, undo
 from queuety_async import Queuety, QueuetyError, handler
 from queuety_async.testing import MemoryQueuety
+from support import markers
 
 
 @handler(name="format.listen")
@@ -115,6 +116,11 @@ async def fill(database, url, secret):
 async def _delivery_timeline(q):
     (delivery,) = await q.list_workflows(name="queuety.webhook")
     return await q.workflow_timeline(delivery.workflow_id)
+
+
+async def plant(database, *names):
+    async with Queuety(database) as q:
+        print(json.dumps([await markers.plant(q, marker) for marker in names]))
 
 
 def _be_impatient():

@@ -47,7 +47,8 @@ async def test_hot_statements_use_their_indexes(tmp_path, monkeypatch):
         await client.workflow_artifacts(ids[0])
         for filters in ({}, {"status": "failed"}, {"name": "child"}, {"status": "failed", "name": "child"}):
             await client.list_workflows(**filters)
-        assert await client.purge(0) == 12
+        assert await client.delete_workflow(ids[0]) == 4
+        assert await client.purge(0) == 8
     monkeypatch.undo()
 
     ours = [each for each in statements if re.match(r"\s*(SELECT|UPDATE|DELETE|WITH)\b.*queuety_", each, re.DOTALL)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from queuety_async.cli import bulk, database, inspecting, resources, spending, steering, work
+from queuety_async.cli import bulk, database, deleting, inspecting, resources, spending, steering, work
 from queuety_async.cli.commands import shared_options
 
 __all__ = ["main"]
@@ -17,7 +17,7 @@ def main() -> None:
     """Run workers, and inspect and repair workflows."""
 
 
-@main.group(commands=[*inspecting.COMMANDS, *steering.COMMANDS, *bulk.COMMANDS])
+@main.group(commands=[*inspecting.COMMANDS, *steering.COMMANDS, *bulk.COMMANDS, deleting.delete, deleting.delete_all])
 @shared_options
 def workflow() -> None:
     """Inspect, steer and repair runs, jobs included.
@@ -26,5 +26,13 @@ def workflow() -> None:
     """
 
 
-for each in (work.work, *database.COMMANDS, *resources.GROUPS, spending.budget, spending.usage):
+for each in (
+    work.work,
+    *database.COMMANDS,
+    deleting.purge,
+    deleting.scrub,
+    *resources.GROUPS,
+    spending.budget,
+    spending.usage,
+):
     main.add_command(each)

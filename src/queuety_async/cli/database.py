@@ -79,14 +79,6 @@ async def status(q: Queuety) -> None:
     output.show({"workflows": counts, "queues": await q.queues.stats(), "workers": await q.workers()}, _overview)
 
 
-@command("purge")
-@click.option("--older-than", type=parameters.age, metavar="DURATION", required=True, help="As in 30d or 12h.")
-async def purge(q: Queuety, older_than: float) -> None:
-    """Delete ended runs that no live run needs."""
-    deleted = await q.purge(older_than)
-    output.done(f"Deleted {deleted} run{'s' * (deleted != 1)}.", deleted=deleted)
-
-
 @command("migrate", create=True)
 async def migrate(q: Queuety) -> None:
     """Create the database, or migrate it to this release's format.
@@ -118,4 +110,4 @@ async def ui(q: Queuety, host: str, port: int) -> None:
         raise Problem(f"Cannot serve the dashboard: {error.strerror}. Try another --host or --port.") from None
 
 
-COMMANDS = (dispatch, check, status, purge, migrate, backup, ui)
+COMMANDS = (dispatch, check, status, migrate, backup, ui)

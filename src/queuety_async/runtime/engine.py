@@ -101,7 +101,7 @@ class Engine(Process):
                 group.start_soon(self.writer.serve)
                 group.start_soon(self.poller.serve)
                 group.start_soon(self.activity.serve)
-                if self.settings.worker and self.settings.retention is not None:
+                if self.settings.worker and self.settings.retention:
                     group.start_soon(retention.serve, self)
                 self.poller.hint()
                 self._ready.set_result(None)

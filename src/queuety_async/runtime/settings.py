@@ -23,7 +23,8 @@ class Settings:
     deps: Any
     lease: float
     shutdown_grace: float
-    retention: float | None
+    retention: Mapping[str, float] | None
+    """The seconds for which runs are kept, by outcome."""
     capacity: Capacity
     create: bool
     tracer_provider: TracerProvider | None

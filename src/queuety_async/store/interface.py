@@ -126,6 +126,10 @@ class Store(ABC):
         """Copy the live database to a new file."""
 
     @abstractmethod
+    async def scrub(self) -> None:
+        """Remove what deleted rows have left in the files, as far as the database lets us."""
+
+    @abstractmethod
     def stalled(self) -> None:
         """Called from another thread while the event loop is blocked: stop holding up other processes."""
 

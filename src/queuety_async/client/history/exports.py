@@ -26,6 +26,7 @@ from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.models import Definition, Limits
 from queuety_async.definition.steps import Call, MachineState, Then
+from queuety_async.definition.tags import checked_tags
 from queuety_async.errors import InvalidPayload
 from queuety_async.runtime.engine import Engine
 from queuety_async.values import Capacity, decode_mapping, encode_mapping, explain, public, split, storable
@@ -37,7 +38,7 @@ _SPACES: dict[str, Space[Any]] = {"pruning": PRUNING, "laps": LAPS, "groups": GR
 _REPORTED = {
     *("workflow_id", "name", "status", "definition_version", "definition_hash", "idempotency_key"),
     *("current_step", "current_step_name", "budget", "error", "priority", "parent_workflow_id"),
-    *("created_at", "ended_at"),
+    *("created_at", "ended_at", "tags"),
 }
 
 _Counter = Annotated[int, Field(strict=True, ge=0, le=2**53)]
@@ -98,6 +99,8 @@ class Export(BaseModel):
     laps: dict[Name, _Counter] = {}
     groups: dict[Name, list[Count]] = {}
     acted: bool = False
+    tags: dict[str, str] = {}
+    """So that erasing a customer by tag also finds the replays of their runs."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -105,6 +108,7 @@ class Export(BaseModel):
             raise ValueError(f"the definition was changed: its hash is {self.definition.hash}, not definition_hash")
         if self.current_step > len(self.definition.steps):
             raise ValueError(f"current_step is {self.current_step}, and there are {len(self.definition.steps)} steps")
+        self.tags = checked_tags(self.tags)
         if unknown := self.laps.keys() - {step.name for step in self.definition.steps}:
             raise ValueError(f"laps names {min(unknown)!r}, which is no step")
         for part in self.definition.parts:
@@ -129,7 +133,7 @@ class Export(BaseModel):
         prunable = {"_", *public(payload), *("_" + flag for flag in self.definition.loop_flags)}
         self.pruning = {key: ordinal for key, ordinal in self.pruning.items() if key in prunable}
         limits = {name: getattr(self.budget, name) for name in Limits.model_fields}
-        origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts)
+        origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts, tags=self.tags or None)
         spaces = {space.name: split(getattr(self, field)) for field, space in _SPACES.items()}
         used = self.budget.model_dump(exclude_none=True)
         point = StartingPoint(self.current_step, spaces, acted=self.acted, paused=True, used=used)
@@ -171,8 +175,8 @@ async def replay_workflow(engine: Engine, data: Mapping[str, Any] | str | bytes)
     """Recreate an exported run, paused at its step, and return its id. It is on disk on return.
 
     `data` is an export or its file's content, and is not trusted: `InvalidPayload` gives the cause if it is
-    damaged, or if it names a handler that none of the live workers has. The new run has the export's state
-    and used budget, a timeline of its own, and no idempotency key.
+    damaged, or if it names a handler that none of the live workers has. The new run has the export's state,
+    tags and used budget, a timeline of its own, and no idempotency key.
     """
     export = _parse(data)
     if live := await workers(engine):

@@ -13,7 +13,7 @@ from queuety_async.core.commands import bulk
 from queuety_async.core.model.selection import Selection
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.runtime.engine import Engine
-from queuety_async.runtime.services.retention import batches
+from queuety_async.runtime.services.retention import stored_batches
 from queuety_async.store.queries import pages
 from queuety_async.store.queries.selecting import Search
 
@@ -21,7 +21,7 @@ _PAGE = 1000
 _BATCH = 100
 _REST = 2.0
 """After each batch it rests this many times as long as the batch took, which leaves the rest to live traffic."""
-_UNFINISHED = [each for each in WorkflowStatus if each not in ("completed", "failed", "cancelled")]
+UNFINISHED = [each for each in WorkflowStatus if each not in ("completed", "failed", "cancelled")]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +62,7 @@ async def change_all(
             if seen:
                 await asyncio.sleep(_REST * (time.monotonic() - began))
                 began = time.monotonic()
-            headers = await engine.reader.runs(ids, {}, data=False)
-            for batch in batches(filter(None, map(headers.get, ids))):
+            async for batch in stored_batches(engine, ids):
                 changed += await change(batch)
             seen += len(ids)
             if progress:
@@ -105,7 +104,7 @@ async def cancel_workflows(
     is called after each batch.
     """
     where = bulk_selection(filters)
-    where = among(where, [*_UNFINISHED, "failed"] if where.statuses or where.error_type else _UNFINISHED)
+    where = among(where, [*UNFINISHED, "failed"] if where.statuses or where.error_type else UNFINISHED)
     return await change_all(
         engine, where, lambda ids: engine.writer.call(None, bulk.cancel, ids, where, cascade, force, dry_run), progress
     )

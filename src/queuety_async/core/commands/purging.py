@@ -1,17 +1,28 @@
-"""Deciding which ended runs may be deleted."""
+"""Deciding which runs may be deleted: those that have expired and that nothing needs, and those that a caller names."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
-from queuety_async.core.lifecycle import starts
+from queuety_async.core.commands import workers
+from queuety_async.core.lifecycle import endings, starts
+from queuety_async.core.lifecycle.attempts import Claim, Report
 from queuety_async.core.model.run import Run
-from queuety_async.core.model.spaces import ADOPTED, GUARDIAN, UNDO, WATCHERS
+from queuety_async.core.model.selection import Selection
+from queuety_async.core.model.spaces import ADOPTED, GUARDIAN, HOOKS, UNDO, WATCHERS
 from queuety_async.core.model.tx import Tx
 
+Cutoffs: TypeAlias = Mapping[str, float]
+"""For each outcome whose runs expire, the time by which they must have finished."""
 
-def _expired(run: Run, cutoff: float) -> bool:
-    return run.ended_at is not None and run.ended_at <= cutoff
+
+def expired(status: str, ended_at: float | None, cutoffs: Cutoffs) -> bool:
+    return ended_at is not None and status in cutoffs and ended_at <= cutoffs[status]
+
+
+def _expired(run: Run, cutoffs: Cutoffs) -> bool:
+    return expired(run.status, run.ended_at, cutoffs)
 
 
 def _holders(run: Run) -> list[int]:
@@ -19,20 +30,20 @@ def _holders(run: Run) -> list[int]:
     return [*run.data.ids(WATCHERS), *([run.parent] if run.parent else ())]
 
 
-def _may_go_on(holder: Run | None, cutoff: float) -> bool:
+def _may_go_on(holder: Run | None, cutoffs: Cutoffs) -> bool:
     """A failed run counts for as long as it is kept, because a retry would need the same results."""
-    if holder is None or _expired(holder, cutoff):
+    if holder is None or _expired(holder, cutoffs):
         return False
     return not holder.finished or (holder.outcome == "failed" and not holder.compensated)
 
 
-def _is_needed(tx: Tx, run: Run, cutoff: float) -> bool:
-    if any(_may_go_on(tx.find(each), cutoff) for each in _holders(run)):
+def _is_needed(tx: Tx, run: Run, cutoffs: Cutoffs) -> bool:
+    if any(_may_go_on(tx.find(each), cutoffs) for each in _holders(run)):
         return True
     parent = tx.find(run.parent) if run.parent else None
     if parent is None or not _is_part_of(run, parent):
         return False
-    return (parent.outcome == "failed" and _is_busy(parent)) or _is_needed(tx, parent, cutoff)
+    return (parent.outcome == "failed" and _is_busy(parent)) or _is_needed(tx, parent, cutoffs)
 
 
 def _is_busy(run: Run) -> bool:
@@ -66,19 +77,88 @@ def _hand_up(tx: Tx, run: Run) -> None:
             child.data.put(GUARDIAN, "", guardian.id)
 
 
-def purge(tx: Tx, run_ids: Sequence[int], cutoff: float) -> int:
-    """Delete those of the runs that had finished by `cutoff` and that nothing needs. Returns how many."""
-    tx.need(run_ids)
-    found = [run for run in map(tx.find, run_ids) if run]
-    expired = [run for run in found if _expired(run, cutoff) and not _is_busy(run)]
-    tx.need(holder for run in expired for holder in _holders(run))
-    unneeded = [run for run in expired if not _is_needed(tx, run, cutoff)]
+def purge(tx: Tx, run_ids: Sequence[int], cutoffs: Cutoffs) -> int:
+    """Delete those of the runs that have expired and that nothing needs. Returns how many."""
+    due = [run for run in _existing(tx, run_ids) if _expired(run, cutoffs) and not _is_busy(run)]
+    tx.need(holder for run in due for holder in _holders(run))
+    unneeded = [run for run in due if not _is_needed(tx, run, cutoffs)]
     tx.need(guardian for run in unneeded if (guardian := _guardian(run)))
     tx.need(child for run in unneeded if _stored_guardian(tx, run) for child in starts.offspring(run))
     for run in unneeded:
         _hand_up(tx, run)
         tx.deleted.add(run.id)
     return len(unneeded)
+
+
+class Standing(NamedTuple):
+    """What a deletion must know of a run before it changes anything."""
+
+    version: int
+    finished: bool
+    at_rest: bool
+
+
+def is_at_rest(run: Run) -> bool:
+    """Whether it has finished and no handler of its own still runs, so that it holds nothing."""
+    return run.finished and not run.revoked
+
+
+def _existing(tx: Tx, run_ids: Sequence[int]) -> list[Run]:
+    tx.need(run_ids)
+    return [run for run in map(tx.find, run_ids) if run]
+
+
+def require(tx: Tx, run_id: int) -> None:
+    tx.run(run_id)
+
+
+def examine(tx: Tx, run_ids: Sequence[int], where: Selection) -> tuple[dict[int, Standing], list[int]]:
+    """How those of the runs stand that exist and are still selected, and their nearest descendants."""
+    runs = [run for run in _existing(tx, run_ids) if where.still_holds(run)]
+    standings = {run.id: Standing(run.version, run.finished, is_at_rest(run)) for run in runs}
+    return standings, [child for run in runs for child in starts.offspring(run)]
+
+
+def call_off(tx: Tx, run_ids: Sequence[int]) -> None:
+    """Cancel those that have not ended."""
+    for run in _existing(tx, run_ids):
+        tx.then(endings.cancel, run.id, False, False)
+
+
+def cut_short(tx: Tx, run_ids: Sequence[int]) -> list[int]:
+    """Bring ended runs to rest with no more of their code. Returns those that had yet to clean up.
+
+    A handler that is still running counts as dead: it gives up its places, and what it has reserved is spent.
+    """
+    runs = [run for run in _existing(tx, run_ids) if run.outcome and not is_at_rest(run)]
+    for run in runs:
+        tx.then(_cut_short, run)
+    return [run.id for run in runs if not run.finished]
+
+
+def _cut_short(tx: Tx, run: Run) -> None:
+    tx.need_records(name for task in (*run.claimed.values(), *run.revoked.values()) for name in task.limits or ())
+    if not run.outcome or is_at_rest(run):
+        return
+    endings.stop_body(tx, run)
+    endings.halt(tx, run, run.outcome)
+    run.data.drop(HOOKS)
+    run.data.drop(UNDO)
+    for task in run.revoked.values():
+        tx.then(workers.report, Claim(run.id, task.id, task.starts), Report("crashed"), False)
+    tx.then(endings.clean_up, run)
+
+
+def erase(tx: Tx, versions: Mapping[int, int]) -> list[int] | None:
+    """Delete runs that were at rest at these versions, and return their ids; or `None` if any has changed since.
+
+    One that has changed may have descendants or messages that the caller does not know of.
+    """
+    runs = _existing(tx, [*versions])
+    if any(run.version != versions[run.id] or run.events or run.data.ops or not is_at_rest(run) for run in runs):
+        return None
+    tx.deleted.update(run.id for run in runs)
+    return [run.id for run in runs]
 
 
 def drop_definitions(tx: Tx, unused_since: float) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Final
 
 from queuety_async.core.lifecycle import starts
 from queuety_async.core.lifecycle.starts import NewRun
@@ -20,6 +20,12 @@ from queuety_async.core.spending.limits import WEBHOOK_HANDLER
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Call, Then
 from queuety_async.values import Capacity, split
+
+KEY: Final = "\x1fwebhook:"
+"""A delivery has a dispatch key of this, the id of the run that it tells of, a colon and its own id.
+
+Its message quotes that run's key and error, so deleting the run must be able to find it.
+"""
 
 _AT_ONCE = 16
 """Deliveries in flight to one subscriber, across all processes."""
@@ -65,7 +71,7 @@ def _served_queue(run: Run) -> str:
 def notify(tx: Tx, run: Run, event: str, wait: Wait | None = None) -> None:
     """`event` is completed, failed, cancelled or gate_opened."""
     if run.definition.name != WEBHOOK_HANDLER and tx.policy.webhooks:
-        _send(tx, run, event, f"workflow.{event}", _about(run, wait))
+        _send(tx, run, event, f"workflow.{event}", _about(run, wait), run.id)
 
 
 def alert(tx: Tx, run: Run, name: str, event: str) -> None:
@@ -82,7 +88,7 @@ def alert(tx: Tx, run: Run, name: str, event: str) -> None:
     _send(tx, run, event, event.replace("_", "."), data)
 
 
-def _send(tx: Tx, run: Run, event: str, kind: str, data: dict[str, Any]) -> None:
+def _send(tx: Tx, run: Run, event: str, kind: str, data: dict[str, Any], subject: int | None = None) -> None:
     message = {"type": kind, "timestamp": datetime.fromtimestamp(tx.now, UTC).isoformat(), "data": data}
     for name, subscription in tx.policy.webhooks.items():
         wanted = subscription.workflows is None or run.definition.name in subscription.workflows
@@ -90,10 +96,12 @@ def _send(tx: Tx, run: Run, event: str, kind: str, data: dict[str, Any]) -> None
             job = _job(subscription.max_attempts, subscription.backoff, subscription.timeout)
             payload = split({"webhook": name, "id": f"msg_{tx.random.getrandbits(128):032x}", "message": message})
             origin = Origin(trace=run.origin.trace, queue=subscription.queue or _served_queue(run))
-            tx.then(_dispatch, NewRun(job, payload, origin))
+            tx.then(_dispatch, NewRun(job, payload, origin), subject)
 
 
-def _dispatch(tx: Tx, new: NewRun) -> None:
+def _dispatch(tx: Tx, new: NewRun, subject: int | None) -> None:
     ids = tx.new_ids(1)
+    if subject:
+        tx.new_keys.append((f"{KEY}{subject}:{ids[0]}", ids[0]))
     # A message is small, and must not fail the commit of its run however low the capacity is set.
     starts.launch(tx, [starts.prepare(dataclasses.replace(tx, capacity=Capacity()), new)], ids)

@@ -89,10 +89,10 @@ def _lasting(tx: Tx, run: Run) -> Sequence[Account]:
 
 
 def require_caps(tx: Tx, origin: Origin, action: str) -> None:
-    """Refuse to let a run spend again once a cap over it has been purged, and its count with it."""
+    """Refuse to let a run spend again once a cap over it has been deleted, and its count with it."""
     if gone := [cap for cap in origin.caps or () if not tx.find(cap)]:
         raise WorkflowFinished(
-            f"This run cannot be {action}: workflow {gone[0]}, whose tree cap covered it, was purged. "
+            f"This run cannot be {action}: workflow {gone[0]}, whose tree cap covered it, was purged or deleted. "
             "Dispatch a new run."
         )
 
@@ -173,6 +173,9 @@ def _shortfall(tx: Tx, run: Run, units: int, beside: Callable[[Account], int] | 
 
     A named budget that makes calls wait is no reason, except for the holds in it.
     """
+    for cap in run.origin.caps or ():
+        if not tx.find(cap):  # A fork is under the cap, and is no descendant that would have gone with it.
+            return f"Workflow {cap}, whose tree cap covered this run, was deleted."
     for account in accounts(tx, run):
         aside = beside(account) if beside else 0
         if aside + units > account.left(tx.now) and (beside is _ALL or not named.would_wait(account, units)):

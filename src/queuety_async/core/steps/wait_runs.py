@@ -58,7 +58,7 @@ def collect(tx: Tx, run: Run, step: Waiting, wait: RunsWait, *, single: bool, ca
         target = tx.find(target_id)
         if target is None or target.outcome != "completed":
             raise Failure(
-                run, Cause.DEPENDENCY_FAILED, f"Workflow {target_id} was rewound or purged after it completed."
+                run, Cause.DEPENDENCY_FAILED, f"Workflow {target_id} was rewound or deleted after it completed."
             )
         states[str(target_id)] = target.output
     collected = run.data.raw(COLLECTED)

@@ -114,6 +114,8 @@ class Bodies:
             for run_id in self._warm.keys() & tx.runs.keys():
                 if (state := tx.runs[run_id].body) is None or state.over:
                     self._forget(run_id)
+            for run_id in tx.absent:
+                self._forget(run_id)
             while len(self._warm) > max(0, _MOST_PARKED + self._settings.concurrency):
                 self._forget(next(iter(self._warm)))
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 
 from queuety_async.core.commands import purging
 from queuety_async.core.model.run import Run
 from queuety_async.errors import StoreUnavailable
 from queuety_async.runtime.process import Process
+from queuety_async.store.queries import pages
 from queuety_async.store.queries import runs as queries
 
 log = logging.getLogger("queuety_async")
@@ -26,7 +27,7 @@ _DEFINITIONS_SPARED = 86400.0
 """Far longer than any process trusts a definition to be stored (`cache.DEFINITION_TRUST`)."""
 
 
-def batches(runs: Iterable[Run]) -> Iterator[list[int]]:
+def _batches(runs: Iterable[Run]) -> Iterator[list[int]]:
     """The writer loads what it deletes, so large runs go in smaller batches."""
     batch: list[int] = []
     size = 0
@@ -40,17 +41,31 @@ def batches(runs: Iterable[Run]) -> Iterator[list[int]]:
         yield batch
 
 
-async def sweep(process: Process, age: float) -> tuple[int, int]:
-    """Delete the runs that ended at least `age` seconds ago. Returns how many went, and how many were spared."""
-    cutoff = process.settings.clock() - age
+async def stored_batches(process: Process, run_ids: Sequence[int]) -> AsyncIterator[list[int]]:
+    """Those of the runs that exist, in order, as many at a time as one commit should load.
+
+    Between pages it rests for as long as the last one took, so that a huge tree leaves room for live traffic.
+    """
+    began = time.monotonic()
+    for number, page in enumerate(pages(run_ids)):
+        if number:
+            await asyncio.sleep(time.monotonic() - began)
+            began = time.monotonic()
+        headers = await process.reader.runs(page, {}, data=False)
+        for batch in _batches(filter(None, map(headers.get, page))):
+            yield batch
+
+
+async def sweep(process: Process, ages: Mapping[str, float]) -> tuple[int, int]:
+    """Delete the runs that ended at least so many seconds ago, by outcome. Returns how many went, and were spared."""
+    now = process.settings.clock()
+    cutoffs = {outcome: now - age for outcome, age in ages.items()}
     place: tuple[float | None, int] = (float("-inf"), 0)
     deleted = seen = 0
-    while page := await queries.ended(process.store.read, cutoff, place):
-        headers = await process.reader.build(
-            [row for row, has_live_parent in page if not has_live_parent], {}, data=False
-        )
-        for batch in batches(headers.values()):
-            deleted += await process.writer.call(None, purging.purge, batch, cutoff)
+    while page := await queries.ended(process.store.read, max(cutoffs.values()), place):
+        rows = [row for row, is_held in page if not is_held and purging.expired(row.status, row.ended_at, cutoffs)]
+        for batch in _batches((await process.reader.build(rows, {}, data=False)).values()):
+            deleted += await process.writer.call(None, purging.purge, batch, cutoffs)
         seen += len(page)
         last = page[-1][0]
         place = (last.ended_at, last.id)
@@ -64,13 +79,13 @@ async def drop_definitions(process: Process) -> None:
 
 async def serve(process: Process) -> None:
     """Runs for the life of a worker that has `retention`."""
-    age = process.settings.retention
-    assert age is not None
+    ages = process.settings.retention
+    assert ages
     definitions_due = time.monotonic() + _LONGEST_REST
     while True:
-        rest = min(max(age / 10, _SHORTEST_REST), _LONGEST_REST)
+        rest = min(max(min(ages.values()) / 10, _SHORTEST_REST), _LONGEST_REST)
         try:
-            _, spared = await sweep(process, age)
+            _, spared = await sweep(process, ages)
             rest += spared * _REST_PER_SPARED
             if time.monotonic() > definitions_due:
                 await drop_definitions(process)

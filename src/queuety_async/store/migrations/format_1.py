@@ -99,6 +99,14 @@ def _of_error(field: int, otherwise: str, header: str, run_id: int) -> str:
     return otherwise
 
 
+# Deleting a run finds the webhook messages about it by these keys. The message is JSON inside the first entry's JSON.
+_KEYS_OF_DELIVERIES = """
+    INSERT INTO queuety_workflow_dispatch_keys
+    SELECT '\x1fwebhook:' || substr(rest, 1, {find}(rest || ',', ',') - 1) || ':' || id, id FROM (
+        SELECT r.id, substr(j.events, {find}(j.events, 'workflow_id' || {char}(92) || '":') + 14, 20) AS rest
+        FROM queuety_runs r JOIN queuety_journal j ON j.run = r.id AND j.seq = 1 WHERE r.name = 'queuety.webhook'
+    ) deliveries"""
+
 # Release 0.1 reads the format only when it opens a database, so these renames are what shuts it out: each of its
 # commits checks the policy record's `version`, and a worker that could still send heartbeats would keep its claims.
 MIGRATION: Final = Migration(
@@ -111,6 +119,7 @@ MIGRATION: Final = Migration(
         *schema.FOR_FINDING,
         """INSERT INTO queuety_failures SELECT id, 'DamagedData', name, '', coalesce(ended_at, updated_at)
         FROM queuety_runs WHERE status = 'failed'""",
+        _KEYS_OF_DELIVERIES,
     ],
     postgres_statements=["ALTER TABLE queuety_heartbeats RENAME COLUMN seen_at TO beat_at"],
     heartbeat_column="seen_at",

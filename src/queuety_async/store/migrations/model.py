@@ -33,7 +33,10 @@ class Migration(NamedTuple):
     release: str
     """The release that wrote that format."""
     statements: Sequence[str]
-    """Changes to the tables, with the placeholders of `schema` for column types."""
+    """Changes to the tables, with the placeholders of `schema` for column types.
+
+    `{find}` and `{char}` are the store's functions for a text's place in another and for the character of a code.
+    """
     postgres_statements: Sequence[str]
     heartbeat_column: str
     """Where that format's `queuety_heartbeats` has a worker's last sign of life."""

@@ -14,6 +14,7 @@ from typing import Any, Final
 from pydantic_core import to_json
 
 TYPES: Final = {"text": 'text COLLATE "C"', "int": "int8", "float": "float8", "bytes": "bytea", "index_only": ""}
+TYPES.update(find="strpos", char="chr")
 
 
 def identifier(name: str) -> str:

@@ -37,6 +37,9 @@ _FORGET_THE_LONG_GONE = """
     DELETE FROM queuety_heartbeats WHERE worker IN (
         SELECT worker FROM queuety_heartbeats WHERE beat_at + lease < now() - interval '7 days' FOR UPDATE SKIP LOCKED)
 """
+_TABLES = """
+    SELECT format('%I.%I', schemaname, tablename), pg_has_role(tableowner, 'USAGE') FROM pg_tables
+    WHERE schemaname = $1 AND tablename LIKE 'queuety\\_%'"""
 _WHERE = "SELECT current_database()::text, date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)::text"
 _ABORTED = "25P02"
 # Every commit reads the format first, and keeps its lock on that table until its transaction ends.
@@ -49,6 +52,7 @@ _BETWEEN_LOOKS = 0.05
 _HOLDING_LOCKS = 1.0
 """Seconds of silence after which the server ends a transaction, so that a frozen process holds nobody up."""
 _LEAVING = 2.0
+_SCRUBBING = 86400.0
 _DEFINITIONS_KEPT = 2048
 
 
@@ -212,6 +216,15 @@ class PostgresStore(Store):
             "backup() copies a SQLite file. Back up PostgreSQL with pg_dump "
             f"(--schema={self._schema}) or with the server's own backups."
         )
+
+    async def scrub(self) -> None:
+        connection = Connection(self._address)
+        with contextlib.closing(connection):
+            tables = await connection.query(_TABLES, [self._schema])
+            if not all(owned for _, owned in tables):  # The server would only warn, and skip them.
+                raise IncompatibleDatabase(f"Only the owner of the tables in {self._address.label} can scrub them.")
+            # ANALYZE too, because the planner's statistics quote a sample of the rows.
+            await connection.script(f"VACUUM (ANALYZE) {', '.join(name for name, _ in tables)}", _SCRUBBING)
 
     def stalled(self) -> None:
         """The server sees to it: see `_HOLDING_LOCKS`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from queuety_async.core.lifecycle import deliveries
 from queuety_async.core.model.codec import RunRow
 from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.store.interface import Fetch, Row
@@ -37,6 +38,9 @@ _CHILDREN_OF_ANY = f"""
     SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE r.parent IN_INTS($1) ORDER BY r.parent, r.id LIMIT $2"""
 _PARENTS = "SELECT id, parent FROM queuety_runs WHERE id IN_INTS($1)"
 _PARENTS_BETWEEN = "SELECT id, parent FROM queuety_runs WHERE id >= $1 AND id <= $2 ORDER BY id LIMIT 250"
+_MESSAGES = f"""
+    SELECT k.run FROM PAIRS($1) p CROSS JOIN queuety_workflow_dispatch_keys k
+    WHERE k.dispatch_key > '{deliveries.KEY}' || p.id || ':' AND k.dispatch_key < '{deliveries.KEY}' || p.id || ';'"""
 _ARTIFACT = "key, kind, format, length(content), metadata, created_at"
 
 
@@ -69,6 +73,11 @@ async def children(fetch: Fetch, parent: int, after: int, limit: int) -> list[Ru
 
 async def children_of_any(fetch: Fetch, ids: list[int], limit: int) -> list[RunRow]:
     return [RunRow(*row) for row in await fetch(_CHILDREN_OF_ANY, ids, limit)]
+
+
+async def messages_about(fetch: Fetch, ids: Sequence[int]) -> list[int]:
+    """The webhook deliveries that tell of these runs."""
+    return [row[0] for row in await fetch(_MESSAGES, dict.fromkeys(ids, 0))]
 
 
 async def parents(fetch: Fetch, ids: list[int]) -> dict[int, int | None]:

@@ -16,6 +16,7 @@ from queuety_async.store.sqlite import locks
 from queuety_async.store.sqlite.connection import Connection, query, transaction
 
 TYPES = {"text": "TEXT", "int": "INTEGER", "float": "REAL", "bytes": "BLOB", "index_only": " WITHOUT ROWID"}
+TYPES |= {"find": "instr", "char": "char"}
 
 WAL_LIMIT = 64 * 2**20
 _SETTINGS = (

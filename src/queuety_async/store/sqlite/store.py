@@ -15,7 +15,7 @@ from queuety_async.errors import IncompatibleDatabase, NotRunning, StoreUnavaila
 from queuety_async.store import migrations
 from queuety_async.store.callers.drivers import Caller, SqliteCaller
 from queuety_async.store.interface import Row, Session, Store, elsewhere
-from queuety_async.store.sqlite import borrowing, locks, setup, writing
+from queuety_async.store.sqlite import borrowing, locks, scrubbing, setup, writing
 from queuety_async.store.sqlite.connection import Connection, query
 from queuety_async.store.sqlite.notifications import Notifications
 
@@ -199,11 +199,18 @@ class SqliteStore(Store):
         if self._locks is None:
             await self._writer.run(copy)
             return
-        # A connection of its own, so that other reads do not queue behind the copy.
-        source = await Connection.open(_OPEN[self][0].as_uri(), f"Cannot copy {self._label} to {path!r}")
+        await self._apart(copy, f"Cannot copy {self._label} to {path!r}")
+
+    async def scrub(self) -> None:
+        if directory := self._locks:
+            await self._apart(lambda cursor: scrubbing.scrub(cursor, directory), f"Cannot scrub {self._label}")
+
+    async def _apart(self, work: Callable[[sqlite3.Cursor], None], label: str) -> None:
+        """On a connection of its own, so that reads do not queue behind it."""
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(source.close)
-            await source.run(copy)
+            connection = await Connection.open(_OPEN[self][0].as_uri(), label)
+            stack.push_async_callback(connection.close)
+            await connection.run(work)
 
     def stalled(self) -> None:
         turn = self._turn
