@@ -77,6 +77,18 @@ async def test_scrub_goes_on_beside_live_work_and_says_when_a_reader_holds_the_o
     assert await search(GONE) == set()
 
 
+@pytest.mark.stores("sqlite")
+async def test_signal_of_a_callers_transaction_goes_although_no_worker_has_taken_it_up(database, search):
+    async with Queuety(database, worker=False) as q:
+        run = await q.dispatch(Queuety.workflow("held").wait_for_signal("go"))
+        with contextlib.closing(sqlite3.connect(database)) as connection, connection:
+            await q.signal(run, "other", f"{GONE}-signal", connection=connection)
+        assert await search(GONE) == {"signal"}
+        await q.delete_workflow(run, cancel=True)
+        await q.scrub()
+        assert await search(GONE) == set()
+
+
 @pytest.mark.stores("postgres", "pgbouncer")
 async def test_scrub_drops_the_samples_in_postgresql_statistics(q, cluster):
     ids = await q.dispatch_many(markers.give, [{"given": f"{marker}-payload"} for marker in (GONE, KEPT, KEPT)])

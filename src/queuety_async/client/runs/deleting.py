@@ -17,13 +17,15 @@ from queuety_async.client.runs import bulk
 from queuety_async.client.runs.filters import RunFilter, among, bulk_selection
 from queuety_async.client.runs.steering import submit_once
 from queuety_async.client.runs.workers import workers
-from queuety_async.core.commands import purging
+from queuety_async.core.commands import posting, purging
 from queuety_async.core.commands.purging import Standing
+from queuety_async.core.model.records import POSTED
 from queuety_async.core.model.selection import Selection
 from queuety_async.definition.arguments import Duration, optional_seconds, run_id
 from queuety_async.errors import InvalidTransition
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.services.retention import stored_batches
+from queuety_async.store.queries import pages
 from queuety_async.store.queries import runs as queries
 from queuety_async.store.queries.selecting import Search
 
@@ -135,6 +137,12 @@ class _Deletion:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
 
+async def _take_up_posts(engine: Engine) -> None:
+    """A caller's transaction may have left a signal for one of the runs, or a child, that no worker has seen yet."""
+    for page in pages(await engine.reader.records_under(POSTED)):
+        await asyncio.gather(*(engine.writer.call(None, posting.carry_out, record.name) for record in page))
+
+
 async def delete_workflow(
     engine: Engine, workflow_id: int, *, cancel: bool = False, grace: Duration | None = 10
 ) -> int:
@@ -150,6 +158,7 @@ async def delete_workflow(
     deletion = _Deletion(engine, cancel, grace)
     # Recorded, so that a handler that starts again is not told that the run does not exist.
     await submit_once(engine, workflow_id, "a deletion", b"null", purging.require)
+    await _take_up_posts(engine)
     return await deletion.delete([run_id(workflow_id)], _ANY)
 
 
@@ -168,6 +177,8 @@ async def delete_workflows(
     outside the filter. `dry_run` only counts. `progress` is called after each batch.
     """
     where, deletion = bulk_selection(filters), _Deletion(engine, cancel, grace)
+    if not dry_run:
+        await _take_up_posts(engine)
     if not cancel:
         search = await Search.begin(engine.reader.fetch, among(where, bulk.UNFINISHED))
         async for page in search.oldest_first(1):

@@ -22,7 +22,6 @@ from queuety_async.store.sqlite.notifications import Notifications
 T = TypeVar("T")
 
 DUE = "SELECT lane, rank, run FROM queuety_lanes WHERE lane = ? AND rank <= ? ORDER BY rank, run LIMIT ?"
-_TOUCH = "INSERT OR REPLACE INTO queuety_meta SELECT * FROM queuety_meta WHERE name = 'last_id'"
 _WAL_CHECK = 0.5
 
 _OPEN: dict[SqliteStore, tuple[Path, int]] = {}
@@ -171,7 +170,7 @@ class SqliteStore(Store):
             with contextlib.suppress(OSError, StoreUnavailable):
                 # Callers' connections leave checkpoints to us, and ours follow a commit. See `borrowing`.
                 if os.path.getsize(f"{_OPEN[self][0]}-wal") > setup.WAL_LIMIT:
-                    await self._in_turn(lambda cursor: query(cursor, _TOUCH))
+                    await self._in_turn(lambda cursor: query(cursor, writing.TOUCH))
         return others_wrote
 
     async def borrow(self, caller: Caller) -> Session | None:

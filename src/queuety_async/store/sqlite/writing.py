@@ -19,6 +19,9 @@ from queuety_async.store import queries, schema
 from queuety_async.store.interface import Conflict
 from queuety_async.store.sqlite.connection import query, transaction
 
+TOUCH = "INSERT OR REPLACE INTO queuety_meta SELECT * FROM queuety_meta WHERE name = 'last_id'"
+"""A write that changes nothing, for a checkpoint to follow."""
+
 _ROWS = 128
 
 
