@@ -11,7 +11,7 @@ from typing import Any, Self
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from queuety_async.client import dispatching, jobs, machines
+from queuety_async.client import dispatching, finding, jobs, machines
 from queuety_async.client.admin import activity, maintenance, reencrypting
 from queuety_async.client.admin import budgets as budgeting
 from queuety_async.client.admin.queues import Queues
@@ -21,7 +21,7 @@ from queuety_async.client.binding import STARTED, delegate, factory, usable
 from queuety_async.client.blocking.portal import Portal
 from queuety_async.client.functions import checking, run
 from queuety_async.client.history import exports, recent, restarts, timeline
-from queuety_async.client.runs import artifacts, bulk, deleting, finding, inspecting, outline, steering, workers
+from queuety_async.client.runs import artifacts, bulk, deleting, inspecting, outline, steering, workers
 from queuety_async.client.streams import reader
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
 from queuety_async.definition.builder import WorkflowBuilder

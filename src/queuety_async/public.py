@@ -8,6 +8,7 @@ from queuety_async.client.admin.queues import CostBudget, QueueStats
 from queuety_async.client.admin.schedules import ScheduleInfo
 from queuety_async.client.admin.webhooks import WebhookInfo
 from queuety_async.client.blocking.stream import SyncStream
+from queuety_async.client.finding import FailureGroup
 from queuety_async.client.functions.decorators import task, workflow
 from queuety_async.client.functions.run import Run
 from queuety_async.client.functions.sync_run import SyncRun
@@ -20,7 +21,6 @@ from queuety_async.client.options import LimitOptions, Prepared
 from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
 from queuety_async.client.runs.bulk import BulkProgress
 from queuety_async.client.runs.filters import RunFilter
-from queuety_async.client.runs.finding import FailureGroup
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.runs.inspecting import Family
 from queuety_async.client.runs.outline import GateInfo, Pending, StepOutline, WorkflowOutline
