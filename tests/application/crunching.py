@@ -5,12 +5,14 @@ import os
 import re
 import subprocess
 import sys
+import time
 from datetime import date
 from pathlib import Path
 
 from queuety_async import Context, NonRetryable, handler, task
 
 KEPT = []
+time.sleep(float(os.environ.get("SECONDS_TO_IMPORT", 0)))
 
 
 class Refused(Exception):
@@ -24,7 +26,7 @@ def pid() -> int:
     return os.getpid()
 
 
-@task(process=True, timeout=0.5)
+@task(process=True)
 def later(day: date, *, days: int = 1) -> date:
     return date.fromordinal(day.toordinal() + days)
 

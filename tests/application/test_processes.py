@@ -51,8 +51,7 @@ async def careful() -> list:
 
 async def test_tasks_handlers_and_calls_run_in_a_child_that_ends_with_the_runtime(database):
     async with Queuety(database, processes=1) as q:
-        # Starting the child takes longer than this timeout, and is not counted.
-        assert await result(crunching.later.options(timeout=0.25), date(2030, 1, 1), days=2) == date(2030, 1, 3)
+        assert await result(crunching.later, date(2030, 1, 1), days=2) == date(2030, 1, 3)
         child = await result(crunching.pid)
         squares = q.workflow("w").for_each("items", crunching.square, result_key="out")
         assert "18" in str(await q.result(await squares.dispatch({"items": [1, 3], "factor": 2})))
@@ -70,16 +69,27 @@ async def test_tasks_handlers_and_calls_run_in_a_child_that_ends_with_the_runtim
     assert not is_running(child)
 
 
-async def test_a_timeout_or_a_cancel_kills_a_spinning_child_and_no_other(tmp_path):
-    async with Queuety(":memory:", processes=2) as q:
-        cancelled = await crunching.spin.dispatch(str(tmp_path / "a"))
-        timed = await crunching.spin.options(timeout=0.5).dispatch(str(tmp_path / "b"))
-        second, first = await spinning(tmp_path / "b"), await spinning(tmp_path / "a")
+async def test_a_timeout_kills_a_spinning_child_and_counts_neither_its_start_nor_the_wait_for_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECONDS_TO_IMPORT", "1.1")
+    async with Queuety(":memory:", processes=1) as q:
+        timed = await crunching.spin.options(timeout=1).dispatch(str(tmp_path / "note"))
+        waiting = await crunching.pid.options(timeout=1, max_attempts=1).dispatch()
         assert (await q.wait_for_status(timed)).error.type == "TimeoutError"
-        await gone(second)
-        assert all(map(is_running, first))
+        pids = [*map(int, (tmp_path / "note").read_text().split())]
+        await gone(pids)
+        assert await waiting.result() not in pids
+
+
+async def test_a_cancel_or_a_stop_kills_a_spinning_child_and_no_other(tmp_path):
+    async with Queuety(tmp_path / "q.db", processes=2, shutdown_grace=0):
+        cancelled, stopped = [await crunching.spin.dispatch(str(tmp_path / name)) for name in "ab"]
+        first, second = await spinning(tmp_path / "a"), await spinning(tmp_path / "b")
         await cancelled.cancel()
         await gone(first)
+        assert all(map(is_running, second))
+    await gone(second)
+    async with Queuety(tmp_path / "q.db", worker=False) as q:
+        assert (await q.workflow_status(stopped)).status == "running"
 
 
 async def test_a_segfault_is_one_failed_attempt(tmp_path):

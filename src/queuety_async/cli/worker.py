@@ -37,13 +37,18 @@ class Plan(NamedTuple):
 
 
 def _runtime(plan: Plan) -> Queuety:
-    from queuety_async import Queuety
+    from queuety_async import Queuety, SyncQueuety
 
     found = loading.load(plan.application)
     if isinstance(found, ModuleType):
         # Starting a fresh runtime beside the module's own would serve another database, or lack its `deps`.
         if names := [name for name, value in vars(found).items() if isinstance(value, Queuety)]:
             raise Problem(f"Say which runtime to start: {found.__name__}:{names[0]}.", Exit.USAGE)
+        if plan.database is None and any(isinstance(value, SyncQueuety) for value in vars(found).values()):
+            raise Problem(
+                f"{found.__name__} has only a SyncQueuety. Give its database with --database, or name a Queuety.",
+                Exit.USAGE,
+            )
         found = Queuety()
     if not isinstance(found, Queuety):
         raise Problem(f"{plan.application!r} is a {type(found).__name__}, not a Queuety.", Exit.USAGE)

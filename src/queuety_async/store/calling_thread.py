@@ -65,6 +65,9 @@ def _do(function: Callable[[], T], outcome: concurrent.futures.Future[T]) -> Non
             outcome.set_result(function())
         except Exception as error:
             outcome.set_exception(error)
+        except BaseException:  # Such as Ctrl-C, which must not reach the loop.
+            outcome.set_exception(NotRunning("The thread that made this call was interrupted."))
+            raise
 
 
 _CALLING: ContextVar[CallingThread | None] = ContextVar("queuety_calling_thread", default=None)
