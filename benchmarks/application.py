@@ -32,17 +32,21 @@ def main():
 async def dispatch(database, url, calls, rounds):
     """One dispatch at a time, awaited and blocking."""
 
+    def since(began=(0, 0)):
+        """By the clock, and of the processor."""
+        return time.perf_counter() - began[0], time.process_time() - began[1]
+
     async def awaited(job):
-        began = time.perf_counter()
+        began = since()
         for size in range(calls):
             await job.dispatch(size)
-        return 1e6 * (time.perf_counter() - began) / calls
+        return since(began)
 
     def blocking(job):
-        began = time.perf_counter()
+        began = since()
         for size in range(calls):
             job.dispatch_sync(size)
-        return 1e6 * (time.perf_counter() - began) / calls
+        return since(began)
 
     # They take turns, so that a slow spell of the machine falls on both. Only one is open at a time.
     times = []
@@ -55,8 +59,11 @@ async def dispatch(database, url, calls, rounds):
             times.append((first, await asyncio.to_thread(blocking, crunch.options(queuety=client))))
     async with Queuety(url or database, worker=False) as q:
         check(sum((await q.count_workflows(cap=10**9)).values()), 2 * calls * rounds)
-    first, second = map(statistics.median, zip(*times, strict=True))
-    print(f"async {first:,.0f} µs, blocking {second:,.0f} µs: {second / first:.2f} times")
+    for which, name in enumerate(("time", "processor time")):
+        first, second = (
+            1e6 / calls * statistics.median(each[which] for each in side) for side in zip(*times, strict=True)
+        )
+        print(f"{name}: async {first:,.0f} µs, blocking {second:,.0f} µs, {second / first:.2f} times")
 
 
 @main.command()
