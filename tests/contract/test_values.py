@@ -357,6 +357,7 @@ async def test_longest_names_work_everywhere_at_once(q):
     builder = flow(name).version(name).delay(0.001).then(long_named).then(count)
     assert await run(q, builder) == {"ran": True, "n": 1}
     assert len(await q.list_workflows(name=name)) == 1
+    assert await q.result(await q.dispatch(builder, fairness_key=name)) == {"ran": True, "n": 1}
 
 
 async def test_value_that_repeats_one_object_is_refused_before_it_is_written_out():

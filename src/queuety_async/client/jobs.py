@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from queuety_async.client.dispatching import prepare_runs, start_runs
 from queuety_async.client.model import Model, moment
-from queuety_async.client.options import Target, checked_budgets, checked_key, prepare_run
+from queuety_async.client.options import Target, checked_budgets, checked_fairness_key, checked_key, prepare_run
 from queuety_async.client.runs.info import error_of
 from queuety_async.client.runs.inspecting import load
 from queuety_async.core.commands import dispatch
@@ -106,6 +106,7 @@ async def create_batch(
     priority: Priority | str | None = None,
     budgets: Sequence[str] | None = None,
     tags: Mapping[str, Key] | None = None,
+    fairness_key: Key | None = None,
 ) -> int:
     """Start jobs side by side and return the id of the batch, itself a run. All are on disk on return.
 
@@ -116,9 +117,8 @@ async def create_batch(
     name = "batch" if name is None else name
     definition = _batch_definition(name, allow_failures, catch=catch, then=then, finally_=finally_)
     key = checked_key(idempotency_key, engine.settings)
-    new_runs = await _prepare_jobs(
-        engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets, tags=tags)
-    )
+    options = DispatchOptions(queue=queue, priority=priority, budgets=budgets, tags=tags, fairness_key=fairness_key)
+    new_runs = await _prepare_jobs(engine, jobs, options)
     queue = None if queue is None else check(NAME, queue, "queue")
     head = NewRun(
         definition,
@@ -129,6 +129,7 @@ async def create_batch(
             queue=queue,
             budgets=checked_budgets(budgets),
             tags=checked_tags(tags) or None,
+            fairness_key=checked_fairness_key(fairness_key),
         ),
     )
     return (await start_runs(engine, [head, *new_runs], command=dispatch.create_batch))[0]
@@ -162,15 +163,15 @@ async def chain(
     priority: Priority | str | None = None,
     budgets: Sequence[str] | None = None,
     tags: Mapping[str, Key] | None = None,
+    fairness_key: Key | None = None,
 ) -> int:
     """Run jobs one after another and return the id of the last. All are on disk on return.
 
     Once one fails or is cancelled, those after it fail with `DependencyFailed` and never start.
     """
     key = checked_key(idempotency_key, engine.settings)
-    new_runs = await _prepare_jobs(
-        engine, jobs, DispatchOptions(queue=queue, priority=priority, budgets=budgets, tags=tags)
-    )
+    options = DispatchOptions(queue=queue, priority=priority, budgets=budgets, tags=tags, fairness_key=fairness_key)
+    new_runs = await _prepare_jobs(engine, jobs, options)
     if not new_runs:
         raise ValueError("A chain needs at least one job.")
     new_runs[-1].origin.key = key

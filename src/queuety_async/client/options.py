@@ -94,6 +94,10 @@ def checked_key(key: Key | None, settings: Settings) -> str | None:
     return None if key is None else check_key(key_text(key), "idempotency key", settings.capacity)
 
 
+def checked_fairness_key(key: Key | None) -> str | None:
+    return None if key is None else check(NAME, as_text(key), "fairness key")
+
+
 def prepare_run(
     settings: Settings,
     target: Target,
@@ -178,5 +182,6 @@ def _apply(settings: Settings, new: NewRun, options: DispatchOptions) -> None:
     elif unique is not False:
         origin.unique = "=" + check_key(as_text(unique), "unique name", settings.capacity)
     origin.budgets = checked_budgets(options.get("budgets"))
+    origin.fairness_key = checked_fairness_key(options.get("fairness_key"))
     if (after := options.get("after")) is not None:
         new.after = [run_id(each) for each in ([after] if isinstance(after, int | str) else after)]

@@ -35,7 +35,8 @@ class DispatchOptions(TypedDict, total=False):
     `limits` overrides budgets. `queue` and `max_attempts` override those of every step. `delay` or `at`
     (an aware datetime) and `after` (runs that must complete) hold back the first step. While a run with
     the same `unique` name is unfinished, its id is returned instead; `True` names it by target, payload and tags.
-    The run and its descendants draw on all the named `budgets`, and have the `tags`.
+    The run and its descendants draw on all the named `budgets`, have the `tags`, and take turns with other
+    runs by `fairness_key`.
     """
 
     limits: Mapping[str, int | None] | None
@@ -48,6 +49,7 @@ class DispatchOptions(TypedDict, total=False):
     after: int | Sequence[int] | None
     budgets: Sequence[str] | None
     tags: Mapping[str, Key] | None
+    fairness_key: Key | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

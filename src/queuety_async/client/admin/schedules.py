@@ -101,6 +101,7 @@ class Schedules(Area):
         limits: Mapping[str, int | None] | None = None,
         budgets: Sequence[str] | None = None,
         tags: Mapping[str, Key] | None = None,
+        fairness_key: Key | None = None,
     ) -> None:
         """Create or replace a schedule. It keeps its next tick unless `cron`, `every` or `timezone` changes.
 
@@ -122,6 +123,7 @@ class Schedules(Area):
         options = DispatchOptions(
             queue=queue, priority=priority, max_attempts=max_attempts, limits=limits, budgets=budgets, tags=tags
         )
+        options["fairness_key"] = fairness_key
         new = prepare_run(engine.settings, target, payload, options)
         if new.origin.key is not None:
             raise ValueError("A workflow with an idempotency key runs only once, so it cannot be scheduled.")
@@ -141,6 +143,7 @@ class Schedules(Area):
             budgets=new.origin.budgets,
             tags=new.origin.tags,
             counts_money=new.origin.counts_money,
+            fairness_key=new.origin.fairness_key,
         )
         await engine.writer.call(None, schedules.add, name, plan)
 

@@ -51,6 +51,7 @@ class WorkflowInfo(Model):
     parent_workflow_id: int | None = None
     queue: str
     priority: Priority
+    fairness_key: str | None = None
     tags: dict[str, str] = Field(default_factory=dict)
     progress: dict[str, Any] | None = None
     """What a handler last passed to `ctx.progress`, or the counts of a fan-out under way."""
@@ -159,6 +160,7 @@ def _describe(run: Run) -> WorkflowInfo:
         queue=run.queue,
         priority=run.origin.priority,
         tags=run.tags,
+        fairness_key=run.origin.fairness_key,
         stalled_reason=run.body.stalled if run.body else None,
         progress=_progress(run),
         cleanup_pending=cleanup.pending(run),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Container, Sequence
 
-from queuety_async.core.lifecycle import starts
+from queuety_async.core.lifecycle import places, starts
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import hidden
 from queuety_async.core.model.events import DataChanged
@@ -194,5 +194,7 @@ def for_body(new: NewRun, tx: Tx, parent: Run) -> int:
         budgets.check(parent, "max_started_workflows", parent.started + 1, "this would make it {}")
     new.origin.trace = parent.origin.trace
     (run_id,) = dispatch(tx, [new], parent.id)
+    if not (new.origin.key or new.origin.unique):
+        places.hand_down(tx, parent, tx.run(run_id))
     parent.started += 1
     return run_id

@@ -46,8 +46,8 @@ def hide_lanes(tx: Tx, run_ids: Collection[int]) -> None:
     tx.need(run_ids)
     for run in filter(None, map(tx.find, run_ids)):
         for task in revealing_tasks(run):
-            kind, limit, queue, handler = lanes.route(task.lane)
-            task.lane = lanes.task_lane(kind, hidden.name(tx.policy, limit), queue, handler)
+            kind, limit, queue, handler, key = lanes.route(task.lane)
+            task.lane = lanes.task_lane(kind, hidden.name(tx.policy, limit), queue, handler, key)
 
 
 def hide_records(tx: Tx, names: Collection[str]) -> None:

@@ -61,6 +61,7 @@ class Plan(Struct):
     budgets: list[str] | None = None
     counts_money: bool = False
     tags: dict[str, str] | None = None
+    fairness_key: str | None = None
 
     def ticks(self, start: float) -> Cron | Interval:
         return Interval(self.every, start) if self.every else Cron(self.cron or "", zones.load(self.timezone))
@@ -69,6 +70,7 @@ class Plan(Struct):
         origin = Origin(self.priority, queue=self.queue, max_attempts=self.max_attempts, scheduled_at=tick)
         origin.budgets, origin.counts_money = self.budgets, self.counts_money
         origin.tags = self.tags
+        origin.fairness_key = self.fairness_key
         payload = {key: value.encode() for key, value in self.payload.items()}
         return NewRun(_definition(self.definition), payload, origin, self.limits)
 

@@ -12,11 +12,13 @@ from queuety_async.core.spending import limits
 from queuety_async.errors import DamagedData
 
 
-def claim(tx: Tx, run_id: int, most: int) -> None:
-    """Take a run's tasks whose turn for a slot has come."""
-    if (run := tx.find(run_id)) and run.ready:
+def claim(tx: Tx, run_id: int, granted: int, up_to: int = 0) -> bool:
+    """Take a run's tasks whose turn has come, as in `tasks.offer`. Returns whether there was a slot left for it."""
+    had_slot = tx.slots.free > 0
+    if had_slot and (run := tx.find(run_id)) and run.ready:
         run.streak = tx.now
-        tasks.offer(tx, run, most)
+        tasks.offer(tx, run, granted, up_to)
+    return had_slot
 
 
 def put_on_trial(tx: Tx, claim: Claim, on_trial: bool) -> None:

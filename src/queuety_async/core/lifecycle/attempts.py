@@ -196,9 +196,9 @@ def _go_on_without_result(tx: Tx, run: Run, task: Task, call: Call, report: Repo
     memos.forget_chunks(run, task)
     error, failures = report.error, task.attempt - task.forgiven
     if error is None:
-        rank = task.rank
+        place = task.rank, task.since
         _try_again(tx, run, task, report.delay or 0)
-        task.rank = rank  # It keeps its place in line.
+        task.rank, task.since = place  # It keeps its place in line.
     elif report.retry and failures < (run.origin.max_attempts or call.max_attempts or run.definition.max_attempts):
         task.attempt += 1
         _try_again(tx, run, task, _backoff(tx, call, failures) if report.delay is None else report.delay)

@@ -68,6 +68,8 @@ def prepare(tx: Tx, new: NewRun, parent: Run | None = None) -> Run:
         origin = replace(origin, budgets=[*dict.fromkeys([*parent.origin.budgets, *(origin.budgets or ())])])
     if parent and (parent.origin.tags or parent.added_tags):
         origin = replace(origin, tags=parent.tags | (origin.tags or {}))
+    if parent and parent.origin.fairness_key and not origin.fairness_key:
+        origin = replace(origin, fairness_key=parent.origin.fairness_key)
     run = Run(id=0, definition=definition, origin=origin, parent=parent.id if parent else None, created_at=tx.now)
     if parent and new.origin.tags:
         tags.check_room(run, {})
@@ -135,6 +137,7 @@ def _begin(tx: Tx, run: Run, turn: int) -> None:
     elif run.data.has(AFTER):
         _wait_for_others(tx, run)
     elif (not_before := run.origin.not_before) and not_before > tx.now:
+        run.place = not_before
         waits.open_wait(tx, run, StartAt(), not_before - tx.now)
     else:
         definition = run.definition

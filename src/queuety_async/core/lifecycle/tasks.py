@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from queuety_async.core.lifecycle import places
 from queuety_async.core.model import hidden, lanes
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Role
@@ -14,8 +15,6 @@ from queuety_async.core.spending import budgets, forecasts, limits, named
 from queuety_async.definition.handlers import REGISTRY, present_call, present_definition
 from queuety_async.definition.steps import Call
 
-_STREAK = 0.25
-"""For this many seconds a run keeps its slots from step to step although other work is waiting."""
 _FUNDS_RECHECK = 0.1
 
 
@@ -39,7 +38,8 @@ def make_ready(tx: Tx, run: Run, task: Task) -> None:
     """Put a task in line. It gets its lane in `offer`, unless it is claimed straight away."""
     task.due = None
     task.lane = task.worker = ""
-    task.rank = lanes.PRIORITY_RANKS[run.origin.priority] + int(tx.now * 1e6)
+    task.since = 0.0
+    task.rank = lanes.task_rank(run.origin.priority, places.take(tx, run))
     task.behind = bool(run.revoked) and _would_overlap(run, task)
     (run.idle if task.behind else run.ready).append(task)
 
@@ -56,13 +56,18 @@ def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
     shared = limits.applying(tx, run, task, call, queue)
     kind = lanes.LIMITED if shared else lanes.READY
     refused_by = run.body.refused_by if run.body and task.role == "turn" else ""
-    task.lane = lanes.task_lane(
-        kind, hidden.name(tx.policy, shared[0].name) if shared else refused_by, queue, call.handler
-    )
+    limit = hidden.name(tx.policy, shared[0].name) if shared else refused_by
+    task.lane = lanes.task_lane(kind, limit, queue, call.handler, run.origin.fairness_key)
+    task.since = task.since or tx.now
+    if shared:  # A limit may have one place, which a loop or a fan-out must not keep.
+        task.rank = lanes.task_rank(run.origin.priority, task.since)
 
 
-def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
-    """Claim what this process can of the run's tasks, at most `most`, and leave the rest to others."""
+def offer(tx: Tx, run: Run, granted: int = 0, up_to: int = lanes.NO_RANK) -> None:
+    """Claim what this process can of the run's tasks, and leave the rest to others.
+
+    The first `granted` have had their turn in line. Any more must be next in it, and ranked no later than `up_to`.
+    """
     if not run.held_back:
         run.wake_at = None
     waiting, run.ready = run.ready, []
@@ -71,16 +76,16 @@ def offer(tx: Tx, run: Run, most: int = lanes.NO_RANK) -> None:
         while waiting or (run.fan and open_ and not run.ready and _spawn(tx, run, waiting)):
             task = waiting[0]
             call = call_of(run, task)
-            open_ = open_ and most > 0 and not run.paused and not 0 < run.width <= len(run.claimed)
+            open_ = open_ and not run.paused and not 0 < run.width <= len(run.claimed)
             try:
-                if open_ and _claim(tx, run, task, call):
-                    most -= 1
+                if open_ and (granted > 0 or task.rank <= up_to) and _claim(tx, run, task, call, granted > 0):
+                    granted -= 1
                     del waiting[0]
                     if task.call and task.starts == 1 and current(run)[0].follower(tx, run, task):
                         waiting.append(run.ready.pop())
                     continue
             except Missing as missing:
-                tx.deferred.append((missing, (offer, (run, most))))
+                tx.deferred.append((missing, (offer, (run, granted, up_to))))
                 open_ = False
             if not task.lane:
                 _line_up(tx, run, task, call)
@@ -110,16 +115,12 @@ def _is_barred(tx: Tx, run: Run, body: BodyState, task: Task, call: Call) -> boo
     return task.role == "call" and run.holds_calls()
 
 
-def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
+def _claim(tx: Tx, run: Run, task: Task, call: Call, granted: bool) -> bool:
     slots = tx.slots
     if slots.free <= 0 or (run.body and _is_barred(tx, run, run.body, task, call)):
         return False
-    if task.rank >= slots.backlog:
-        outranked = task.rank // lanes.PRIORITY_SPAN > slots.backlog // lanes.PRIORITY_SPAN
-        if outranked or not 0 <= tx.now - run.streak < _STREAK:
-            return False
-    else:
-        run.streak = tx.now
+    if slots.backlog != lanes.NO_RANK and not places.is_next(slots, run, task, granted):
+        return False
     # Whoever dispatched the run by name, or retried it, may not have had the handler.
     by_name = run.definition.form == "named_job" and call.handler in REGISTRY
     if by_name or (run.retried and present_call(call) != call):
@@ -135,7 +136,7 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call) -> bool:
     cost = 0 if free else call.cost_units
     if (run.limits or run.origin.caps or run.origin.budgets) and not free and task.role != "turn":
         if run.origin.budgets and (empty := named.used_up(tx, run, cost + task.needs)):
-            named.line_up(tx, task, empty, queue, call.handler)
+            named.line_up(tx, run, task, empty, queue, call.handler)
             return False
         if task.lane.startswith(lanes.LIMITED + BUDGET.name):
             task.lane = ""

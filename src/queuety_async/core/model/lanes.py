@@ -6,6 +6,7 @@ rows are never the truth; they only say which run to load, lowest rank first.
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from typing import Final, NamedTuple
 
@@ -31,6 +32,7 @@ PRIORITY_RANKS: Final = {
     "normal": 2 * PRIORITY_SPAN,
     "low": 3 * PRIORITY_SPAN,
 }
+_LONGEST_KEY = 40
 
 
 class Route(NamedTuple):
@@ -38,15 +40,29 @@ class Route(NamedTuple):
     limit: str
     queue: str
     handler: str
+    key: str = ""
+    """The fairness key. Each has lanes of its own, so nothing is shared or counted at dispatch."""
 
 
-def task_lane(kind: str, limit: str, queue: str, handler: str) -> str:
-    return f"{kind}{limit}\x1f{queue}\x1f{handler}"
+def lane_key(key: str | None) -> str:
+    """A fairness key as lanes have it. An entry in PostgreSQL's index has little room left for it."""
+    if key and (len(key) > _LONGEST_KEY or not key.isascii()):
+        return hashlib.sha256(key.encode()).hexdigest()[:_LONGEST_KEY]
+    return key or ""
+
+
+def task_lane(kind: str, limit: str, queue: str, handler: str, key: str | None) -> str:
+    lane = f"{kind}{limit}\x1f{queue}\x1f{handler}"
+    return f"{lane}\x1f{lane_key(key)}" if key else lane
 
 
 def route(lane: str) -> Route:
     """The parts of a task lane."""
     return Route(lane[0], *lane[1:].split("\x1f"))
+
+
+def task_rank(priority: str, since: float) -> int:
+    return PRIORITY_RANKS[priority] + int(since * 1e6)
 
 
 def time_rank(time: float) -> int:

@@ -84,6 +84,8 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     """What this start has charged to period budgets outside reservations."""
     queue: str = ""
     """Of a function's call that has begun, for those who read only the header."""
+    since: float = 0.0
+    """When it began to wait in a lane, if it had to."""
 
     @property
     def branch(self) -> int | None:
@@ -120,6 +122,7 @@ class Origin(Struct, array_like=True, eq=False):
     """A builder's step started it with a state, of which a task or a function takes only the keys that it names."""
     tags: dict[str, str] | None = None
     """Those of its dispatch, over those that its parent then had."""
+    fairness_key: str | None = None
 
 
 class Header(Struct, array_like=True, eq=False):
@@ -171,6 +174,10 @@ class Header(Struct, array_like=True, eq=False):
     body: BodyState | None = None
     """Of a workflow function that has begun."""
     added_tags: dict[str, str] | None = None
+    place: float = 0.0
+    """The time by which its calls are ranked, if not that of its dispatch. See `lifecycle.places`."""
+    steps_in_place: int = 0
+    calls_in_place: int = 0
 
 
 _STORED: Final = Header.__struct_fields__

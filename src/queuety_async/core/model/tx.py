@@ -71,7 +71,9 @@ class Slots:
     free: int = 0
     serves: Callable[[str, str], bool] = lambda queue, handler: False
     backlog: int = lanes.NO_RANK
-    """The best rank known to be waiting for one of these slots."""
+    """The rank of the call that is next in line for one of these slots."""
+    backlog_key: str | None = ""
+    """The fairness key of all that waits at that priority, or `None` if there are several."""
     take_turn: Callable[[Run, Input, float], Turn | None] = lambda run, given, now: None
     """Give a function's body its next input, if that can be done at once. Raises `ReplayDiverged`."""
 

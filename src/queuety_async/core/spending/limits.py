@@ -141,7 +141,7 @@ def turns_away(tx: Tx, task: Task, record: LimitRecord, until: float | None) -> 
     record.closed_until = until or record.closed_until
     if task.lane:
         queued_at = lanes.route(task.lane)
-        task.lane = lanes.task_lane(lanes.LIMITED, record.name, queued_at.queue, queued_at.handler)
+        task.lane = lanes.task_lane(lanes.LIMITED, record.name, queued_at.queue, queued_at.handler, queued_at.key)
     return True
 
 

@@ -110,10 +110,10 @@ def used_up(tx: Tx, run: Run, units: int) -> str | None:
     return None
 
 
-def line_up(tx: Tx, task: Task, name: str, queue: str, handler: str) -> None:
+def line_up(tx: Tx, run: Run, task: Task, name: str, queue: str, handler: str) -> None:
     record = tx.record(BUDGET, name)
     record.closed_until = account(tx, name).ends or NEVER
-    task.lane = lanes.task_lane(lanes.LIMITED, record.name, queue, handler)
+    task.lane = lanes.task_lane(lanes.LIMITED, record.name, queue, handler, run.origin.fairness_key)
 
 
 def alert(tx: Tx, run: Run, name: str, *, empty: bool = False) -> None:

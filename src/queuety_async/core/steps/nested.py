@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from queuety_async.core.lifecycle import cleanup, endings, retries, starts, transitions
+from queuety_async.core.lifecycle import cleanup, endings, places, retries, starts, transitions
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.kinds import Kind
 from queuety_async.core.model.run import Run
@@ -44,6 +44,7 @@ class NestedKind(Kind[Nested, RunsWait], kind="nested"):
                 child = starts.prepare(tx, _new_nested(run, step), run)
             except Failure as failure:
                 raise Failure(run, failure.kind, f"The nested workflow: {failure.message}") from None
+            places.hand_down(tx, run, child)
             starts.launch(tx, [child], ids, run)
         run.nested = child.id
         run.data.drop(CALLED_OFF)

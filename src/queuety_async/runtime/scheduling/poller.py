@@ -100,6 +100,7 @@ class Poller:
         self._workers = {row[0][1:] for row in ranks if row[0][0] == lanes.WORKER}
         self._workers |= {row[0].removeprefix(WORKER.name) for row in records if row[0].startswith(WORKER.name)}
         self._workers.discard(process.worker)
+        self._scheduler.in_company = bool(self._workers)
         self._scheduler.surveyed(ranks, records, process.settings.clock())
         self._check_dates(records)
         if self._announced and not any(row[0] == WORKER.name + process.worker for row in records):

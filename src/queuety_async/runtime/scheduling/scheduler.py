@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,15 +23,14 @@ from queuety_async.core.model.tx import Slots, Tx
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.process import Process
-from queuety_async.runtime.scheduling.lane_order import LaneOrder
+from queuety_async.runtime.scheduling.lane_order import LaneOrder, in_order
+from queuety_async.runtime.scheduling.pace import Pace
 from queuety_async.store.deciding import Command
 from queuety_async.store.interface import Row
 
 _ROUND = 128
 """The most runs of one kind taken up in one transaction."""
-_LANES_PER_ROUND = 32
 _FEWEST_ROWS = 3
-_NO_LANE = ("", lanes.NO_RANK)
 _NONE_FREE = -(2**30)
 """So far below zero that the slots which finishing handlers give back do not count either."""
 
@@ -44,13 +45,17 @@ class Scheduler:
         self._kick = process.writer.kick
         self.active = process.settings.worker
         self._order = LaneOrder(self._serves_route)
+        self._pace = Pace(self._kick)
+        self.in_company = False
+        """Other workers are alive."""
         self.next_timer: int | None = None
         self.records_due: dict[str, float] = {}
         self._written: dict[str, tuple[Any, ...]] = {}
         """The records written here since the last survey began, which that survey may have missed."""
         self._rows_to_ask: dict[str, int] = {}
-        """How many rows to ask of a limit's lane: about twice what it admitted last time."""
-        self._asked: dict[str, list[int]] = {}
+        """How many rows to ask at a limit: about twice what it admitted last time."""
+        self._asked: list[tuple[Row, Command]] = []
+        """The rows that the transaction in hand is to claim from."""
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = 0.0
         self.dead: set[str] = set()
@@ -67,10 +72,14 @@ class Scheduler:
         """What this process offers to run."""
         if not self.active:
             return Slots(self._worker, _NONE_FREE)
-        return Slots(self._worker, self._slots.free, self.serves, self._first(now)[1], self._take_turn)
-
-    def _first(self, now: float) -> tuple[str, int]:
-        return next(iter(self._order.best(1, now).items()), _NO_LANE) if self._order.ranks else _NO_LANE
+        free = self._slots.free
+        if self.in_company:
+            free = min(free, self._pace.room(self._slots.busy))
+        slots = Slots(self._worker, free, self.serves, take_turn=self._take_turn)
+        if self._order.ranks:
+            self._order.refresh(now)
+            slots.backlog, slots.backlog_key = self._order.head()
+        return slots
 
     def _timer_due(self, now: float) -> bool:
         return self.next_timer is not None and self.next_timer <= lanes.time_rank(now)
@@ -80,15 +89,21 @@ class Scheduler:
             return False
         if self.dead or self._timer_due(now) or (self.records_due and min(self.records_due.values()) <= now):
             return True
-        return self._first(now) is not _NO_LANE and self.slots(now).free > 0
+        return bool(self._order.ranks) and (slots := self.slots(now)).free > 0 and slots.backlog != lanes.NO_RANK
+
+    def _most_at(self, limit: str) -> int:
+        return self._rows_to_ask.get(limit, _FEWEST_ROWS)
 
     async def due_work(self, tx: Tx) -> list[Command]:
         tx.slots = self.slots(tx.now)
         free = min(tx.slots.free, _ROUND)
-        most = {
-            lane: min(free + 1, self._rows_to_ask.get(lane, _FEWEST_ROWS)) if lane[0] == lanes.LIMITED else free + 1
-            for lane in self._order.best(min(free, _LANES_PER_ROUND), tx.now)
-        }
+        turns = self._order.next_turns(free, self._most_at)
+        rivals = Counter(turn.priority for turn in turns)
+        most = {}
+        for turn in turns:
+            share = math.ceil(free / rivals[turn.priority]) + 1  # The one more tells where the lane goes on.
+            for lane in turn.lanes:
+                most[lane] = min(share, self._most_at(lanes.route(lane).limit)) if lane[0] == lanes.LIMITED else share
         wanted = [(lane, lanes.NO_RANK, count) for lane, count in most.items()]
         wanted += [(lanes.WORKER + worker, lanes.NO_RANK, _ROUND) for worker in self.dead]
         if timers_due := self._timer_due(tx.now):
@@ -96,7 +111,8 @@ class Scheduler:
         rows = await self._store.due(wanted) if wanted else []
 
         commands = self._takeovers([row for row in rows if row[0][0] == lanes.WORKER])
-        commands += self._claims(tx, most, [row for row in rows if row[0] in most], free)
+        found = in_order([row for row in rows if row[0] in most], turns)
+        commands += self._claims(tx, most, found, free, contested=len(turns) > 1)
         ticks = [Command(timers.tick, (row[2],), row[2]) for row in rows if row[0] == lanes.TIMER]
         if timers_due and len(ticks) < _ROUND:
             self.next_timer = None
@@ -117,23 +133,31 @@ class Scheduler:
             commands.append(Command(workers.retire, (worker,)))
         return commands
 
-    def _claims(self, tx: Tx, most: dict[str, int], rows: list[Row], free: int) -> list[Command]:
-        rows.sort(key=lambda row: (row[1], row[2]))
-        taken = rows[: max(free, 0)]
-        self._asked = {lane: [] for lane in most}
-        for lane, _, run in taken:
-            self._asked[lane].append(run)
-        following = {row[0]: row[1] for row in taken if len(self._asked[row[0]]) == most[row[0]]}
+    def _claims(self, tx: Tx, most: dict[str, int], rows: list[Row], free: int, *, contested: bool) -> list[Command]:
+        taken: list[Row] = []
+        unread = dict(most)
+        following = {}
+        for row in rows[: max(free, 0)]:
+            taken.append(row)
+            unread[lane := row[0]] -= 1
+            if not unread[lane]:
+                following[lane] = row[1]
+                if lane[0] == lanes.READY:  # What stands behind it in its lane may come before the next row.
+                    break
         following |= {row[0]: row[1] for row in reversed(rows[len(taken) :])}
         for lane in most:
             self._order.move(lane, following.get(lane))
-        tx.slots.backlog = self._first(tx.now)[1]
-        # Each run gets one slot before any gets more, so a huge fan-out cannot crowd out small runs.
-        runs = {run: lanes.route(lane).limit if lane[0] != lanes.READY else None for lane, _, run in taken}
-        shares = (1, lanes.NO_RANK) if len(runs) < free else (1,)
-        return [
-            Command(workers.claim, (run, share), run, record=limit) for share in shares for run, limit in runs.items()
-        ]
+        tx.slots.backlog, tx.slots.backlog_key = self._order.head()
+        # A run gets one slot, and more for as long as no other is next. Slots that are still left go to any run.
+        nexts = [0] * len(taken) if contested else [*(row[1] for row in taken[1:]), lanes.NO_RANK]
+        claims: dict[int, Command] = {}
+        for (lane, _, run), up_to in zip(taken, nexts, strict=False):
+            if run not in claims:
+                limit = lanes.route(lane).limit if lane[0] != lanes.READY else None
+                claims[run] = Command(workers.claim, (run, 1, up_to), run, record=limit)
+        self._asked = [(row, claims[row[2]]) for row in taken]
+        again = [*claims] if len(claims) < free else []
+        return [*claims.values(), *(Command(workers.claim, (run, free), run) for run in again)]
 
     def _note_lane(self, lane: str, rank: int) -> None:
         if lane == lanes.TIMER:
@@ -143,8 +167,10 @@ class Scheduler:
 
     def _note_record(self, name: str, due: float | None, closed_until: float | None, value: str) -> None:
         if name == POLICY.name:
+            paused = ()
             with contextlib.suppress(DecodeError, UnicodeDecodeError):  # A damaged policy counts as absent.
-                self._order.pause(decode_record(name, value or "{}").paused)
+                paused = decode_record(name, value or "{}").paused
+            self._order.pause(paused)
         self.records_due.pop(name, None)
         if due is not None and (len(self.records_due) < 2 * _ROUND or due < min(self.records_due.values())):
             self.records_due[name] = due
@@ -156,6 +182,8 @@ class Scheduler:
     def committed(self, tx: Tx, changes: Changes) -> None:
         if not self.active:
             return
+        if self.in_company and tx.claims:
+            self._pace.note(self._slots.busy)
         if self._asked:
             self._review_round(tx, changes)
         for lane, rank, _ in changes.lanes_added:
@@ -167,28 +195,40 @@ class Scheduler:
         self.set_alarm(tx.now)
 
     def _review_round(self, tx: Tx, changes: Changes) -> None:
+        asked, self._asked = self._asked, []
         claimed = {run.id for run, _ in tx.claims}
         moved = {row[0] for row in changes.lanes_removed}
-        for lane, runs in self._asked.items():
-            limit = tx.records.get(lanes.route(lane).limit)
+        runs_in: dict[str, list[int]] = {}
+        for (lane, rank, run_id), command in asked:
+            runs_in.setdefault(lane, []).append(run_id)
+            if run_id in claimed:
+                moved.add(lane)
+            elif command.result is False:
+                moved.add(lane)
+                self._note_lane(lane, rank)
+        admitted: Counter[str] = Counter()
+        for lane, runs in runs_in.items():
+            limit = tx.records.get(name := lanes.route(lane).limit) if lane[0] == lanes.LIMITED else None
             if limit and limit.closed_until and limit.closed_until > tx.now:
                 self._order.close(limit.name, limit.closed_until)
-            elif runs and lane not in moved and not (limit and limit.name in tx.reopened):
+            elif lane not in moved and not (limit and limit.name in tx.reopened):
                 self._order.move(lane, None)  # Nothing came of it, so leave it to the next survey and do not spin.
-                self._rows_to_ask.pop(lane, None)
                 continue
             for run_id in tx.runs.keys() & runs:
-                if (rank := tx.runs[run_id].stored_lanes.get(lane)) is not None:
-                    self._note_lane(lane, rank)
-            if lane in self._order.ranks and lane[0] == lanes.LIMITED:
-                self._rows_to_ask[lane] = _FEWEST_ROWS + 2 * len(claimed.intersection(runs))
-            else:
-                self._rows_to_ask.pop(lane, None)
-        self._asked = {}
+                if (first := tx.runs[run_id].stored_lanes.get(lane)) is not None:
+                    self._note_lane(lane, first)
+            if limit:
+                admitted[name] += len(claimed.intersection(runs))
+        if len(self._rows_to_ask) > _ROUND:
+            self._rows_to_ask.clear()
+        self._rows_to_ask |= {name: _FEWEST_ROWS + 2 * count for name, count in admitted.items()}
+        # A key goes to the back with its last call, so only that one counts.
+        for lane, rank in reversed({row[0]: row[1] for row, _ in reversed(asked) if row[2] in claimed}.items()):
+            self._order.served(lane, rank)
 
     def abandoned(self) -> None:
         """The transaction was not committed, so what `due_work` crossed off must be found again."""
-        self._asked = {}
+        self._asked = []
         self.wants_survey = True
 
     def begin_survey(self) -> None:
@@ -196,13 +236,15 @@ class Scheduler:
         self._written = {}
 
     def surveyed(self, ranks: Sequence[Row], records: Sequence[Row], now: float) -> None:
-        self._order.reconsider()
-        for lane, rank in ranks:
-            if rank is not None:
-                self._note_lane(lane, rank)
+        latest = {row[0]: row for row in ((POLICY.name, None, None, ""), *records, *self._written.values())}
+        self._order.reconsider(latest)
         self.records_due = {}
-        for row in (*records, *self._written.values()):
+        for row in latest.values():
             self._note_record(*row)
+        known = self._order.ranks
+        news = [(rank, lane) for lane, rank in ranks if rank is not None and rank < known.get(lane, lanes.NO_RANK)]
+        for rank, lane in sorted(news):  # New keys join their rings oldest first.
+            self._note_lane(lane, rank)
         self.set_alarm(now)
         self._kick()
 

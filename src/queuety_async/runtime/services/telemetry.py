@@ -13,7 +13,6 @@ from opentelemetry import context, metrics, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from queuety_async.core import traces
-from queuety_async.core.model import lanes
 from queuety_async.core.model.events import Attempted, Charged, Finished, Stepped, WaitClosed
 from queuety_async.core.model.run import CLEANUP_ROLES, Run
 from queuety_async.core.spending import budgets
@@ -165,7 +164,7 @@ class Telemetry:
         )
         token = context.attach(trace.set_span_in_context(attempt.span, parent))
         labels = {"queuety.workflow.name": run.definition.name, "queuety.step.name": attempt.step_name}
-        self._delay.record(max(0, now - task.rank % lanes.PRIORITY_SPAN / 1e6), labels)
+        self._delay.record(max(0, now - (task.since or run.updated_at)), labels)
 
         def ended() -> None:
             attempt.ended_at = self._settings.clock()
