@@ -208,4 +208,4 @@ def test_a_test_runtime_takes_the_place_of_the_programs_client(tmp_path):
 async def test_a_worker_is_not_started_on_the_default_database_beside_a_client_of_another(spawn, tmp_path):
     (tmp_path / "shop.py").write_text("from queuety_async import SyncQueuety\nq = SyncQueuety('shop.db')")
     worker = await spawn("from queuety_async.cli import main\nif __name__ == '__main__': main()", "work", "shop")
-    assert await worker.wait() == 2 and "--database" in worker.stderr
+    assert await worker.wait() == 2 and "--db" in worker.stderr

@@ -144,6 +144,18 @@ async def test_a_script_without_a_guard_is_not_run_again_by_its_child(spawn, tmp
     assert worker.lines == ["dispatching"] and 'under `if __name__ == "__main__":`' in worker.stderr
 
 
+async def test_middleware_sees_a_child_that_fails_to_import(monkeypatch):
+    async def fall_back(ctx, call_next):
+        try:
+            return await call_next()
+        except ValueError:
+            return 0
+
+    monkeypatch.setenv("SECONDS_TO_IMPORT", "not a number")
+    async with MemoryQueuety(middleware=[fall_back]):
+        assert await result(crunching.pid) == 0
+
+
 async def test_a_stand_in_runs_in_the_tests_own_process():
     async with MemoryQueuety(overrides={crunching.pid: os.getpid}):
         assert await result(crunching.pid) == os.getpid()

@@ -46,7 +46,7 @@ def _runtime(plan: Plan) -> Queuety:
             raise Problem(f"Say which runtime to start: {found.__name__}:{names[0]}.", Exit.USAGE)
         if plan.database is None and any(isinstance(value, SyncQueuety) for value in vars(found).values()):
             raise Problem(
-                f"{found.__name__} has only a SyncQueuety. Give its database with --database, or name a Queuety.",
+                f"{found.__name__} has only a SyncQueuety. Give its database with --db, or name a Queuety.",
                 Exit.USAGE,
             )
         found = Queuety()

@@ -53,6 +53,8 @@ class Child:
             self._process.start()
         self._imported: set[str] = set()
         self.usable = True
+        self.failure: Exception | None = None
+        """Why it could not be prepared. The call raises it, where middleware sees it."""
 
     def is_alive(self) -> bool:
         return self._process.is_alive()
@@ -70,6 +72,8 @@ class Child:
             self._imported.add(handler.call.handler)
 
     async def call(self, state: Mapping[str, bytes], extra: Sequence[bytes]) -> Any:
+        if self.failure:
+            raise self.failure
         if not self.usable and self._socket.fileno() < 0:  # Middleware has called again after a crash or a timeout.
             raise ProcessDied("This attempt's child process has ended. The next attempt gets another.")
         return await self._ask(self._request._replace(arguments=(dict(state), tuple(extra))))
@@ -151,8 +155,9 @@ class Children:
         self._busy.add(taken)
         try:
             await taken.prepare(handler, around)
+        except Exception as error:
+            taken.usable, taken.failure = False, error  # A failed import may have been left half done.
         except BaseException:
-            taken.usable = False  # A failed import may have been left half done.
             self.give_back(taken)
             raise
         return taken
