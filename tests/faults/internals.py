@@ -20,7 +20,8 @@ from queuety_async.runtime import engine
 from queuety_async.runtime.functions import bodies
 from queuety_async.runtime.functions.body import Body
 from queuety_async.store import cache, writer
-from queuety_async.values import decode, decode_mapping
+from queuety_async.store.encryption import enrolling
+from queuety_async.values import decode, decode_mapping, keyring
 
 GARBAGE = "{garbage"
 MOST_CACHED = 3
@@ -74,6 +75,8 @@ def determined(loop, random, squeezes):
         stack.enter_context(mock.patch.dict(REGISTRY))  # What one seed registers, the next must not see.
         for module, values in [(engine, stand_ins), (writer, {"_REVIEW_EVERY": 5}), *map(SQUEEZES.get, squeezes)]:
             stack.enter_context(mock.patch.multiple(module, **values))
+        for module in (keyring, enrolling):
+            stack.enter_context(mock.patch.object(module, "urandom", Random(0).randbytes))
         for name, module in [*sys.modules.items()]:
             for real, stand_in in modules.items() if name.startswith("queuety_async.") else ():
                 if vars(module).get(real.__name__) is real:

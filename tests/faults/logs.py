@@ -10,6 +10,7 @@ EXPLAINED_BY = {
     "Stopping cancels": "lost",
     "its thread cannot be stopped": "blocked",
     "is blocking the event loop": "starved",
+    "is encrypted with the key": "lacked a key",
     "answered 410 Gone": "gone",
     "cleanup have not finished": "deleting",
     "is damaged": "damaged",

@@ -11,7 +11,7 @@ import click
 
 from queuety_async.core.commands import control, dispatch, effects, purging, schedules, signals
 from queuety_async.core.lifecycle import deliveries, tasks
-from queuety_async.core.model import state
+from queuety_async.core.model import hidden, state
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.functions import FAULT
 from queuety_async.core.model.functions import Fault as BodyFault
@@ -23,6 +23,7 @@ from queuety_async.runtime import engine
 from queuety_async.runtime.functions.body import Body
 from queuety_async.runtime.handlers.replay import Repeats, Replay
 from queuety_async.runtime.scheduling.poller import Poller
+from queuety_async.store.encryption import rewriting
 from queuety_async.store.queries import runs
 from queuety_async.store.writer import Writer
 
@@ -120,6 +121,14 @@ def _garble_results(tell, tx, run, kind, operation=0, value=b"null", name=""):
     tell(tx, run, kind, operation, value + b"0" * is_answer, name)
 
 
+def _skip_journals(again, keys, table, row):
+    return None if table.name == "queuety_journal" else again(keys, table, row)
+
+
+def _leave_names_behind(need, tx, names):
+    return need(tx, [hidden.name(tx.policy, name) for name in names])
+
+
 _BODIES, _LIMITED = "generated_functions", "limited_workflows"
 FAULTS = {
     "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
@@ -158,6 +167,8 @@ FAULTS = {
     "retry-from-the-start": Fault(resuming, "resume", _retry_from_the_start, ") 2 times", _BODIES),
     "drifting-clock": Fault(Body, "_check", _shift_the_clock, "stalled under unchanged code", _BODIES),
     "garbled-results": Fault(turns, "tell", _garble_results, "no handler returned", _BODIES),
+    "forgotten-journal": Fault(rewriting, "_again", _skip_journals, "keys in use", "key_rotation"),
+    "names-left-behind": Fault(hidden, "need", _leave_names_behind, "A unique name", "key_rotation"),
     "no-isolation": Fault(Writer, "_isolate", _fail_the_whole_batch, "shared a commit", "bad_command"),
 }
 

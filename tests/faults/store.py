@@ -8,6 +8,7 @@ from collections import Counter
 from faults.internals import GARBAGE
 from queuety_async import OutcomeUnknown, StoreUnavailable
 from queuety_async.store import schema
+from queuety_async.store.encryption import rows
 from queuety_async.store.interface import Store
 from queuety_async.store.sqlite import setup, writing
 from queuety_async.store.sqlite.connection import query
@@ -148,8 +149,8 @@ class SimulatedStore(Store):
             self._has_turn = True
 
     async def due(self, wanted):
-        rows = await self._call(lambda cursor: [row for lane in sorted(wanted) for row in cursor.execute(DUE, lane)])
-        return rows if self._database.turn else [row for row in rows if not self._strikes("skipped row")]
+        found = await self._call(lambda cursor: [row for lane in sorted(wanted) for row in cursor.execute(DUE, lane)])
+        return found if self._database.turn else [row for row in found if not self._strikes("skipped row")]
 
     async def new_ids(self, count):
         ((last,),) = await self.fetch("SELECT value FROM queuety_meta WHERE name = 'last_id'")
@@ -165,7 +166,7 @@ class SimulatedStore(Store):
             await self._maybe_crash("crash before commit")
             if self._strikes("failed commit"):
                 raise StoreUnavailable("The simulated disk is full.")
-            if database.picky and POISON in repr(changes.journal):
+            if database.picky and any(POISON in rows.entry(self.keys, *entry) for entry in changes.journal):
                 database.faults["refused write"] += 1
                 raise sqlite3.DataError("The simulated database cannot store this.")
             unknown = self._strikes("unknown outcome")

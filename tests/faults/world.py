@@ -10,6 +10,7 @@ from faults.receiver import URL, Receiver
 from faults.store import Database, SimulatedStore
 from faults.traffic import Traffic
 from faults.verdicts import Broken, expect, require
+from support.keys import OLD
 
 FAULTS = {
     "crash before commit": 0.03,
@@ -74,6 +75,7 @@ class World:
         self.receiver = Receiver(random, self.note)
         self.options = dict(story.options) if story else {}
         """Those of every worker."""
+        self.options.setdefault("encryption_keys", [OLD] if seed % 3 == 2 else None)
         self.obstacles = {"always"}
         """What makes the handlers of stories fail, until a story takes it away."""
         self.notes = []
@@ -91,9 +93,8 @@ class World:
     async def client(self, capacity=None):
         """A runtime that meets no fault, and has nothing in memory yet."""
         capacity = capacity or self.options.get("capacity")
-        self._clients.append(
-            client := internals.Runtime(SimulatedStore(self.database), worker=False, capacity=capacity)
-        )
+        options = {"capacity": capacity, "encryption_keys": self.options["encryption_keys"]}
+        self._clients.append(client := internals.Runtime(SimulatedStore(self.database), worker=False, **options))
         await client.start()
         return client
 
