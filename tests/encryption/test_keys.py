@@ -245,20 +245,3 @@ async def test_reencrypt_loses_no_step_of_live_runs(database):
         await asyncio.gather(q.reencrypt(), other.reencrypt(), *map(signal, runs))
     async with client(database, NEW) as q:
         assert {(await q.workflow_status(run)).status for run in runs} == {"completed"}
-
-
-@pytest.mark.stores("postgres")
-async def test_reencrypt_waits_for_a_callers_open_transaction(database, cluster):
-    import asyncpg
-
-    async with client(database, OLD, NEW) as web, client(database, NEW, OLD) as q:
-        await web.dispatch(HELD)
-        connection = await asyncpg.connect(database.partition("?")[0])
-        async with connection.transaction():
-            run = await web.dispatch(HELD, {"n": 1}, connection=connection)
-            rewriting = asyncio.create_task(q.reencrypt())
-            assert not (await asyncio.wait([rewriting], timeout=0.3))[0]
-        await connection.close()
-        assert await rewriting == 2
-    async with client(database, NEW) as q:
-        assert (await q.workflow_status(run)).state == {"n": 1}

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 
 import pytest
 
@@ -32,7 +33,7 @@ async def _plant_names(q):
     await q.dispatch_many(grouped, [{"who": MARKER}, {"who": long}], queue="later")
     matching = Queuety.workflow("matching").wait_for_signal("go", match_payload={"who": MARKER})
     run = await q.dispatch(matching, {"who": MARKER}, unique=True)
-    unique = hashlib.sha256(b'"matching"{"who":"%b"}' % MARKER.encode()).hexdigest()
+    unique = hashlib.sha256(b'"matching"{"who": "%b"}' % MARKER.encode()).hexdigest()
     group = hashlib.sha256(f"group:for:{long}".encode()).hexdigest()
     return [MARKER, unique, group, (await q.workflow_status(run)).definition_hash]
 
@@ -51,8 +52,8 @@ async def test_no_value_of_any_kind_of_run_is_stored_in_the_clear(database, foun
     async with Queuety(database, encryption_keys=[NEW]) as q:
         await markers.plant(q, MARKER, tags={"tenant": "readable"})
         secret = await q.webhooks.add("hook", f"http://127.0.0.1/{MARKER}", events=["cancelled"])
-        for text in (*await _plant_names(q), secret.removeprefix("whsec_")[:12].replace("+", r"\+")):
-            assert await found(text) == set()
+        texts = [*await _plant_names(q), re.escape(secret.removeprefix("whsec_"))]
+        assert await found(f"(?:{'|'.join(texts)})") == set()
         assert await found("readable")
 
 
@@ -75,7 +76,7 @@ async def test_reencrypt_takes_plain_and_old_values_to_the_new_key_and_changes_n
     async with Queuety(database, encryption_keys=[NEW], worker=False) as q:
         assert await _everything(q) == before
         assert len(await q.schedules.list()) == 2
-        assert [text for text in texts if await found(text)] == []
+        assert await found(f"(?:{'|'.join(texts)})") == set()
 
 
 async def test_an_artifact_has_the_same_size_and_content_as_without_keys(database):

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from queuety_async.core.commands import reencrypting
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.store import borrowed
 from queuety_async.store.callers.unwrapping import caller_of
 from queuety_async.store.calling_thread import calling_thread
+from queuety_async.store.encryption.enrolling import is_listed
 from queuety_async.store.interface import Session
 
 R = TypeVar("R")
@@ -30,8 +32,12 @@ def handlers_key(engine: Engine, what: str, details: bytes) -> str | None:
         return None
     replay = attempt.part(Replay)
     replay.admit()
-    return replay.key_for(what, details)
+    # Keys are stored in the clear, so its digest takes in something random that is encrypted with the run.
+    return replay.key_for(f"{what} in {attempt.run.origin.trace}", details)
 
 
 async def commit(engine: Engine, session: Session, command: Callable[..., R], *args: Any) -> R:
+    if session.keys.label and not session.holds_the_writer and not is_listed(engine.cache.records, session.keys):
+        # Apart, or the caller's transaction would hold the policy, and with it every process that has this key.
+        await engine.writer.call(None, reencrypting.list_key)
     return await borrowed.commit(session, engine.settings.clock(), engine.settings.capacity, command, *args)

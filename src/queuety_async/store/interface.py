@@ -37,6 +37,10 @@ class Session(Protocol):
 
     keys: Keyring
 
+    @property
+    def holds_the_writer(self) -> bool:
+        """Whether the store's writer can commit nothing until this transaction has ended."""
+
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]: ...
 
     async def new_ids(self, count: int) -> Sequence[int]: ...
@@ -57,6 +61,8 @@ class Store(ABC):
 
     keys: Keyring
     """Set before `open`. Rows pass through `encryption.rows` on their way to `commit` and out of a `Loader`."""
+
+    holds_the_writer = False
 
     @abstractmethod
     async def open(self, *, create: bool, on_notification: Callable[[], None]) -> None:

@@ -18,6 +18,10 @@ def _encryption(tx: Tx) -> Encryption:
     return tx.policy.encryption
 
 
+def list_key(tx: Tx) -> None:
+    tx.set_policy(tx.policy)
+
+
 def begin(tx: Tx, key: str) -> Encryption:
     """Start a sweep, or join the one that is under way."""
     known = _encryption(tx)

@@ -6,12 +6,13 @@ none, finds that out before it writes anything, even if it was started first.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from os import urandom
-from typing import Final
+from typing import Any, Final
 
 from msgspec.structs import replace
 
-from queuety_async.core.model.records import LIMIT, Encryption
+from queuety_async.core.model.records import LIMIT, POLICY, Encryption, Record
 from queuety_async.core.model.tx import Tx
 from queuety_async.store.interface import Fetch
 from queuety_async.values.keyring import Keyring
@@ -19,6 +20,12 @@ from queuety_async.values.keyring import Keyring
 _IN_USE: Final = f"""
     SELECT EXISTS (SELECT 1 FROM queuety_runs) OR EXISTS (SELECT 1 FROM queuety_definitions)
         OR EXISTS (SELECT 1 FROM queuety_records WHERE name > '{LIMIT.name}' AND name < '{LIMIT.name}~')"""
+
+
+def is_listed(records: Mapping[str, Record[Any]], keys: Keyring) -> bool:
+    """Whether the writing key is in the policy, as far as these cached records tell."""
+    policy = records.get(POLICY.name)
+    return bool(policy and policy.value and policy.value.encryption and keys.ids[0] in policy.value.encryption.keys)
 
 
 async def enrol(tx: Tx, keys: Keyring, fetch: Fetch) -> None:

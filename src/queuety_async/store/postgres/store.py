@@ -256,6 +256,8 @@ class PostgresStore(Store):
 class _Borrowed:
     """Reads and writes in a caller's transaction, and leaves its settings as they were."""
 
+    holds_the_writer = False
+
     def __init__(self, store: PostgresStore, caller: PostgresCaller) -> None:
         self._store = store
         self._caller = caller

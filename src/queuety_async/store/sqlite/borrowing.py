@@ -54,6 +54,8 @@ class LentIds:
 
 
 class Borrowed:
+    holds_the_writer = True
+
     def __init__(self, caller: SqliteCaller, lent: LentIds, keys: Keyring) -> None:
         self.keys = keys
         self._caller = caller
