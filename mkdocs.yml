@@ -72,6 +72,7 @@ nav:
       - how-to/telemetry.md
       - how-to/webhooks.md
       - how-to/retention-and-backups.md
+      - how-to/encryption.md
   - Concepts:
       - concepts/choosing-a-style.md
       - concepts/handlers-and-state.md

@@ -68,8 +68,8 @@ def bulk_options(function: F) -> F:
     )
 
 
-async def change_all(change: Callable[..., Awaitable[int]], verb: str, past: str, options: dict[str, Any]) -> None:
-    """Make a bulk call, with its progress on standard error."""
+def reporter() -> Callable[[BulkProgress], None]:
+    """It shows progress on standard error."""
     due = 0.0
 
     def report(progress: BulkProgress) -> None:
@@ -78,7 +78,11 @@ async def change_all(change: Callable[..., Awaitable[int]], verb: str, past: str
             due = time.monotonic() + _REPORT_EVERY
             output.note(f"{progress.seen:,} of {progress.total:,} runs ({progress.seen / progress.total:.0%})")
 
-    count, dry_run = await change(progress=report, **options), options["dry_run"]
+    return report
+
+
+async def change_all(change: Callable[..., Awaitable[int]], verb: str, past: str, options: dict[str, Any]) -> None:
+    count, dry_run = await change(progress=reporter(), **options), options["dry_run"]
     runs = f"{count:,} run{'s' * (count != 1)}"
     output.done(f"Would {verb} {runs}." if dry_run else f"{past} {runs}.", count=count, dry_run=dry_run)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from queuety_async.cli import inspecting, loading, output, parameters, resources
+from queuety_async.cli import bulk, inspecting, loading, output, parameters, resources
 from queuety_async.cli.commands import Exit, Problem, command
 
 if TYPE_CHECKING:
@@ -97,6 +97,17 @@ async def backup(q: Queuety, path: str) -> None:
     output.done(f"Backed up to {path}.", path=path)
 
 
+@command("reencrypt")
+async def reencrypt(q: Queuety) -> None:
+    """Encrypt what is plain or has an older key with the first of $QUEUETY_ENCRYPTION_KEYS.
+
+    Give every process that first key before. Work goes on meanwhile. If it is interrupted, run it again.
+    """
+    count = await q.reencrypt(progress=bulk.reporter())
+    output.done(f"Re-encrypted {count:,} run{'s' * (count != 1)}. Only the first key is needed now.", count=count)
+    output.note("Earlier copies of the rows may be left in the files. `queuety scrub` removes them.")
+
+
 @command("ui")
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8765, show_default=True)
@@ -110,4 +121,4 @@ async def ui(q: Queuety, host: str, port: int) -> None:
         raise Problem(f"Cannot serve the dashboard: {error.strerror}. Try another --host or --port.") from None
 
 
-COMMANDS = (dispatch, check, status, migrate, backup, ui)
+COMMANDS = (dispatch, check, status, migrate, backup, reencrypt, ui)

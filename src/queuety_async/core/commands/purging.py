@@ -12,6 +12,7 @@ from queuety_async.core.model.run import Run
 from queuety_async.core.model.selection import Selection
 from queuety_async.core.model.spaces import ADOPTED, GUARDIAN, HOOKS, UNDO, WATCHERS
 from queuety_async.core.model.tx import Tx
+from queuety_async.core.spending import limits
 
 Cutoffs: TypeAlias = Mapping[str, float]
 """For each outcome whose runs expire, the time by which they must have finished."""
@@ -137,7 +138,7 @@ def cut_short(tx: Tx, run_ids: Sequence[int]) -> list[int]:
 
 
 def _cut_short(tx: Tx, run: Run) -> None:
-    tx.need_records(name for task in (*run.claimed.values(), *run.revoked.values()) for name in task.limits or ())
+    limits.need_held(tx, [*run.claimed.values(), *run.revoked.values()])
     if not run.outcome or is_at_rest(run):
         return
     endings.stop_body(tx, run)
