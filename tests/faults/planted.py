@@ -121,8 +121,8 @@ def _garble_results(tell, tx, run, kind, operation=0, value=b"null", name=""):
     tell(tx, run, kind, operation, value + b"0" * is_answer, name)
 
 
-def _skip_journals(again, keys, table, row):
-    return None if table.name == "queuety_journal" else again(keys, table, row)
+def _skip_journals(again, keys, encrypt, table, row):
+    return None if table.name == "queuety_journal" else again(keys, encrypt, table, row)
 
 
 def _leave_names_behind(need, tx, names):

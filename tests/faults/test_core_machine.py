@@ -23,7 +23,9 @@ from queuety_async.core.model.tx import Slots, Tx
 from queuety_async.core.spending import budgets
 from queuety_async.core.waiting import dependencies
 from queuety_async.store.deciding import Command, decide
+from queuety_async.store.queries import Loader
 from queuety_async.values import join, public, split
+from queuety_async.values.keyring import Keyring
 
 PICK = st.integers(0, 1000)
 
@@ -38,6 +40,7 @@ class Rows:
     """Stands in for the database and for the cache in front of it."""
 
     def __init__(self):
+        self.loader = Loader(None, Keyring())
         self.rows, self.entries, self.definitions, self.stored_records = {}, {}, {}, {}
         self.lanes = set()
         self.runs, self.records, self.damaged = {}, {}, set()

@@ -10,11 +10,11 @@ it never begins with `$`. The check digits tell a damaged id from that of a key 
 from __future__ import annotations
 
 import base64
-import binascii
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import urandom
 from typing import TYPE_CHECKING, Final
 
@@ -28,11 +28,12 @@ MARK: Final = "$"
 LABEL: Final = 11
 """The characters before the nonce."""
 _NONCE = 12
+_NONCES_AT_ONCE = 64
 OVERHEAD: Final = _NONCE + 16
 """What encryption adds to bytes."""
 
 _KEY = re.compile(r"[A-Za-z0-9_-]{43}=?")
-HOW_TO_MAKE_ONE: Final = 'python -c "import secrets; print(secrets.token_urlsafe(32))"'
+_HOW_TO_MAKE_ONE = 'python -c "import secrets; print(secrets.token_urlsafe(32))"'
 
 
 def _label(key_id: str) -> str:
@@ -44,7 +45,7 @@ def _derive(key: object, what: str) -> tuple[str, AESGCMSIV]:
     text = key.decode("latin-1") if isinstance(key, bytes) else key
     if not isinstance(text, str) or not _KEY.fullmatch(text.strip()):
         # It is not repeated: it may be a key with a slip in it.
-        raise ValueError(f"{what} is not 32 bytes in URL-safe base64. Make one with: {HOW_TO_MAKE_ONE}")
+        raise ValueError(f"{what} is not 32 bytes in URL-safe base64. Make one with: {_HOW_TO_MAKE_ONE}")
     try:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCMSIV
         from cryptography.hazmat.primitives.hashes import SHA256
@@ -53,6 +54,14 @@ def _derive(key: object, what: str) -> tuple[str, AESGCMSIV]:
         raise MissingExtra("encryption") from error
     derived = HKDF(SHA256(), 36, None, b"queuety-async").derive(base64.urlsafe_b64decode(text.strip()[:43] + "="))
     return derived[32:].hex(), AESGCMSIV(derived[:32])
+
+
+def _nonces() -> Iterator[bytes]:
+    """Many to a system call, which gives up the GIL."""
+    while True:
+        chunk = urandom(_NONCE * _NONCES_AT_ONCE)
+        for start in range(0, len(chunk), _NONCE):
+            yield chunk[start : start + _NONCE]
 
 
 class Keyring:
@@ -93,18 +102,25 @@ class Keyring:
         nonce = urandom(_NONCE)
         return nonce + self._ciphers[self.label].encrypt(nonce, plain, place.encode())
 
-    def encrypt(self, text: str, place: str) -> str:
-        return self.label + binascii.b2a_base64(self.encrypt_bytes(text.encode(), place), newline=False).decode()
+    def encrypter(self) -> Callable[[str, str], str]:
+        """Takes a text and its place. Make one for each batch, so that a fork never inherits unused nonces."""
+        label, encrypt, nonces = self.label, self._ciphers[self.label].encrypt, _nonces()
+
+        def encrypted(text: str, place: str) -> str:
+            nonce = next(nonces)
+            return label + b2a_base64(nonce + encrypt(nonce, text.encode(), place.encode()), newline=False).decode()
+
+        return encrypted
 
     def decrypt_bytes(self, label: str, stored: bytes, place: str) -> bytes | None:
         """`None` if it is damaged."""
         if (cipher := self._ciphers.get(label)) is None:
             return None
-        from cryptography.exceptions import InvalidTag
-
         try:
             return cipher.decrypt(stored[:_NONCE], stored[_NONCE:], place.encode())
-        except (InvalidTag, ValueError, TypeError):
+        except MemoryError:
+            raise
+        except Exception:  # InvalidTag, or a value of the wrong length or type.
             return None
 
     def decrypt(self, stored: str, place: str) -> str:
@@ -115,7 +131,7 @@ class Keyring:
         if label not in self._ciphers and label == _label(label[1:-2]):
             self.require([label[1:-2]])
         try:
-            plain = self.decrypt_bytes(label, binascii.a2b_base64(stored[LABEL:]), place)
+            plain = self.decrypt_bytes(label, a2b_base64(stored[LABEL:]), place)
         except ValueError:
             return stored
         return stored if plain is None else plain.decode()

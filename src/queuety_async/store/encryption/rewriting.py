@@ -7,7 +7,7 @@ if its first text still begins as it did. Whatever wrote it in between used a ne
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import accumulate, count
 from typing import Any, Final
 
@@ -64,14 +64,14 @@ def _values(page: Sequence[Row], first: int = 1) -> tuple[str, list[Any]]:
     return f"VALUES ({'), ('.join(lines)})", [value for row in page for value in row]
 
 
-def _again(keys: Keyring, table: Table, row: Row) -> Row | None:
+def _again(keys: Keyring, encrypt: Callable[[str, str], str], table: Table, row: Row) -> Row | None:
     """The row's key, how it begins, and its new values. What is damaged stays damaged, under the new key."""
     key, stored = row[: len(table.key)], row[len(table.key) :]
     if [*map(type, row)] != [*table.key.values(), *[str] * len(table.texts), *[bytes] * bool(table.blob)]:
         log.warning("The row %r of %s is damaged, and was not encrypted.", key, table.name)
         return None
     places = [table.place(column, key) for column in table.texts]
-    new: list[Any] = [keys.encrypt(keys.decrypt(text, at), at) for text, at in zip(stored, places, strict=False)]
+    new: list[Any] = [encrypt(keys.decrypt(text, at), at) for text, at in zip(stored, places, strict=False)]
     if table.blob:
         at = table.place(table.blob, key)
         plain = keys.decrypt_bytes(stored[0][:LABEL], stored[-1], at) if is_encrypted(stored[0]) else stored[-1]
@@ -108,7 +108,8 @@ async def rewrite(store: Store, table: Table, after: Row, last: int | str) -> As
         fitting = sum(before < _PAGE_BYTES for before in accumulate((row[0] for row in sizes[:-1]), initial=0))
         most = min(2 * fitting, _PAGE)  # Among large rows, this keeps from measuring many more than fit.
         found = await store.read(f"SELECT {key}, {', '.join(table.columns)} {rest}", keys.label, fitting, last, *after)
-        page = [new for row in found if (new := _again(keys, table, tuple(row)))]
+        encrypt = keys.encrypter()
+        page = [new for row in found if (new := _again(keys, encrypt, table, tuple(row)))]
         if found and (not page or await _replace(store, table, page)):
             after = tuple(found[-1])[: len(table.key)]
         yield [row[0] for row in page]
@@ -116,13 +117,13 @@ async def rewrite(store: Store, table: Table, after: Row, last: int | str) -> As
 
 async def hide_definitions(store: Store, secret: str, first: int, last: int) -> None:
     """Give the runs with these ids encrypted copies of their definitions from before encryption."""
-    keys = store.keys
+    encrypt = store.keys.encrypter()
     found = [row for row in await store.read(_PLAIN_DEFINITIONS, first, last) if isinstance(row[1], str)]
     if not found:
         return
     names = [(plain, hidden.digest(secret, plain)) for plain, _ in found]
     copies = [
-        (name, keys.encrypt(body, rows.DEFINITIONS.place("body", [name])))
+        (name, encrypt(body, rows.DEFINITIONS.place("body", [name])))
         for (_, name), (_, body) in zip(names, found, strict=True)
     ]
     values, parameters = _values(copies, 2)

@@ -50,11 +50,12 @@ _HEAD, _ORIGIN = map(RunRow._fields.index, RUNS.texts)
 
 def _runs(encrypt: Callable[[str, str], str], rows: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     encrypted = []
-    for row in map(list, rows):
-        row[_HEAD] = encrypt(row[_HEAD], f"head:{row[0]}")
+    for row in rows:
+        columns = [*row]
+        columns[_HEAD] = encrypt(row[_HEAD], f"head:{row[0]}")
         if len(row) > _ORIGIN:
-            row[_ORIGIN] = encrypt(row[_ORIGIN], f"origin:{row[0]}")
-        encrypted.append(tuple(row))
+            columns[_ORIGIN] = encrypt(row[_ORIGIN], f"origin:{row[0]}")
+        encrypted.append(tuple(columns))
     return encrypted
 
 
@@ -62,7 +63,7 @@ def encrypted(keys: Keyring, changes: Changes) -> Changes:
     """What to commit. `changes` stays plain, for the runs and records in memory."""
     if not keys.label:
         return changes
-    encrypt = keys.encrypt
+    encrypt = keys.encrypter()
     return dataclasses.replace(
         changes,
         inserts=_runs(encrypt, changes.inserts),
