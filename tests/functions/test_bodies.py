@@ -396,6 +396,27 @@ async def test_restart_keeps_the_run_its_stream_and_its_signals_and_new_calls_ge
     assert [chunk.data async for chunk in run.stream()] == ["a", "b", "c", "bye"]
 
 
+async def test_chunks_of_the_turn_that_fails_are_streamed_once_through_retries(q):
+    mended = []
+
+    @workflow
+    async def flow() -> None:
+        durable.emit(await durable.receive("word"))
+        if not mended:
+            raise ValueError("A bug.")
+        durable.emit("a")
+
+    run = await flow.dispatch()
+    await run.signal("word", "a")
+    for mend in (False, True):
+        await q.wait_for_status(run, "failed")
+        assert [chunk.data async for chunk in run.stream()] == ["a"]
+        mended += [True] * mend
+        await q.retry_workflow(run)
+    await run.result(timeout=20)
+    assert [chunk.data async for chunk in run.stream()] == ["a", "a"]
+
+
 async def test_too_many_operations_fail_the_run_and_name_restart(q):
     @workflow(max_operations=3)
     async def endless() -> None:

@@ -114,6 +114,8 @@ AWAITING: Final = declare("awaiting", list[int], "visit")
 CANCELLED: Final = declare("cancelled", int, "visit")
 AGAIN: Final = declare("again", int, "visit")
 """The refused commands and children that a retry tries again. Only a replay of the body can make them anew."""
+EMITTED: Final = declare("emitted-before-retry", list[str], "visit")
+"""The chunks of the turn that a retry is about to take again, which the stream has already."""
 MISFITS: Final = declare("misfits", str, "visit")
 """Why the latest input to each gate was refused, by the gate's token."""
 CALLS: Final = declare("calls", bytes, "run", forked=True)

@@ -10,6 +10,7 @@ from queuety_async.core.model.functions import (
     AGAIN,
     AWAITING,
     CANCELLED,
+    EMITTED,
     FAULT,
     INPUTS,
     LATE,
@@ -50,7 +51,10 @@ def resume(tx: Tx, run: Run, body: BodyState) -> None:
     """Forget all that came of the failure, keep every result, and take up the operations that are then open."""
     data, fault = run.data, run.data.get(FAULT)
     cut = min(fault.turn, body.seen) if fault else body.seen
-    kept = {number: operation for number, operation in operations(data).items() if operation.turn < cut}
+    recorded = operations(data)
+    kept = {number: operation for number, operation in recorded.items() if operation.turn < cut}
+    if chunks := [each.arguments["chunk"] for each in recorded.values() if (each.kind, each.turn) == ("emit", cut)]:
+        data.put(EMITTED, "", [unwrap(chunk).decode() for chunk in chunks])
     cancelled = {int(operation.name) for operation in kept.values() if operation.kind == "cancel"}
     inputs = [
         given

@@ -13,6 +13,7 @@ from queuety_async.core.model.functions import (
     AWAITING,
     CALLS,
     CANCELLED,
+    EMITTED,
     FAULT,
     HIDDEN,
     INPUTS,
@@ -143,6 +144,8 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
         if str(number) in data.raw(AGAIN):
             data.pop(AGAIN, str(number))
             _begin(tx, run, number, operation, command)
+    if emitted := data.get(EMITTED):
+        data.drop(EMITTED)
     begun, cancelled = [], set()
     for number, operation, extra in turn.begun:
         body.operations = number
@@ -155,6 +158,8 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
             begun.append((number, operation))
         elif operation.kind == "cancel":
             cancelled.add(int(operation.name))
+        elif operation.kind == "emit" and emitted and emitted[0] == unwrap(operation.arguments["chunk"]).decode():
+            del emitted[0]
         elif not (turn.ending and _is_moot(operation, turn.ending)):
             _begin(tx, run, number, operation, extra)
         data.put(OPERATIONS, str(number), operation)
