@@ -31,7 +31,7 @@ async def audit(q, notes, unheard=None, purged=None):
     whole = {run.id: run for run in runs.values() if run.id not in lost}
     audit_functions(whole, runs, seen)
     for run in runs.values():
-        _ended_cleanly(run, errors, counts_lost=run.id in lost)
+        _ended_cleanly(run, errors)
     for run in whole.values():
         _kept_its_limits(run, runs)
         _started_each_child_once(run, runs)
@@ -73,10 +73,10 @@ def nothing_unexplained_was_reported(notes):
         require(kind != "warned" or fields[0] in kinds, f"Unexpected warning: {fields[1:]}")
 
 
-def _ended_cleanly(run, expected_errors, counts_lost):
+def _ended_cleanly(run, expected_errors):
     require(run.info.ended_at, f"Run {run.id} never ended: {run.info.status}, {run.hidden.kept}")
     require(not run.hidden.kept, f"Run {run.id} kept {run.hidden.kept}")
-    require(counts_lost or not run.hidden.tree_live, f"Run {run.id} counts {run.hidden.tree_live} live descendants")
+    require(not run.hidden.tree_live, f"Run {run.id} counts {run.hidden.tree_live} live descendants")
     for error in filter(None, (event.get("error") for event in run.events)):
         require(error["type"] in expected_errors, f"Run {run.id} met {error}")
 

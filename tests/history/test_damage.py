@@ -268,6 +268,40 @@ async def test_restored_run_hears_what_its_children_did_meanwhile(database, sql)
         assert await q.purge(0) == 2
 
 
+async def test_run_that_was_cancelled_while_damaged_is_purged_once_its_tree_has_ended(database, sql):
+    child = Queuety.workflow("child").wait_for_signal("go")
+    parent = Queuety.workflow("parent").max_tree_cost_units(5).start_agents("kids", child).wait_for_signal("go")
+    async with Queuety(database, worker=False) as client:
+        run = await client.dispatch(parent, {"kids": [{}]})
+        (kid,) = (await client.workflow_status(run)).state["agent_workflow_ids"]
+    ((origin,),) = await sql("SELECT origin FROM queuety_runs WHERE id = RUN", run)
+    await sql(DAMAGE["origin"], run)
+    async with Queuety(database, worker=False) as client:
+        await client.cancel_workflow(run)
+        await client.signal(kid, "go")
+    await sql(ORIGIN.format(f"'{origin}'"), run)
+
+    async with Queuety(database) as q, asyncio.timeout(10):
+        while await q.list_workflows():
+            await q.purge(0)
+
+
+@pytest.mark.parametrize("middle", ["purged", "damaged"])
+async def test_tree_stops_counting_a_cancelled_grandchild_that_has_lost_its_origin(database, sql, middle):
+    leaf = Queuety.workflow("leaf").wait_for_signal("go")
+    child = Queuety.workflow("child").start_agents("kids", leaf)
+    async with Queuety(database, worker=False) as client:
+        root = Queuety.workflow("root").max_tree_cost_units(5).start_agents("kids", child)
+        await client.dispatch(root, {"kids": [{"kids": [{}]}]})
+        ids = {run.name: run.workflow_id for run in await client.list_workflows()}
+        await (client.purge(0) if middle == "purged" else sql(DAMAGE["origin"], ids["child"]))
+    await sql(DAMAGE["origin"], ids["leaf"])
+    async with Queuety(database, worker=False) as client:
+        await client.cancel_workflow(ids["leaf"])
+        await client.purge(0)
+        assert "root" not in [run.name for run in await client.list_workflows()]
+
+
 async def test_cancelling_a_damaged_child_frees_what_it_held_of_the_tree_cap(database, sql):
     child = Queuety.workflow("child").then(alone, cost_units=5)
     parent = Queuety.workflow("parent").max_tree_cost_units(5).start_agents("kids", child).wait_for_signal("go")
@@ -280,6 +314,26 @@ async def test_cancelling_a_damaged_child_frees_what_it_held_of_the_tree_cap(dat
             await client.signal(run, "go")
 
         assert (await worker.result(run, timeout=10))["done"]
+
+
+@pytest.mark.parametrize("part", ["header", "origin"])
+async def test_cancelling_a_damaged_run_settles_what_it_held_of_a_named_budget(database, sql, part):
+    holding = asyncio.Semaphore(0)
+
+    @handler(cost_units=3)
+    async def hold(state, ctx):
+        async with ctx.reserve(10):
+            holding.release()
+            await asyncio.Event().wait()
+
+    async with Queuety(database, shutdown_grace=0) as worker, Queuety(database, worker=False) as client:
+        await worker.budgets.set("acme", 100)
+        bad, _ = await worker.dispatch_many(hold, [{}, {}], budgets=["acme"])
+        await asyncio.gather(holding.acquire(), holding.acquire())
+        await sql(DAMAGE[part], bad)
+        await client.cancel_workflow(bad)
+        budget, (row,) = await client.budgets.get("acme"), await client.usage()
+        assert (budget.reserved, budget.spent, row.estimated) == (13, 10, 10)
 
 
 async def test_attempt_that_ends_while_its_run_is_damaged_is_reported_once_it_is_restored(database, sql):

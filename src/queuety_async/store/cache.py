@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Collection, Container
 from typing import Any, Final
 
+from msgspec import DecodeError
+
+from queuety_async.core import journal
 from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.journal import Changes
 from queuety_async.core.model.accounts import SharedAccount
 from queuety_async.core.model.records import LIMIT, UNIQUE, Record
 from queuety_async.core.model.run import Run
-from queuety_async.core.model.spaces import ADOPTED
+from queuety_async.core.model.spaces import ADOPTED, GUARDIAN
 from queuety_async.core.model.tx import Missing, Tx
 from queuety_async.core.spending import budgets
+from queuety_async.errors import DamagedData
 from queuety_async.store.interface import Session
 from queuety_async.store.queries import Loader
 
@@ -80,12 +85,27 @@ class Cache:
             budgets.set_limits(run, {budgets.TREE_LIMIT: 0})
             run.tree_live = (await self.loader.fetch(_LIVE_DESCENDANTS, run.id))[0][0]
         if run.parent and not run.origin.caps and run.row.ended_at is None:  # Its origin may be lost.
-            parent = (await self.loader.runs([run.parent], {}, data=False)).get(run.parent)
-            if parent:
-                run.origin.caps = [*(parent.origin.caps or ()), *([parent.id] if parent.tree else ())]
+            run.origin.caps = await self._caps_over(run)
         if not run.origin.unique:
             for (name,) in await self.loader.fetch(_UNIQUE, str(run.id)):
                 run.origin.unique = name.removeprefix(UNIQUE.name)
+
+    async def _guardian(self, run: Run) -> int | None:
+        """Who took the place of its parent, if that was purged and its journal can be read."""
+        guardian = run.parent
+        with contextlib.suppress(DamagedData, DecodeError, UnicodeError):
+            async for _, entry in self.loader.entries(run.id, 1, run.version):
+                ops = [op for event in journal.events([entry]) for op in event.ops if op.space == GUARDIAN.name]
+                guardian = int(ops[-1].value or 0) if ops else guardian
+        return guardian
+
+    async def _caps_over(self, run: Run) -> list[int]:
+        """From the run above it. One that is damaged too may have a cap."""
+        guardian = await self._guardian(run)
+        above = (await self.loader.runs([guardian], {}, data=False)).get(guardian) if guardian else None
+        if isinstance(above, DamagedRun):
+            return [*(above.origin.caps or await self._caps_over(above)), above.id]
+        return [*(above.origin.caps or ()), *([above.id] if above.tree else ())] if above else []
 
     def forget_damaged(self) -> None:
         """A stand-in lasts for one transaction, so what is done to it leaves no trace and a repair is noticed."""

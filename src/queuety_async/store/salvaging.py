@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from typing import Final
+from typing import Any, Final
 
 from queuety_async.core.commands import salvage
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.model import lanes
 from queuety_async.core.model.codec import RunRow
-from queuety_async.core.model.records import LIMIT, SET_ASIDE
+from queuety_async.core.model.records import BUDGET, LIMIT, SET_ASIDE, Record
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
-from queuety_async.core.spending import limits
+from queuety_async.core.spending import limits, named
 from queuety_async.store.cache import Cache
 from queuety_async.store.encryption import rows as decrypted
 from queuety_async.store.interface import Conflict
@@ -49,6 +49,7 @@ class Salvage:
         self._emptied: set[int] = set()
         """The runs whose claims are given up."""
         self._freed: dict[str, int] = {}
+        self._forfeited: set[str] = set()
 
     async def settle(self, called_for: Collection[int], dead: Collection[str]) -> None:
         """Set aside the damaged runs that a lane has `called_for`, and see through those that were cancelled."""
@@ -56,7 +57,8 @@ class Salvage:
         aside = [run for run in damaged if run.id in called_for and run.id not in self._set_aside and not run.events]
         cancelled = [run for run in damaged if run.events and run.id not in self._cancelled]
         for run in damaged:
-            if not run.outcome and run.id not in self._noted:
+            # One that was cancelled still counts its descendants.
+            if (not run.outcome or (run.tree and not run.events)) and run.id not in self._noted:
                 self._noted.add(run.id)
                 self._tx.then(salvage.note_missed, run)
         if not (aside or cancelled):
@@ -75,6 +77,8 @@ class Salvage:
         if emptied := [run.id for run in held if not run.kept_lanes]:
             self._emptied.update(emptied)
             await self._free_places()
+        if cancelled:
+            await self._forfeit_holds(cancelled[0])
 
     async def take_up(self, run_ids: Collection[int]) -> None:
         """These were set aside, and can be read again."""
@@ -121,6 +125,24 @@ class Salvage:
             after = rows[-1].id
         return found
 
+    async def _require_unchanged(self, record: Record[Any]) -> None:
+        if record.name not in self._tx.records:
+            await self._cache.refresh(self._tx, (), [record.name])
+        if self._tx.record_named(record.name).version != record.version:
+            raise Conflict
+
+    async def _forfeit_holds(self, run: Run) -> None:
+        """Its origin may be lost, so every named budget in which something is held is counted again."""
+        held = [record for record in await self._loader.records_under(BUDGET) if record.value and record.value.held]
+        if not held or (holders := await self._loader.holders(without=self._cancelled)) is None:
+            return
+        for record in held:
+            name, account = record.name.removeprefix(BUDGET.name), record.value
+            if account and name not in self._forfeited and any(leak := named.unclaimed(name, account, holders)):
+                await self._require_unchanged(record)
+                self._tx.then(salvage.forfeit_holds, run, name, account.period, *leak, not self._forfeited)
+                self._forfeited.add(name)
+
     async def _free_places(self) -> None:
         records = await self._loader.records_under(LIMIT)
         held = await self._loader.places_held(without=self._emptied)
@@ -129,10 +151,7 @@ class Salvage:
         leaks = {}
         for record in records:
             if (units := limits.view(record).held - held[record.name] - self._freed.get(record.name, 0)) > 0:
-                if record.name not in self._tx.records:
-                    await self._cache.refresh(self._tx, (), [record.name])
-                if self._tx.record_named(record.name).version != record.version:
-                    raise Conflict
+                await self._require_unchanged(record)
                 leaks[record.name] = units
                 self._freed[record.name] = self._freed.get(record.name, 0) + units
         self._tx.then(salvage.free_places, leaks)

@@ -141,7 +141,7 @@ class Budgets(Area):
             if idempotency_key is None
             else check_key(as_text(idempotency_key), "idempotency key", engine.settings.capacity)
         )
-        await engine.writer.call(None, funding.add, name, check(COUNT, units, "units"), key)
+        await engine.writer.call(None, funding.add, name, check(COUNT, units, "units"), key, isinstance(units, Money))
 
     @in_any_handler
     async def get(self, name: str) -> BudgetInfo | None:

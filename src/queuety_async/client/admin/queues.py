@@ -12,6 +12,7 @@ from queuety_async.core.commands import queues
 from queuety_async.core.model import lanes
 from queuety_async.core.model.kinds import call_of, queue_of
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, check
+from queuety_async.definition.money import Money
 from queuety_async.store.queries import lanes as queries
 
 
@@ -70,7 +71,7 @@ class Queues(Area):
     async def _set_budget(self, scope: str, cost_units: int | None, per: Duration | None) -> None:
         units = None if cost_units is None else check(COUNT, cost_units, "cost_units")
         period = None if per is None else check(PERIOD, per, "per")
-        await self._engine.writer.call(None, queues.set_budget, scope, units, period)
+        await self._engine.writer.call(None, queues.set_budget, scope, units, period, isinstance(cost_units, Money))
 
     @in_any_handler
     async def stats(self, name: str | None = None, *, cap: int | None = None) -> list[QueueStats]:
@@ -108,7 +109,7 @@ class Queues(Area):
         policy = await reader.policy()
         for queue in policy.paused:
             of(queue).paused = True
-        for scope, (cost_units, per) in policy.budgets.items():
+        for scope, (cost_units, per, _) in policy.budgets.items():
             if scope.startswith("queue:"):
                 of(scope.removeprefix("queue:")).budget = CostBudget(cost_units=cost_units, per=per)
         capped = {"failed" if status == "failed" else "waiting" for status, count in counted.items() if count == most}

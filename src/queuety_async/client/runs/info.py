@@ -141,6 +141,11 @@ def _describe_damaged(run: Run, reason: str, definition_hash: str) -> WorkflowIn
     return _describe(blank).model_copy(update=known | {"current_step_name": None, "stalled_reason": reason})
 
 
+def _with_budgets(run: Run, fields: dict[str, Any]) -> dict[str, Any]:
+    names = [name for task in run.ready if (name := task.awaited_budget)] if run.origin.budgets else ()
+    return fields | {"waiting_for": [*fields.get("waiting_for", ()), *dict.fromkeys(names)]} if names else fields
+
+
 def _describe(run: Run) -> WorkflowInfo:
     definition = run.definition
     return WorkflowInfo(
@@ -169,5 +174,5 @@ def _describe(run: Run) -> WorkflowInfo:
         updated_at=datetime.fromtimestamp(run.updated_at, UTC),
         ended_at=moment(run.ended_at),
         deadline_at=moment(run.deadline),
-        **(_wait_fields(run) if run.waits else {}),
+        **_with_budgets(run, _wait_fields(run) if run.waits else {}),
     )

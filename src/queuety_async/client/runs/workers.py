@@ -48,6 +48,8 @@ def _behind_thread(run: Run) -> bool:
 
 
 def _reason(run: Run, live: dict[str, Worker], paused: Sequence[str]) -> str | None:
+    if run.outcome and run.ready and (budget := run.ready[0].awaited_budget):
+        return f"Its cleanup waits for the budget {budget!r}. Add to that, or it goes on in the next period."
     if not live:
         return "No live worker is running."
     if _behind_thread(run):

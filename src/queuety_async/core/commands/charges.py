@@ -10,7 +10,7 @@ from queuety_async.core.model.events import Charged
 from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
-from queuety_async.core.spending import budgets, forecasts, limits, named, periods, usage
+from queuety_async.core.spending import budgets, forecasts, limits, periods, usage
 from queuety_async.definition.money import Money
 from queuety_async.definition.steps import Call
 from queuety_async.errors import ClaimLost
@@ -56,7 +56,7 @@ def reserve(tx: Tx, claim: Claim, units: int, enclosing: int, stuck: int) -> boo
     if task.id in run.revoked:
         raise ClaimLost(f"This attempt at workflow {claim.run} was cancelled.")
     shared = periods.over(tx, run, call_of(run, task))
-    if run.origin.budgets and units and named.used_up(tx, run, units + task.declared):
+    if run.origin.budgets and units and budgets.waits_at(tx, run, task, task.declared + stuck + enclosing + units):
         withdraw_request(tx, claim)
         return None
     verdict = budgets.fits(tx, run, task, units, enclosing + stuck)
@@ -98,4 +98,5 @@ def remaining(tx: Tx, claim: Claim) -> int | None:
     rooms = [account.room(tx.now) + task.reserved for account in budgets.accounts(tx, run)]
     rooms += [each.account.room(tx.now) + limits.held(task, each.record) for each in shared]
     in_money = any(account.money and account.limit is not None for account in budgets.accounts(tx, run))
+    in_money |= any(tx.policy.budgets[each.scope].money for each in shared)
     return None if min(rooms) == math.inf else (Money if in_money else int)(max(0, min(rooms)))

@@ -10,7 +10,7 @@ from queuety_async.core.model.accounts import Terms
 from queuety_async.core.model.records import BUDGET, TOP_UP
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import named
-from queuety_async.errors import KeyConflict
+from queuety_async.errors import InvalidPayload, KeyConflict
 
 
 def reconsider(tx: Tx, names: Sequence[str]) -> None:
@@ -20,7 +20,7 @@ def reconsider(tx: Tx, names: Sequence[str]) -> None:
         tx.budgets.pop(name, None)
         account = named.account(tx, name)
         account.alerted = min(account.alerted, named.level_of(account))
-        tx.record(BUDGET, name).closed_until = None
+        tx.then(named.open_lines, name)
 
 
 def set_terms(tx: Tx, name: str, terms: Terms | None) -> bool:
@@ -42,9 +42,14 @@ def set_terms(tx: Tx, name: str, terms: Terms | None) -> bool:
     return existed
 
 
-def add(tx: Tx, name: str, units: int, key: str | None) -> None:
+def add(tx: Tx, name: str, units: int, key: str | None, money: bool) -> None:
     done = None if key is None else tx.record(TOP_UP, f"{len(name)}:{name}:{key}")
     named.require(tx, [name])
+    if money and not named.account(tx, name).money:
+        raise InvalidPayload(
+            f"The budget {name!r} was not set in usd, so dollars cannot be added to it. Add a plain number of its "
+            "units, or set it with usd(...)."
+        )
     if done and done.value is not None:
         if done.value != units:
             raise KeyConflict(0, f"The key {key!r} has added {done.value} to {name!r}, so it cannot add {units}.")
@@ -55,9 +60,10 @@ def add(tx: Tx, name: str, units: int, key: str | None) -> None:
     reconsider(tx, [name])
 
 
-def follow_clock(tx: Tx, name: str) -> float:
-    """Returns how far ahead the budget is rightly closed."""
-    ends, record = named.account(tx, name).ends, tx.record(BUDGET, name)
+def follow_clock(tx: Tx, line: str) -> float:
+    """Returns how far ahead the line is rightly closed."""
+    record = tx.record_named(line)
+    ends = named.account(tx, line.split(":", 2)[2]).ends
     if record.closed_until != ends:
         record.closed_until = None
     return (ends or tx.now) - tx.now

@@ -15,7 +15,7 @@ def set_paused(tx: Tx, queue: str, paused: bool) -> None:
     tx.set_policy(replace(tx.policy, paused=tuple(sorted(others | {queue} if paused else others))))
 
 
-def set_budget(tx: Tx, scope: str, cost_units: int | None, period: float | None) -> None:
+def set_budget(tx: Tx, scope: str, cost_units: int | None, period: float | None, money: bool) -> None:
     """`scope` is `queue:<name>` or `group:<name>`."""
     # A group's budget also replaces its default of one at a time.
     names = [limits.record_name(kind, scope) for kind in ("budget", "gate", "running", "forecast")]
@@ -23,7 +23,7 @@ def set_budget(tx: Tx, scope: str, cost_units: int | None, period: float | None)
     budgets = {**tx.policy.budgets}
     old = budgets.pop(scope, None)
     if cost_units is not None:
-        budgets[scope] = Budget(cost_units, period)
+        budgets[scope] = Budget(cost_units, period, money)
     limits.change_period(budget, old.period if old else None, None if cost_units is None else period)
     if forecast.value and not (cost_units and period):
         forecast.value.usual, forecast.value.trials = {}, {}

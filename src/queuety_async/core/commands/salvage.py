@@ -12,7 +12,7 @@ from queuety_async.core.model.records import SET_ASIDE, SetAside
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import WATCHERS
 from queuety_async.core.model.tx import Tx
-from queuety_async.core.spending import limits
+from queuety_async.core.spending import limits, named, usage
 from queuety_async.core.waiting import dependencies
 
 
@@ -54,6 +54,17 @@ def free_places(tx: Tx, leaked: Mapping[str, int]) -> None:
         if (record := limits.record_of(tx, name)).value:
             limits.view(record).release(units)
             limits.reopen(tx, record)
+
+
+def forfeit_holds(tx: Tx, run: Run, name: str, period: int, declared: int, reserved: int, counted: bool) -> None:
+    """Settle what a cancelled run held of a named budget. What it had reserved may have been used."""
+    if (account := named.account(tx, name)).period == period:
+        account.release(declared + reserved)
+        account.declared -= declared
+        account.pinned = min(account.pinned, account.held)
+        account.charge(reserved, tx.now)
+        usage.row(tx, name, tx.now, run, "", counted)[usage.ESTIMATED] += reserved
+        tx.then(named.open_lines, name)
 
 
 def recount_tree(tx: Tx, owner_id: int, candidates: Sequence[int]) -> None:

@@ -9,7 +9,7 @@ from queuety_async.core.commands import funding, schedules
 from queuety_async.core.lifecycle import endings, parking, starts, tasks
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.kinds import current
-from queuety_async.core.model.records import BUDGET, LIMIT
+from queuety_async.core.model.records import BUDGET_LINE, LIMIT
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import HandlerWait
 from queuety_async.core.spending import limits
@@ -74,8 +74,8 @@ def tick_record(tx: Tx, name: str) -> None:
 def follow_clock(tx: Tx, name: str) -> float:
     """Bring back a record that a fast clock left in the future. Returns how far ahead it may rightly be closed."""
     record = tx.record_named(name)
-    if name.startswith(BUDGET.name):
-        return funding.follow_clock(tx, name.removeprefix(BUDGET.name))
+    if name.startswith(BUDGET_LINE.name):
+        return funding.follow_clock(tx, name)
     if not name.startswith(LIMIT.name):
         schedules.follow_clock(tx, record)
         return 0

@@ -116,7 +116,7 @@ def set_off(tx: Tx, runs: Sequence[Run], ids: Sequence[int], parent: Run | None)
 
 def count_in_trees(tx: Tx, run: Run, change: int) -> None:
     for cap in run.origin.caps or ():
-        if owner := tx.find(cap):
+        if (owner := tx.find(cap)) and owner.tree:
             owner.tree_live += change
 
 

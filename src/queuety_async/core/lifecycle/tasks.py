@@ -8,7 +8,6 @@ from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Role
 from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.kinds import call_of, current, queue_of
-from queuety_async.core.model.records import BUDGET
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.tx import Failure, Missing, Tx
 from queuety_async.core.spending import budgets, forecasts, limits, named
@@ -16,6 +15,8 @@ from queuety_async.definition.handlers import REGISTRY, present_call, present_de
 from queuety_async.definition.steps import Call
 
 _FUNDS_RECHECK = 0.1
+_MOST_PARKED = 32
+"""With this many of a function's calls at a named budget, the next waits unstarted, so that the header stays small."""
 
 
 def add(tx: Tx, run: Run, role: Role, index: int = 0) -> Task:
@@ -134,12 +135,15 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call, granted: bool) -> bool:
         return False
     free = run.outcome or task.free
     cost = 0 if free else call.cost_units
-    if (run.limits or run.origin.caps or run.origin.budgets) and not free and task.role != "turn":
-        if run.origin.budgets and (empty := named.used_up(tx, run, cost + task.needs)):
-            named.line_up(tx, run, task, empty, queue, call.handler)
+    if run.origin.budgets and (task.needs or not free) and task.role != "turn":
+        if task.call and not task.starts and len(run.ready) >= _MOST_PARKED:
+            task.needs = run.ready[-1].needs
+        if empty := budgets.waits_at(tx, run, task, cost + task.needs):
+            named.line_up(tx, run, task, empty, cost + task.needs, queue, call.handler)
             return False
-        if task.lane.startswith(lanes.LIMITED + BUDGET.name):
+        if task.awaited_budget:
             task.lane = ""
+    if (run.limits or run.origin.caps or run.origin.budgets) and not free and task.role != "turn":
         if task.role == "call":
             budgets.check_transition(run, sum(other.role == "call" for other in run.claimed.values()))
         if not (verdict := budgets.fits(tx, run, task, cost)):

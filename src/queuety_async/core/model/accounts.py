@@ -127,6 +127,10 @@ class NamedAccount(Account, array_like=False, omit_defaults=True):
     """1 once it has been reported low, and 2 empty."""
     before: tuple[int, int] = (0, 0)
     """What was spent and added in the last period."""
+    lines: list[int] = []
+    """The sizes of the calls that may be waiting at it."""
+    crowded: bool = False
+    """One of those would fit but for what others hold."""
 
 
 class Hold(Struct, array_like=True, gc=False):

@@ -56,6 +56,7 @@ def decode_record(name: str, text: str) -> Any:
 class Budget(NamedTuple):
     cost_units: int
     period: float | None
+    money: bool = False
 
 
 class Subscription(Struct, frozen=True):
@@ -155,6 +156,8 @@ NO_POLICY: Final = Policy()
 POLICY: Final = RecordKind("policy", Policy)
 LIMIT: Final = RecordKind("limit:", SharedAccount)
 BUDGET: Final = RecordKind("budget:", NamedAccount)
+BUDGET_LINE: Final = RecordKind("budget-line:", bool)
+"""Closes the lanes of the calls of one size that wait at a named budget. Its key is `<size>:<budget>`."""
 TOP_UP: Final = RecordKind("top-up:", int)
 """What was added to a budget under an idempotency key."""
 UNIQUE: Final = RecordKind("unique:", int)

@@ -14,7 +14,7 @@ from queuety_async.core.model.errors import RunError
 from queuety_async.core.model.events import Event, Outcome, Role
 from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.history import StateHistory
-from queuety_async.core.model.records import BUDGET
+from queuety_async.core.model.records import BUDGET_LINE
 from queuety_async.core.model.spaces import STATE
 from queuety_async.core.model.waits import HUMAN_GATES, Wait
 from queuety_async.definition.enums import Priority
@@ -23,7 +23,7 @@ from queuety_async.values import Encoded, public
 
 CLEANUP_ROLES = ("undo", "hook")
 
-_AT_BUDGET = lanes.LIMITED + BUDGET.name
+_AT_BUDGET = lanes.LIMITED + BUDGET_LINE.name
 _WAITING = {"signal": "waiting_for_signal", "workflow": "waiting_for_workflows", "timer": "waiting_for_timer"}
 
 
@@ -90,6 +90,11 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     @property
     def branch(self) -> int | None:
         return self.index if self.role == "branch" or self.role == "call" else None
+
+    @property
+    def awaited_budget(self) -> str | None:
+        """The named budget at which it has lined up."""
+        return lanes.route(self.lane).limit.split(":", 2)[2] if self.lane.startswith(_AT_BUDGET) else None
 
 
 class Fan(Struct, array_like=True, gc=False):
@@ -230,7 +235,7 @@ class Run(Header, kw_only=True):
             return "paused"
         if self.waits and not self.claimed and not self.ready:
             return _WAITING[self.waits[0].type]
-        if self.origin.budgets and self.ready and not self.claimed and self.ready[0].lane.startswith(_AT_BUDGET):
+        if self.origin.budgets and self.ready and not self.claimed and self.ready[0].awaited_budget:
             return "waiting_for_budget"
         return "running"
 

@@ -25,7 +25,12 @@ from queuety_async.errors import WorkflowFinished
 
 TREE_LIMIT = "max_tree_cost_units"
 
-_ALL, _DECLARED, _PINNED = map(attrgetter, ("held", "declared", "pinned"))
+_ALL, _DECLARED = map(attrgetter, ("held", "declared"))
+
+
+def _pinned(account: Account) -> int:
+    """A named budget's pins outlast the period of their holds."""
+    return min(account.pinned, account.held)
 
 
 def unsettled(run: Run) -> int:
@@ -129,6 +134,7 @@ def unreserve(tx: Tx, run: Run, task: Task, units: int, spent: int = 0, details:
     if details and (spent or first):
         charge(tx, run, spent, details, with_request=first)
     _pin(tx, run, task, min(task.pinned, task.declared + task.reserved))
+    named.note_release(tx, run)
 
 
 def charge(
@@ -159,6 +165,8 @@ def release(tx: Tx, run: Run, task: Task, *, stopped: bool = True) -> None:
         account.release(task.declared)
         account.declared -= task.declared
     task.declared = 0
+    if task.holds:
+        named.note_release(tx, run)
 
 
 def _name(tx: Tx, run: Run, account: Account) -> str:
@@ -213,6 +221,28 @@ def _pin(tx: Tx, run: Run, task: Task, amount: int) -> None:
     task.pinned = amount
 
 
+def waits_at(tx: Tx, run: Run, task: Task, units: int) -> str | None:
+    """The named budget, if any, at which the task must be parked before it can hold `units` in all.
+
+    That is one which is used up, or in which it could only wait for holds that wait themselves. Nothing waits for what
+    some other limit will refuse.
+    """
+    for name in run.origin.budgets or ():
+        account = named.account(tx, name)
+        left = account.left(tx.now)
+        if units <= left - (account.held if units else 0) or not named.would_wait(account, units):
+            continue
+        above = [holder for run_above, holder in _holders_above(tx, run) if name in (run_above.origin.budgets or ())]
+        theirs = min(account.held, sum(holder.declared + holder.reserved for holder in above))
+        pinned = account.pinned - sum(each.pinned for each in (task, *above))
+        crowded = units + min(account.held, theirs + pinned) > left and named.would_wait(account, units + theirs)
+        if (units > left or crowded) and not _shortfall(tx, run, units):
+            if units + theirs > left:
+                named.alert(tx, run, name, empty=True)
+            return name
+    return None
+
+
 def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool | str:
     """True if `units` fit now, False if they may later, or the reason why they never will.
 
@@ -228,12 +258,12 @@ def fits(tx: Tx, run: Run, task: Task, units: int, enclosing: int = 0) -> bool |
         _pin(tx, ancestor, holder, holder.declared + holder.reserved)
         task.pinning = True
     pin_enclosing(tx, run, task, enclosing)
-    return _shortfall(tx, run, units, _PINNED) or _stuck_at_waiting_budget(tx, run, units) or False
+    return _shortfall(tx, run, units, _pinned) or _stuck_at_waiting_budget(tx, run, units) or False
 
 
 def _stuck_at_waiting_budget(tx: Tx, run: Run, units: int) -> str | None:
     for account in named.accounts(tx, run):
-        if account.pinned + units > account.left(tx.now):
+        if _pinned(account) + units > account.left(tx.now):
             return f"{_name(tx, run, account)} has no room for {units} beside {account.pinned} that waiting calls hold."
     return None
 

@@ -77,7 +77,7 @@ def applying(tx: Tx, run: Run, task: Task, call: Call, queue: str) -> list[Limit
         count, period = call.rate_limit
         found.append(Limit(_rate_name(scope, period), count, 1, period))
     for budgeted in (f"queue:{queue}", scope) if budgets and not run.outcome else ():
-        capacity, per = budgets.get(budgeted, (None, None))
+        capacity, per, _ = budgets.get(budgeted, (None, None, False))
         if capacity and call.cost_units:
             if call.cost_units > capacity:
                 message = f"The cost budget of {budgeted} is {capacity}, and one call costs {call.cost_units}."

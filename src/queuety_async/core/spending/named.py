@@ -1,18 +1,19 @@
 """Named budgets: accounts that any runs may draw on, by the calendar or prepaid. Each is a record of its own.
 
-A call that a budget makes wait lines up in a lane of that record's, which workers pass over until the next period or
-a top-up, as they do at a shared limit.
+A call that a budget makes wait joins a line, which workers pass over until the next period or a top-up, as they do at
+a shared limit. The first call that does not fit closes its line again, so there is one for each power of two: a large
+call holds up no small one, and a top-up need not look at every call.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from queuety_async.core.calendar import spans
 from queuety_async.core.model import lanes
 from queuety_async.core.model.accounts import NEVER, Account, Hold, NamedAccount, Terms
-from queuety_async.core.model.records import BUDGET, CLOCK_SLACK, Policy
+from queuety_async.core.model.records import BUDGET, BUDGET_LINE, CLOCK_SLACK, Policy
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.tx import Tx
 from queuety_async.errors import UnknownBudget
@@ -94,6 +95,17 @@ def take(task: Task, units: int) -> list[Hold]:
     return taken
 
 
+def unclaimed(name: str, each: NamedAccount, holders: Iterable[tuple[Run, Task]]) -> tuple[int, int]:
+    """The declared and the reserved units in the account that none of these tasks holds."""
+    declared, reserved = each.declared, each.held - each.declared
+    for run, task in holders:
+        if task.holds and run.origin.budgets and name in run.origin.budgets:
+            place = run.origin.budgets.index(name)
+            declared -= task.declared * (task.holds[0].periods[place] == each.period)
+            reserved -= sum(held.units for held in task.holds[1:] if held.periods[place] == each.period)
+    return max(0, declared), max(0, reserved)
+
+
 def would_wait(each: Account, units: int) -> bool:
     """Whether a request that does not fit waits for a new period or a top-up, rather than fail."""
     if not (isinstance(each, NamedAccount) and each.terms and each.terms.waits):
@@ -101,19 +113,29 @@ def would_wait(each: Account, units: int) -> bool:
     return each.terms.per is None or units <= each.terms.units
 
 
-def used_up(tx: Tx, run: Run, units: int) -> str | None:
-    """The budget, if any, at which this many units must wait."""
-    for name, each in zip(run.origin.budgets or (), accounts(tx, run), strict=True):
-        if units > each.left(tx.now) and would_wait(each, units):
-            alert(tx, run, name, empty=True)
-            return name
-    return None
-
-
-def line_up(tx: Tx, run: Run, task: Task, name: str, queue: str, handler: str) -> None:
-    record = tx.record(BUDGET, name)
-    record.closed_until = account(tx, name).ends or NEVER
+def line_up(tx: Tx, run: Run, task: Task, name: str, units: int, queue: str, handler: str) -> None:
+    size, each = units.bit_length(), account(tx, name)
+    record = tx.record(BUDGET_LINE, f"{size}:{name}")
+    record.value, record.closed_until = True, each.ends or NEVER
+    each.lines = sorted({size, *each.lines})
+    each.crowded |= units <= each.left(tx.now)
     task.lane = lanes.task_lane(lanes.LIMITED, record.name, queue, handler, run.origin.fairness_key)
+
+
+def open_lines(tx: Tx, name: str) -> None:
+    """Have the calls that wait at the budget ask again."""
+    each = account(tx, name)
+    lines = [f"{BUDGET_LINE.name}{size}:{name}" for size in each.lines]
+    tx.need_records(lines)
+    for record in map(tx.record_named, lines):
+        record.value = record.closed_until = None
+    each.lines, each.crowded = [], False
+
+
+def note_release(tx: Tx, run: Run) -> None:
+    for name in run.origin.budgets or ():
+        if account(tx, name).crowded:
+            tx.then(open_lines, name)
 
 
 def alert(tx: Tx, run: Run, name: str, *, empty: bool = False) -> None:

@@ -30,12 +30,17 @@ FORFEIT: Final = Details(ESTIMATED)
 OF_A_CALL: Final = Details(DECLARED)
 
 
+def row(tx: Tx, budget: str, at: float, run: Run, model: str, counted: int) -> list[int]:
+    """The figures that this transaction adds to a row."""
+    key = (budget, int(at // QUARTER_HOUR), run.definition.name, model, int(counted))
+    return tx.usage.get(key) or tx.usage.setdefault(key, [0] * len(FIGURES))
+
+
 def note(tx: Tx, run: Run, at: float, units: int, details: Details, *, with_request: bool = True) -> None:
     part, model, input_tokens, output_tokens = details
     counted = 1
     for budget in run.origin.budgets or _NO_BUDGET:
-        key = (budget, int(at // QUARTER_HOUR), run.definition.name, model, counted)
-        figures = tx.usage.get(key) or tx.usage.setdefault(key, [0] * len(FIGURES))
+        figures = row(tx, budget, at, run, model, counted)
         figures[part] += units
         if with_request and (model or input_tokens or output_tokens):
             figures[3:] = figures[3] + input_tokens, figures[4] + output_tokens, figures[5] + bool(model)

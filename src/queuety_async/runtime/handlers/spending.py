@@ -44,6 +44,8 @@ class _Reservation:
 class _Request:
     around: list[_Reservation]
     verdict: bool | str | None = None
+    needs: int = 0
+    """Its units, with all that the handler holds and cannot give back first."""
 
 
 _OPEN: ContextVar[tuple[_Reservation, ...]] = ContextVar("queuety_reservations", default=())
@@ -174,12 +176,12 @@ class Spending:
                 reservation.deferred = False
                 await self._fund(reservation, blocks[:depth])
 
-    async def _park(self, request: _Request, units: int) -> None:
+    async def _park(self, request: _Request) -> None:
         """A named budget says to wait. A handler that cannot be parked just now asks again after a while."""
-        wanted = units + sum(each.left for each in request.around)
+        wait = Request(f"{memos.OWN}{id(request)}", None, None, units=request.needs)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_UNPARKED_PAUSE):
-                await self._attempt.part(Parking).block(Request(f"{memos.OWN}{id(request)}", None, None, units=wanted))
+                await self._attempt.part(Parking).block(wait)
 
     async def _admit(self, units: int, around: list[_Reservation]) -> None:
         """Return once the units are set aside. A caller that is cancelled first has spent nothing."""
@@ -189,9 +191,11 @@ class Spending:
 
         def ask(tx: Tx) -> bool | str | None:
             # Decided from how things stand now, since several requests of one handler may share a batch.
-            others = {r for o in self._requests if o is not request and o.verdict is False for r in o.around}
+            others = {r for o in self._requests if o is not request and o.needs and not o.verdict for r in o.around}
             enclosing = sum(each.left for each in request.around if each not in others)
-            request.verdict = charges.reserve(tx, claim, units, enclosing, sum(each.left for each in others))
+            stuck = sum(each.left for each in others)
+            request.verdict = charges.reserve(tx, claim, units, enclosing, stuck)
+            request.needs = units + enclosing + stuck
             return request.verdict
 
         def withdraw(tx: Tx) -> None:
@@ -206,7 +210,7 @@ class Spending:
                 async with attempt.slot_lent():
                     delay = _FIRST_PAUSE
                     while not (verdict := await writer.call_with_retry(claim.run, ask)):
-                        await (self._park(request, units) if verdict is None else asyncio.sleep(delay))
+                        await (self._park(request) if verdict is None else asyncio.sleep(delay))
                         delay = min(2 * delay, _LONGEST_PAUSE)
         except asyncio.CancelledError:
             writer.call_with_retry(claim.run, withdraw).cancel()  # It still commits, after the request.

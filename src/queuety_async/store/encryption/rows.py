@@ -13,11 +13,11 @@ from queuety_async.core import damage
 from queuety_async.core.commands.metrics import ACTIVITY
 from queuety_async.core.journal import Changes
 from queuety_async.core.model.codec import RunRow
-from queuety_async.core.model.records import BUDGET, LIMIT, ROSTER, TOP_UP, UNIQUE, WORKER
+from queuety_async.core.model.records import BUDGET, BUDGET_LINE, LIMIT, ROSTER, TOP_UP, UNIQUE, WORKER
 from queuety_async.errors import DamagedData
 from queuety_async.values.keyring import LABEL, OVERHEAD, Keyring, is_encrypted
 
-_FIGURES: Final = tuple(kind.name for kind in (ACTIVITY, BUDGET, LIMIT, ROSTER, TOP_UP, UNIQUE, WORKER))
+_FIGURES: Final = tuple(kind.name for kind in (ACTIVITY, BUDGET, BUDGET_LINE, LIMIT, ROSTER, TOP_UP, UNIQUE, WORKER))
 """The records that hold only names and figures. Every other kind is encrypted."""
 _HOLDS_VALUES: Final = " AND ".join(f"name NOT LIKE '{name}%'" for name in _FIGURES)
 

@@ -14,7 +14,7 @@ from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.model import hidden, lanes
 from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.records import NO_POLICY, POLICY, UNREADABLE, Policy, Record, RecordKind
-from queuety_async.core.model.run import Run
+from queuety_async.core.model.run import Run, Task
 from queuety_async.definition.models import Definition
 from queuety_async.errors import DamagedData, WorkflowNotFound
 from queuety_async.store.encryption import rows as decrypted
@@ -183,15 +183,21 @@ class Loader:
             return DamagedRecord(row[0], row[1], held=ascii(text))
         return record
 
+    async def holders(self, without: Collection[int] = ()) -> list[tuple[Run, Task]] | None:
+        """The stored claims, or `None` if one of them cannot be read."""
+        ids = (await self.claimed()).difference(without)
+        runs = [*filter(None, (await self.runs(ids, {}, data=False)).values())]
+        if any(isinstance(run, DamagedRun) for run in runs):
+            return None
+        return [(run, task) for run in runs for task in (*run.claimed.values(), *run.revoked.values())]
+
     async def places_held(self, without: Collection[int] = ()) -> Counter[str] | None:
         """How much of each shared limit the stored claims hold, or `None` if one of them cannot be read."""
-        ids = (await self.claimed()).difference(without)
+        if (holders := await self.holders(without)) is None:
+            return None
         held: Counter[str] = Counter()
-        for run in filter(None, (await self.runs(ids, {}, data=False)).values()):
-            if isinstance(run, DamagedRun):
-                return None
-            for task in (*run.claimed.values(), *run.revoked.values()):
-                held.update(task.limits)
+        for _, task in holders:
+            held.update(task.limits)
         if self.keys.label:  # A claim from before encryption names a record that may have moved since.
             policy = await self.policy()
             held.update({hidden.name(policy, name): units for name, units in held.items() if hidden.reveals(name)})

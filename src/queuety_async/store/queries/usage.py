@@ -23,5 +23,5 @@ async def sums(fetch: Fetch, budget: str | None, first: int, last: int, columns:
 
 
 async def closed_budgets(fetch: Fetch) -> list[str]:
-    sql = "SELECT substr(name, 8) FROM queuety_records WHERE closed_until IS NOT NULL AND name LIKE 'budget:%'"
-    return [row[0] for row in await fetch(sql)]
+    sql = "SELECT name FROM queuety_records WHERE closed_until IS NOT NULL AND name LIKE 'budget-line:%'"
+    return sorted({row[0].split(":", 2)[2] for row in await fetch(sql)})
