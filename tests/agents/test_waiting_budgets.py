@@ -185,15 +185,15 @@ async def test_wide_gather_starts_few_calls_only_to_park_them(q):
 
     @workflow
     async def wide() -> None:
-        await asyncio.gather(*(item() for _ in range(400)))
+        await asyncio.gather(*(item() for _ in range(1000)))
 
     await q.budgets.set("acme", 0, on_empty="wait")
     run = await parked(q, wide)
     await q.advance(1)
-    assert len(starts) < 300
-    await q.budgets.add("acme", 400)
+    assert len(starts) < 700
+    await q.budgets.add("acme", 1000)
     await run.result()
-    assert await settled(q) == 400
+    assert await settled(q) == 1000
 
 
 @on_both_stores
