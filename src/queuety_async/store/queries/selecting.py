@@ -23,7 +23,7 @@ _SAMPLE = 2000
 """Index entries read to judge how many runs a filter has."""
 _RANGES_A_QUERY = 32
 _GROUPED_BY = ("name", "status", "queue")
-_MOST_GROUPS = 1000
+_MOST_GROUPS = 5000
 _NO_ID = 2**63 - 1
 
 
@@ -39,14 +39,17 @@ _GROUPS = f"""
         SELECT (
             SELECT (
                 SELECT n.id FROM queuety_runs n
-                WHERE (n.name, n.status, n.queue) > (r.name, r.status || '', r.queue || '')
+                WHERE (n.name, n.status, n.queue) >= (r.name, r.status || '', r.queue || ' ')
                 ORDER BY n.name, n.status, n.queue LIMIT 1
             ) FROM queuety_runs r WHERE ($1 = '' OR r.name = $1) AND {at("r.id", "found.id")}
         ) FROM found WHERE found.id IS NOT NULL
     )
     SELECT {", ".join(f"(SELECT {each} FROM queuety_runs r WHERE {at('r.id', 'f.id')})" for each in _GROUPED_BY)}
     FROM found f WHERE f.id IS NOT NULL LIMIT $2"""
-"""Each combination of name, status and queue, in one seek each. Of all names if `$1` is empty."""
+"""Each combination of name, status and queue, in one seek each. Of all names if `$1` is empty.
+
+With `>`, SQLite would step over every equal entry. No name has a character below the space.
+"""
 
 
 def _blocks(table: str, run: str, column: str) -> str:
@@ -126,13 +129,17 @@ class _Walk(NamedTuple):
     """What remains to be checked."""
     also: str = ""
     """More to select after the id."""
+    within: str = ""
+    """If it is set, a range is a block and two bounds on this column, and is not in order of id."""
 
     def sql(self, values: Sequence[Any], bind: Parameters, tail: str, order: str) -> str:
-        if self.table == _KEYS:  # In order of key, so only the block is in order of id.
-            within = "dispatch_key >= {} AND dispatch_key < {}".format(*map(bind, values[1:]))
-            block = "run / {0} IN ({1}, {1}) AND run > 0".format(BLOCK, bind(values[0]))
-            return f"""SELECT DISTINCT run AS id{self.also} FROM (
-                SELECT run FROM {_KEYS} WHERE {block} AND {within} ORDER BY run / {BLOCK}, dispatch_key LIMIT {_NO_ID}
+        if column := self.within:
+            number, low, high = map(bind, values)
+            block = f"{self.run} / {BLOCK}"
+            return f"""SELECT DISTINCT {self.run} AS id{self.also} FROM (
+                SELECT {self.run} FROM {self.table}
+                WHERE {block} IN ({number}, {number}) AND {self.run} > 0 AND {column} >= {low} AND {column} < {high}
+                ORDER BY {block}, {column} LIMIT {_NO_ID}
             ) d WHERE {tail}"""
         # `IN` with its column in the order, where an equality would do, keeps PostgreSQL off the primary key.
         equal = [
@@ -161,6 +168,7 @@ class Search:
         self._fetch, self._where = fetch, where
         self._low, self._high = 0, _NO_ID
         self._key_blocks: list[int] = []
+        self._time_blocks: list[int] = []
         self._groups: Sequence[Sequence[str]] | None = None
         self._sizes: dict[object, float] = {}
 
@@ -169,7 +177,7 @@ class Search:
         search = cls(fetch, where)
         search._high = min(below, ((await fetch(_LAST_ID))[0][0] or 0) + 1)
         if where.since is not None or where.until is not None:
-            search._narrow(await fetch(_TIME_BLOCKS, *_time_range(where)))
+            search._time_blocks = search._narrow(await fetch(_TIME_BLOCKS, *_time_range(where)))
         if where.key_prefix is not None:
             search._key_blocks = search._narrow(await fetch(_KEY_BLOCKS, *_key_range(where.key_prefix)))
         if where.name is not None or where.queue is not None:
@@ -207,8 +215,13 @@ class Search:
             others = {other: each for other, each in where.tags.items() if other != name}
             found.append(walk("queuety_tags", ("value", "name"), [(value, name)], tags=others))
         if where.key_prefix is not None:
-            ranges = [(n, *_key_range(where.key_prefix)) for n in self._key_blocks]  # type: ignore[misc]
-            found.append(walk(_KEYS, (), ranges, key_prefix=None))
+            keys = [(n, *_key_range(where.key_prefix)) for n in self._key_blocks]
+            found.append(walk(_KEYS, (), keys, key_prefix=None)._replace(within="dispatch_key"))
+        if where.since is not None or where.until is not None:
+            times = [
+                (n, *_time_range(where)) for n in self._time_blocks if self._low // BLOCK <= n <= self._high // BLOCK
+            ]
+            found.append(walk("queuety_runs", (), times, since=None, until=None)._replace(within="created_at"))
         return found or [walk("queuety_runs", (), [()])]
 
     async def _read(
@@ -228,10 +241,10 @@ class Search:
         return await self._fetch(" UNION ALL ".join(parts), *bind)
 
     async def _size(self, walk: _Walk) -> float:
-        """About how many index entries it has, going by its newest, or for keys by a few blocks."""
+        """About how many index entries it has, going by its newest, or by a few of its blocks."""
         known = (walk.table, walk.columns, *map(tuple, walk.ranges))
         if known not in self._sizes:
-            by_block, bare = walk.table == _KEYS, walk._replace(rest=Selection())
+            by_block, bare = bool(walk.within), walk._replace(rest=Selection())
             sample = walk.ranges[:: len(walk.ranges) // 3 + 1] if by_block else walk.ranges
             limit = BLOCK if by_block else _SAMPLE // (len(sample) or 1) + 10
             low, high, size = self._low, self._high, 0.0
@@ -250,7 +263,7 @@ class Search:
 
     async def _page(self, walk: _Walk, limit: int, after: int | None = None) -> list[int]:
         found, ranges = set[int](), walk.ranges
-        if by_block := walk.table == _KEYS:
+        if by_block := bool(walk.within):
             ranges = ranges[::-1] if after is None else [each for each in ranges if each[0] >= after // BLOCK]
         start, width = 0, 1 if by_block else _RANGES_A_QUERY
         while start < len(ranges) and not (by_block and len(found) >= limit):
@@ -282,6 +295,22 @@ class Search:
 
     async def count_by_status(self, statuses: Sequence[str], cap: int) -> Counter[str]:
         chosen = [each for each in statuses if self._where.statuses is None or each in self._where.statuses]
+        if self._where.error_type is not None:
+            return Counter(
+                failed=await self._count(dataclasses.replace(self._where, statuses=None), cap)
+                if "failed" in chosen
+                else 0
+            )
+        walk = await self._shortest(self._where)
+        if "status" not in walk.columns and await self._size(walk) <= 2 * cap:  # One pass is then the least work.
+            status = f"(SELECT r.status FROM queuety_runs r WHERE {at('r.id', f'd.{walk.run}')})"
+            walk, counts = walk._replace(also=f", {status} AS kind"), Counter[str]()
+            for ranges in pages(walk.ranges, _RANGES_A_QUERY):
+                for each, runs in await self._read(
+                    walk, ranges, "SELECT kind, count(*) FROM ({}) p GROUP BY kind", _NO_ID
+                ):
+                    counts[each] = min(cap, counts[each] + runs)
+            return counts
         return Counter(
             {each: await self._count(dataclasses.replace(self._where, statuses=(each,)), cap) for each in chosen}
         )
