@@ -49,6 +49,8 @@ async def audit(q, notes, unheard=None, purged=None):
     _the_rate_held(notes, seen)
     _nothing_needed_was_purged(runs, purged, on_request=bool(seen["deleting"]))
     _each_ending_was_announced_once(runs, seen)
+    failed = {run.id: run.info.error for run in runs.values() if run.info.status == "failed" and run.id not in purged}
+    expect(await internals.failures(q), {i: (e.type, e.step or "") for i, e in failed.items()}, "The index of failures")
     expect(await internals.leftovers(q), [], "Left over")
     return _covered(runs.values(), notes) + Counter({"purged runs": len(purged)})
 

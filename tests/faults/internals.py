@@ -165,6 +165,12 @@ async def hidden(q, ids):
     return found
 
 
+async def failures(q):
+    """The index of failed runs."""
+    rows = await read(q, "SELECT run, error_type, step FROM queuety_failures")
+    return {run: (error_type, step) for run, error_type, step in rows}
+
+
 async def leftovers(q):
     """The rows that should have gone with the last run."""
     records = await read(q, "SELECT name, value FROM queuety_records WHERE name LIKE 'limit:%' OR name LIKE 'unique:%'")

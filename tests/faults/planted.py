@@ -10,11 +10,12 @@ from unittest import mock
 import click
 
 from queuety_async.core.commands import control, dispatch, effects, purging, schedules, signals
-from queuety_async.core.lifecycle import deliveries, tasks
+from queuety_async.core.lifecycle import deliveries, tags, tasks
 from queuety_async.core.model import hidden, state
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.functions import FAULT
 from queuety_async.core.model.functions import Fault as BodyFault
+from queuety_async.core.model.selection import Selection
 from queuety_async.core.spending import budgets, limits, periods
 from queuety_async.core.steps.function import resuming, turns
 from queuety_async.core.steps.then import ThenKind
@@ -169,6 +170,8 @@ FAULTS = {
     "garbled-results": Fault(turns, "tell", _garble_results, "no handler returned", _BODIES),
     "forgotten-journal": Fault(rewriting, "_again", _skip_journals, "keys in use", "key_rotation"),
     "names-left-behind": Fault(hidden, "need", _leave_names_behind, "A unique name", "key_rotation"),
+    "stale-selection": Fault(Selection, "still_holds", lambda *_: True, "had left the filter", "bulk_cancel"),
+    "unindexed-tags": Fault(tags, "index", _nothing, "failures of a tenant", "bulk_retry"),
     "no-isolation": Fault(Writer, "_isolate", _fail_the_whole_batch, "shared a commit", "bad_command"),
 }
 

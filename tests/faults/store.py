@@ -72,7 +72,14 @@ class Database:
     def unpurge(self):
         """Put the deleted runs back, for the audit. Returns the rows of theirs that had been left behind."""
         orphans = "SELECT run FROM {} WHERE run NOT IN (SELECT id FROM queuety_runs)"
-        tables = ("queuety_journal", "queuety_artifacts", "queuety_workflow_dispatch_keys", "queuety_lanes")
+        tables = (
+            "queuety_journal",
+            "queuety_artifacts",
+            "queuety_workflow_dispatch_keys",
+            "queuety_lanes",
+            "queuety_tags",
+            "queuety_failures",
+        )
         left = [(table, *row) for table in tables for row in self.cursor.execute(orphans.format(table))]
         for table in _ARCHIVED:
             self.cursor.execute(f"INSERT OR IGNORE INTO queuety_{table} SELECT * FROM purged_{table}")

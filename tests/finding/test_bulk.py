@@ -109,6 +109,36 @@ async def test_bulk_retry_takes_every_kind_of_run_and_leaves_other_tenants(q):
     assert await q.retry_workflows(tags=ACME) == 0
 
 
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("change", ["retry", "cancel"])
+async def test_new_work_is_served_before_what_a_bulk_change_began(database, change):
+    order = []
+
+    @handler(name=f"bulk.note.{change}")
+    async def note(state):
+        if state["who"] == "old" and "charge" in BROKEN:
+            raise NonRetryable("not yet")
+        order.append(state["who"])
+
+    async with Queuety(database) as q:
+        if change == "retry":
+            ids = await q.dispatch_many(
+                Queuety.workflow("outer").run_workflow(Queuety.workflow("inner").then(note)), [{"who": "old"}] * 4
+            )
+            await ended(q, ids)
+        else:
+            ids = await q.dispatch_many(
+                Queuety.workflow("outer").wait_for_signal("go").on_cancel(note), [{"who": "old"}] * 4
+            )
+    BROKEN.clear()
+    async with Queuety(database, worker=False) as q:
+        assert await getattr(q, f"{change}_workflows")(name="outer") == 4
+        await q.dispatch(note, {"who": "new"})
+    async with Queuety(database, concurrency=1) as q:
+        await ended(q, ids)
+    assert order == ["new", *["old"] * 4]
+
+
 async def test_a_run_that_fails_again_is_retried_once(q):
     ids = await q.dispatch_many(CHECKOUT, [{}] * 8)
     await ended(q, ids)

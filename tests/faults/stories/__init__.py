@@ -2,6 +2,7 @@
 
 from faults.stories import (
     budgets,
+    bulk,
     damage,
     definitions,
     deleting,
@@ -20,6 +21,7 @@ from faults.stories.telling import STORIES
 __all__ = [
     "STORIES",
     "budgets",
+    "bulk",
     "damage",
     "definitions",
     "deleting",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeAlias, Unpack
@@ -21,6 +20,8 @@ _PAGE = 1000
 _BATCH = 100
 _REST = 2.0
 """After each batch it rests this many times as long as the batch took, which leaves the rest to live traffic."""
+_LONGEST_REST = 2.0
+"""Seconds. A batch that took longer was waiting for the database, not working."""
 UNFINISHED = [each for each in WorkflowStatus if each not in ("completed", "failed", "cancelled")]
 
 
@@ -56,12 +57,13 @@ async def change_all(
     seen = changed = 0
     if progress:
         progress(BulkProgress(total, seen, changed))
-    began = time.monotonic()
+    clock = engine.loop.time
+    began = clock()
     async for page in search.oldest_first(_PAGE):
         for ids in pages(page, _BATCH):
             if seen:
-                await asyncio.sleep(_REST * (time.monotonic() - began))
-                began = time.monotonic()
+                await asyncio.sleep(min(_REST * (clock() - began), _LONGEST_REST))
+                began = clock()
             async for batch in stored_batches(engine, ids):
                 changed += await change(batch)
             seen += len(ids)

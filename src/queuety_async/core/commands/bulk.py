@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from queuety_async.core.commands import control
-from queuety_async.core.lifecycle import retries
+from queuety_async.core.lifecycle import places, retries
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.selection import Selection
 from queuety_async.core.model.tx import Tx
@@ -28,15 +28,25 @@ def _can_retry(tx: Tx, run: Run, after_cleanup: bool) -> bool:
     return True
 
 
+def _retry(tx: Tx, run: Run) -> None:
+    retries.retry(tx, run, {})
+    places.give_way(tx, run)
+
+
+def _cancel(tx: Tx, run: Run, cascade: bool, force: bool) -> None:
+    control.cancel(tx, run.id, cascade, force)
+    places.give_way(tx, run)
+
+
 def retry(tx: Tx, run_ids: Sequence[int], where: Selection, after_cleanup: bool, dry_run: bool) -> int:
     runs = [run for run in selected(tx, run_ids, where) if _can_retry(tx, run, after_cleanup)]
     for run in () if dry_run else runs:
-        tx.then(retries.retry, run, {})
+        tx.then(_retry, run)
     return len(runs)
 
 
 def cancel(tx: Tx, run_ids: Sequence[int], where: Selection, cascade: bool, force: bool, dry_run: bool) -> int:
     runs = selected(tx, run_ids, where)
     for run in () if dry_run else runs:
-        tx.then(control.cancel, run.id, cascade, force)
+        tx.then(_cancel, run, cascade, force)
     return len(runs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from queuety_async.core.lifecycle import cleanup, deliveries, starts, tasks
+from queuety_async.core.lifecycle import cleanup, deliveries, places, starts, tasks
 from queuety_async.core.model import hidden
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.errors import Cause, RunError, type_name
@@ -69,6 +69,7 @@ def cancel(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> None:
     if run is None:
         return
     if ends := not run.outcome or (run.outcome == "failed" and even_failed):
+        places.follow_parent(tx, run)
         end(tx, run, "cancelled")
     if cascade:
         if ends or run.revoked:

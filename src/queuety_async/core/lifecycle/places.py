@@ -20,6 +20,7 @@ _SHORTEST_STAY = 0.25
 """Seconds. Going to the back costs a commit, which is not worth it for calls that take no time."""
 _INSTANT = 2e-6
 """Behind all that waits, also on a test's clock that stands still."""
+_LOWER = {"urgent": "high", "high": "normal", "normal": "low", "low": "low"}
 
 
 def take(tx: Tx, run: Run) -> float:
@@ -41,6 +42,23 @@ def hand_down(tx: Tx, parent: Run, child: Run) -> None:
     """A new run that does a part of its parent's work stands in the parent's place."""
     child.place = take(tx, parent)
     child.steps_in_place, child.calls_in_place = parent.steps_in_place - 1, parent.calls_in_place - 1
+
+
+def give_way(tx: Tx, run: Run) -> None:
+    """Rank its calls one priority lower until one succeeds, or the old runs of a bulk change would take every slot."""
+    run.gives_way_at, run.place = run.transitions, tx.now
+
+
+def follow_parent(tx: Tx, run: Run) -> None:
+    """A run that is retried or cancelled along with its parent gives way if that does."""
+    run.gives_way_at = None
+    if (parent := tx.runs.get(run.parent or 0)) and parent.gives_way_at == parent.transitions:
+        give_way(tx, run)
+
+
+def rank(run: Run, since: float) -> int:
+    priority = _LOWER[run.origin.priority] if run.gives_way_at == run.transitions else run.origin.priority
+    return lanes.task_rank(priority, since)
 
 
 def is_next(slots: Slots, run: Run, task: Task, granted: bool) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from queuety_async.core.lifecycle import endings
+from queuety_async.core.lifecycle import endings, places
 from queuety_async.core.model.events import LimitsChanged, Retried
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import CALLED_OFF, CANCELLED_REMAINING, CHILDREN, HOOKS, UNDO, UNDONE
@@ -30,6 +30,7 @@ def retry(tx: Tx, run: Run, limits: Mapping[str, int | None]) -> None:
     budgets.require_caps(tx, run.origin, "retried")
     change_limits(tx, run, limits)
     reopen(tx, run)
+    places.follow_parent(tx, run)
     run.retried, run.definition = True, present_definition(run.definition)
     tx.log(run, Retried, run.step)
     tx.then(_retry_awaited, run, run.turn)

@@ -40,7 +40,7 @@ def make_ready(tx: Tx, run: Run, task: Task) -> None:
     task.due = None
     task.lane = task.worker = ""
     task.since = 0.0
-    task.rank = lanes.task_rank(run.origin.priority, places.take(tx, run))
+    task.rank = places.rank(run, places.take(tx, run))
     task.behind = bool(run.revoked) and _would_overlap(run, task)
     (run.idle if task.behind else run.ready).append(task)
 
@@ -61,7 +61,7 @@ def _line_up(tx: Tx, run: Run, task: Task, call: Call) -> None:
     task.lane = lanes.task_lane(kind, limit, queue, call.handler, run.origin.fairness_key)
     task.since = task.since or tx.now
     if shared:  # A limit may have one place, which a loop or a fan-out must not keep.
-        task.rank = lanes.task_rank(run.origin.priority, task.since)
+        task.rank = places.rank(run, task.since)
 
 
 def offer(tx: Tx, run: Run, granted: int = 0, up_to: int = lanes.NO_RANK) -> None:

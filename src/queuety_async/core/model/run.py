@@ -183,6 +183,8 @@ class Header(Struct, array_like=True, eq=False):
     """The time by which its calls are ranked, if not that of its dispatch. See `lifecycle.places`."""
     steps_in_place: int = 0
     calls_in_place: int = 0
+    gives_way_at: int | None = None
+    """Its count of transitions when a bulk change reached it. See `places.give_way`."""
 
 
 _STORED: Final = Header.__struct_fields__
