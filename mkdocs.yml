@@ -63,6 +63,7 @@ nav:
       - how-to/processes.md
       - how-to/testing.md
       - how-to/deploy.md
+      - how-to/probes-and-alerts.md
       - how-to/upgrade.md
       - how-to/postgresql.md
       - how-to/change-live-code.md
@@ -72,6 +73,7 @@ nav:
       - how-to/telemetry.md
       - how-to/webhooks.md
       - how-to/retention-and-backups.md
+      - how-to/erase-a-customer.md
       - how-to/encryption.md
   - Concepts:
       - concepts/choosing-a-style.md

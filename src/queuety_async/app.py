@@ -14,10 +14,11 @@ from opentelemetry.trace import TracerProvider
 from queuety_async.client import dispatching, finding, jobs, machines
 from queuety_async.client.admin import activity, maintenance, reencrypting
 from queuety_async.client.admin import budgets as budgeting
+from queuety_async.client.admin.health import Health, look_at
 from queuety_async.client.admin.queues import Queues
 from queuety_async.client.admin.schedules import Schedules
 from queuety_async.client.admin.webhooks import Webhooks
-from queuety_async.client.binding import STARTED, delegate, factory, usable
+from queuety_async.client.binding import STARTED, also_on_class, delegate, factory, usable
 from queuety_async.client.blocking.portal import Portal
 from queuety_async.client.functions import checking, run
 from queuety_async.client.history import exports, recent, restarts, timeline
@@ -193,6 +194,14 @@ class Queuety:
         """For aiohttp: `app.cleanup_ctx.append(q.cleanup_ctx)`."""
         async with self:
             yield
+
+    @also_on_class
+    async def health(self, *, timeout: Duration = 2) -> Health:
+        """Say whether the database answers, the event loop is live and work is being claimed, within `timeout`.
+
+        It writes nothing, and reports a fault instead of raising it, also that the runtime is not started.
+        """
+        return await look_at(self._started, timeout, worker=self._settings.worker)
 
     dispatch = delegate(dispatching.dispatch)
     dispatch_many = delegate(dispatching.dispatch_many)

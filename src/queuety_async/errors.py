@@ -45,6 +45,10 @@ class UnknownBudget(QueuetyError, LookupError, ValueError):
     """No named budget has this name, and no pattern matches it. Nothing was stored."""
 
 
+class ScheduleNotFound(QueuetyError, LookupError):
+    """No schedule has this name."""
+
+
 class WorkflowNotFound(QueuetyError, LookupError):
     """No run has this id."""
 

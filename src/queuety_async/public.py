@@ -4,6 +4,7 @@ import queuety_async.durable as durable
 from queuety_async.app import Queuety
 from queuety_async.client.admin.activity import Activity, HandlerActivity, Tally
 from queuety_async.client.admin.budgets import BudgetInfo, Usage
+from queuety_async.client.admin.health import Health
 from queuety_async.client.admin.queues import CostBudget, QueueStats
 from queuety_async.client.admin.schedules import ScheduleInfo
 from queuety_async.client.admin.webhooks import WebhookInfo
@@ -59,6 +60,7 @@ from queuety_async.errors import (
     QueuetyError,
     ReplayDiverged,
     RetryAfter,
+    ScheduleNotFound,
     StoreUnavailable,
     TaskFailed,
     UnknownBudget,
@@ -98,6 +100,7 @@ __all__ = [
     "GateInfo",
     "HandlerActivity",
     "HandlerConflict",
+    "Health",
     "IncompatibleDatabase",
     "InvalidPayload",
     "InvalidTransition",
@@ -126,6 +129,7 @@ __all__ = [
     "Run",
     "RunFilter",
     "ScheduleInfo",
+    "ScheduleNotFound",
     "State",
     "StepOutline",
     "StoreUnavailable",

@@ -12,6 +12,7 @@ from opentelemetry.trace import TracerProvider
 
 from queuety_async.app import Queuety
 from queuety_async.client.admin.budgets import Budgets
+from queuety_async.client.admin.health import Health, not_running
 from queuety_async.client.admin.queues import Queues
 from queuety_async.client.admin.schedules import Schedules
 from queuety_async.client.admin.webhooks import Webhooks
@@ -20,10 +21,11 @@ from queuety_async.client.blocking.methods import Blocking, BlockingArea, also_b
 from queuety_async.client.blocking.portal import portal_for
 from queuety_async.client.blocking.stream import SyncStream
 from queuety_async.client.functions.sync_run import SyncRun, blocking_conflicts
-from queuety_async.definition.arguments import run_id
+from queuety_async.definition.arguments import Duration, run_id
 from queuety_async.definition.builder import WorkflowBuilder
 from queuety_async.definition.machine import MachineBuilder
 from queuety_async.definition.tags import Key
+from queuety_async.errors import IncompatibleDatabase, StoreUnavailable
 from queuety_async.values import Capacity
 
 
@@ -46,6 +48,9 @@ class SyncQueues(BlockingArea):
 class SyncSchedules(BlockingArea):
     add = also_blocks(Schedules.add)
     remove = also_blocks(Schedules.remove)
+    pause = also_blocks(Schedules.pause)
+    resume = also_blocks(Schedules.resume)
+    trigger = also_blocks(Schedules.trigger)
     list = also_blocks(Schedules.list)
 
 
@@ -120,6 +125,14 @@ class SyncQueuety(Blocking):
         """The run with this idempotency key, or else the unfinished one with this `unique` name, or `None`."""
         found = self._call("find", key)
         return None if found is None else self.get_run(found)
+
+    def health(self, *, timeout: Duration = 2) -> Health:
+        """Say whether the database answers. One that cannot even be opened is reported too, not raised."""
+        try:
+            found: Health = self._call("health", timeout=timeout)
+        except (StoreUnavailable, IncompatibleDatabase) as error:
+            return not_running(error, worker=False)
+        return found
 
     def get_run(self, workflow_id: int) -> SyncRun[Any]:
         """The `SyncRun` of an id. It reads nothing, so a wrong id shows at the first call."""

@@ -212,3 +212,14 @@ def test_reference_has_every_command_and_option():
             check(each, f"{path}{name} ")
 
     check(main, "")
+
+
+@sqlite_only
+async def test_schedule_is_paused_triggered_and_resumed(q, queuety):
+    await q.schedules.add("daily", echo, {"say": 1}, cron="@daily")
+    await queuety("schedule", "pause", "daily")
+    await q.result(int((await queuety("schedule", "trigger", "daily")).stdout))
+    assert re.search(r"^daily .* true .* completed", (await queuety("schedule", "list")).stdout, re.MULTILINE)
+    await queuety("schedule", "resume", "daily")
+    assert (await queuety.json("schedule", "list"))[0]["next_at"]
+    await queuety("schedule", "trigger", "weekly", code=3)

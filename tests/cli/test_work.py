@@ -158,3 +158,41 @@ async def test_ui_serves_the_dashboard_to_the_holder_of_its_token(spawn, client,
     server.send_signal(signal.SIGINT)
     assert await server.wait() in (0, 130)
     assert "Traceback" not in server.stderr
+
+
+@pytest.mark.stores("sqlite")
+async def test_probes_tell_a_starting_a_sound_a_blocked_and_a_stopping_worker_apart(work, client):
+    child = await work("app:q", "--health-port", 0)
+    (address,) = await logged(child, r"Health: (http://127.0.0.1:\d+)/live")
+    async with httpx.AsyncClient(base_url=address, trust_env=False) as http:
+
+        async def says(path, status, words=""):
+            async def look():
+                answer = await http.get(path)
+                return answer.status_code == status and words in answer.text and answer.json()
+
+            return await eventually(look)
+
+        assert (await http.get("/live")).status_code == 200
+        (report,) = (await says("/ready", 200))["workers"]
+        assert (report["pid"], report["database"], report["claiming"]) == (*await started(child, 1), True, True)
+        assert (await http.get("/other")).status_code == 404
+
+        taken = await work("app:q", "--health-port", address.rpartition(":")[2])
+        assert await taken.wait() == 1 and "Try another --health-host or --health-port" in taken.stderr
+        await client.dispatch("block")
+        await says("/live", 503, "has been blocked")
+        child.terminate()
+        await says("/ready", 503, "stopping")
+
+
+@pytest.mark.stores("sqlite")
+async def test_reload_runs_the_changed_code_and_outlasts_a_broken_edit(work, client, tmp_path):
+    child = await work("app:q", "--reload")
+    await started(child, 1)
+    (tmp_path / "app.py").write_text(APP + "\ndef (")
+    await logged(child, r"SyntaxError.*\nWaiting for a file to change")
+    (tmp_path / "app.py").write_text(APP.replace("app deps", "edited deps"))
+    assert (await client.result(await client.dispatch("whoami"), timeout=60))["deps"] == "edited deps"
+    child.terminate()
+    assert await child.wait() == 0

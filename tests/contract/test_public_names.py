@@ -14,6 +14,7 @@ EXPORTS = """
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
     WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task
     BulkProgress FailureGroup RunFilter
+    Health ScheduleNotFound
     BudgetInfo Money UnknownBudget Usage usd workflow
     ProcessDied SyncQueuety SyncRun SyncStream
     Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
@@ -28,7 +29,7 @@ RUNTIME = """
     signal start state_excerpt stop stream submit_workflow_input wait_for_status webhooks workers workflow
     workflow_artifact workflow_artifacts workflow_children workflow_names workflow_outline workflow_state_at
     reencrypt
-    delete_workflow delete_workflows scrub
+    delete_workflow delete_workflows scrub health
     workflow_status workflow_timeline
     cancel_workflows failure_groups find retry_workflows
 """
@@ -66,7 +67,7 @@ def test_module_exports_exactly_these_names(module, expected):
 OBJECTS = {
     "runtime": (Queuety(), RUNTIME),
     "queues": (Queuety().queues, "pause resume set_budget set_group_budget stats"),
-    "schedules": (Queuety().schedules, "add list remove"),
+    "schedules": (Queuety().schedules, "add list pause remove resume trigger"),
     "webhooks": (Queuety().webhooks, "add enable list remove rotate_secret"),
     "workflow": (Queuety.workflow("w"), EVERY_BUILDER + WORKFLOW),
     "machine": (Queuety.machine("m"), EVERY_BUILDER + "action on state"),

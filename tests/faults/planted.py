@@ -164,6 +164,7 @@ FAULTS = {
     "shared-keys": Fault(dispatch, "check_same_work", _nothing, "KeyConflict", "keys_and_names"),
     "no-period-budget": Fault(periods, "fits", lambda *_: True, "whole budget", "period_budget"),
     "clock-not-followed": Fault(schedules, "follow_clock", _nothing, "stood still", "fast_clock"),
+    "ignored-pause": Fault(schedules, "set_paused", _nothing, "paused schedule", "pause_and_trigger"),
     "bunched-suspects": Fault(limits, "start_late", lambda *_: 0, "started within", "suspects_under_a_rate"),
     "retry-from-the-start": Fault(resuming, "resume", _retry_from_the_start, ") 2 times", _BODIES),
     "drifting-clock": Fault(Body, "_check", _shift_the_clock, "stalled under unchanged code", _BODIES),

@@ -7,7 +7,7 @@ import pytest
 import pytz
 from dateutil import tz
 
-from queuety_async import BudgetExceeded, Capacity, Queuety, handler
+from queuety_async import BudgetExceeded, Capacity, Queuety, ScheduleNotFound, handler
 from queuety_async.testing import MemoryQueuety
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -330,3 +330,47 @@ async def test_skip_sees_an_older_run_that_is_retried(timed, note, ticks):
     await timed.retry_workflow(first)
     await timed.advance(minutes=13)
     assert minutes(ticks) == [10, 20, 30, 50]
+
+
+async def test_paused_schedule_drops_its_ticks_and_stays_paused_when_it_is_added_again(timed, note, ticks):
+    await timed.schedules.add("poll", note, every=600, catch_up="all")
+    await timed.advance(minutes=15)
+    await timed.schedules.pause("poll")
+    await timed.advance(minutes=10)
+    await timed.schedules.add("poll", note, every=600, catch_up="all")
+    await timed.advance(minutes=10)
+    (info,) = await timed.schedules.list()
+    assert (info.paused, info.next_at, info.last_status) == (True, None, "completed")
+    for _ in range(2):
+        await timed.schedules.resume("poll")
+    await timed.advance(minutes=10)
+    assert minutes(ticks) == [10, 40]
+    await timed.purge(0)
+    assert (await timed.schedules.list())[0].last_status is None
+
+
+async def test_trigger_starts_a_run_beside_the_ticks_that_overlaps_none(timed):
+    await timed.schedules.add("slow", Queuety.workflow("slow").wait_for_signal("go"), every=600, overlap="skip")
+    await timed.schedules.pause("slow")
+    first, second = await asyncio.gather(*(timed.schedules.trigger("slow") for _ in range(2)))
+    await timed.schedules.resume("slow")
+    await timed.advance(minutes=15)
+    (info,) = await timed.schedules.list()
+    assert (info.last_workflow_id, info.last_status) == (second, "waiting_for_workflows")
+    assert info.next_at == START + timedelta(minutes=20)
+    await timed.cancel_workflow(first)
+    assert (await timed.schedules.list())[0].last_status == "waiting_for_signal"
+    for call in (timed.schedules.pause, timed.schedules.resume, timed.schedules.trigger):
+        with pytest.raises(ScheduleNotFound, match="'other'"):
+            await call("other")
+
+
+async def test_handler_that_starts_again_triggers_once(timed, note, ticks):
+    @handler(backoff=0)
+    async def button(ctx):
+        await Queuety.result(await timed.schedules.trigger("poll"))
+        assert ctx.attempt > 1
+
+    await timed.schedules.add("poll", note, every=600)
+    await timed.result(await timed.dispatch(button))
+    assert minutes(ticks) == [0]

@@ -79,6 +79,7 @@ def reporting() -> Iterator[None]:
         IncompatibleDatabase,
         InvalidPayload,
         QueuetyError,
+        ScheduleNotFound,
         StoreUnavailable,
         UnknownBudget,
         WorkflowNotFound,
@@ -86,6 +87,7 @@ def reporting() -> Iterator[None]:
 
     codes: dict[type[Exception], Exit] = {
         WorkflowNotFound: Exit.NOT_FOUND,
+        ScheduleNotFound: Exit.NOT_FOUND,
         UnknownBudget: Exit.NOT_FOUND,
         IncompatibleDatabase: Exit.DATABASE,
         DamagedData: Exit.DATABASE,

@@ -59,7 +59,8 @@ async def queue_budget(q: Queuety, name: str, cost_units: int, per: float | None
 @command("list")
 async def schedule_list(q: Queuety) -> None:
     """List the schedules."""
-    fields = ("name", "target", "cron", "every", "timezone", "next_at", "last_workflow_id", "error")
+    timing = ("cron", "every", "timezone", "paused", "next_at")
+    fields = ("name", "target", *timing, "last_workflow_id", "last_status", "error")
     output.show(await q.schedules.list(), lambda rows: output.listing(rows, fields, "No schedules."))
 
 
@@ -91,6 +92,30 @@ async def schedule_add(q: Queuety, name: str, target: str, by_name: bool, **opti
 async def schedule_remove(q: Queuety, name: str) -> None:
     """Delete a schedule. The runs it started go on."""
     report_removal("schedule", name, await q.schedules.remove(name))
+
+
+@command("pause")
+@_name
+async def schedule_pause(q: Queuety, name: str) -> None:
+    """Fire no more of a schedule's ticks."""
+    await q.schedules.pause(name)
+    output.done(f"Paused schedule {name!r}.", name=name, paused=True)
+
+
+@command("resume")
+@_name
+async def schedule_resume(q: Queuety, name: str) -> None:
+    """Let a paused schedule go on from its next tick."""
+    await q.schedules.resume(name)
+    output.done(f"Resumed schedule {name!r}.", name=name, paused=False)
+
+
+@command("trigger")
+@_name
+async def schedule_trigger(q: Queuety, name: str) -> None:
+    """Start a schedule's run now, and print its id."""
+    run = await q.schedules.trigger(name)
+    output.done(str(run), workflow_id=run)
 
 
 def _print_machine(info: MachineInfo) -> None:
@@ -181,7 +206,12 @@ async def webhook_remove(q: Queuety, name: str) -> None:
 
 GROUPS = (
     group("queue", "Inspect, pause and budget queues.", queue_stats, queue_pause, queue_resume, queue_budget),
-    group("schedule", "List, add and remove schedules.", schedule_list, schedule_add, schedule_remove),
+    group(
+        "schedule",
+        "Manage schedules.",
+        *(schedule_list, schedule_add, schedule_remove),
+        *(schedule_pause, schedule_resume, schedule_trigger),
+    ),
     group("machine", "Inspect state machines and send them events.", machine_status, machine_event),
     group("webhook", "Manage webhooks.", webhook_list, webhook_add, webhook_rotate, webhook_enable, webhook_remove),
 )

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import signal
+import threading
 import time
 from multiprocessing.connection import wait
 
 import click
 
-from queuety_async.cli import worker
+from queuety_async.cli import probes, worker
 from queuety_async.cli.commands import Problem
 
 _POLL = 0.1
@@ -18,9 +19,11 @@ _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 10.0
 _HEALTHY_AFTER = 30.0
 """A worker that has lived this long is restarted at once; otherwise each delay is twice the last."""
+_SILENT_AFTER = 5.0
+"""A worker reports at least every 3 seconds, unless its event loop is blocked."""
 
 
-def _note(message: str) -> None:
+def note(message: str) -> None:
     with contextlib.suppress(OSError):  # Losing the log is no reason to leave the workers unsupervised.
         click.echo(message, err=True)
 
@@ -38,15 +41,30 @@ class _Child:
         self.started = False
         self.problem: Problem | None = None
         self.restart_at: float | None = None
+        self.pid = self.process.pid
+        self._reported: tuple[float, probes.Report] | None = None
 
     def listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while self.pipe.poll():
-                if message := self.pipe.recv():
+                if isinstance(message := self.pipe.recv(), dict):
+                    self._reported = time.monotonic(), message
+                elif message:
                     self.problem = Problem(*message)
                 else:
                     self.started = True
-                    _note(f"Worker {self.process.pid} started.")
+                    note(f"Worker {self.process.pid} started.")
+
+    def health(self) -> probes.Report:
+        """Called from the threads that serve probes."""
+        if self.restart_at is not None:
+            return probes.unwell("The worker has died, and is about to be replaced.")
+        if not self._reported:
+            return probes.unwell("The worker is starting.")
+        at, report = self._reported
+        if (silence := time.monotonic() - at) > _SILENT_AFTER:
+            return probes.unwell(f"The worker's event loop has been blocked for {silence:.0f} s.", loop=False)
+        return report
 
     def ending(self) -> str:
         code = self.process.exitcode or 0
@@ -54,23 +72,48 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, plan: worker.Plan, count: int) -> None:
+    def __init__(self, plan: worker.Plan, count: int, changed: threading.Event | None = None) -> None:
+        """`changed` is set when the workers should start anew."""
         self._plan = plan
         self._count = count
+        self._changed = changed
         self._children: list[_Child] = []
         self._signals = 0
+        self._stopping = False
 
     def run(self) -> None:
         """Returns after a clean stop. Raises `Problem` if the first worker cannot start, or the stop is forced."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
+        while not self._signals:
+            try:
+                self._supervise()
+            finally:
+                self._stop()
+
+    def reports(self) -> list[probes.Report]:
+        if self._stopping or not (children := [*self._children]):
+            return [probes.unwell("The workers are stopping." if self._stopping else "No worker is running.")]
+        return [{"pid": child.pid, **child.health()} for child in children]
+
+    def _is_outdated(self) -> bool:
+        return bool(self._changed and self._changed.is_set())
+
+    def _supervise(self) -> None:
+        """Until a signal or a changed file."""
         try:
             self._start()
-            while not self._signals:
-                self._children[:] = map(self._tend, self._children)
-                self._rest()
-        finally:
-            self._stop()
+        except Problem as problem:
+            if not self._changed:
+                raise
+            self._children = []
+            note(f"{problem.message}\nWaiting for a file to change.")
+        while not self._signals and not self._is_outdated():
+            self._children[:] = map(self._tend, self._children)
+            self._rest()
+        if self._changed and not self._signals:
+            self._changed.clear()
+            note("A file has changed. Restarting once the running handlers have finished, or at the next change.")
 
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
@@ -92,7 +135,7 @@ class Supervisor:
             self._rest()
             alive = first.process.is_alive()
             first.listen()
-            if self._signals:
+            if self._signals or self._is_outdated():
                 return
             if not alive and not first.started:
                 raise first.problem or Problem(f"The first worker {first.ending()} while starting.")
@@ -110,7 +153,7 @@ class Supervisor:
                 child.delay = _FIRST_DELAY
             child.restart_at = now + child.delay
             cause = f" {child.problem.message}" if child.problem else ""
-            _note(f"Worker {child.process.pid} {child.ending()}; restarting it in {child.delay:g} s.{cause}")
+            note(f"Worker {child.process.pid} {child.ending()}; restarting it in {child.delay:g} s.{cause}")
         if now < child.restart_at:
             return child
         replacement = _Child(self._plan, min(2 * child.delay, _LONGEST_DELAY))
@@ -119,16 +162,21 @@ class Supervisor:
         return replacement
 
     def _stop(self) -> None:
+        self._stopping = True
         if self._signals:
             self._signals = 1  # One request may arrive twice: sent to the process, and to its group.
-            _note("Stopping once the running handlers have finished. Signal again to stop at once.")
+            note("Stopping once the running handlers have finished. Signal again to stop at once.")
         for child in self._children:
             with contextlib.suppress(OSError):
                 child.pipe.send("stop")
-        while self._alive() and self._signals < 2:
+        while self._alive() and self._signals < 2 and (self._signals or not self._is_outdated()):
             self._rest()
-        if alive := self._alive():
-            for child in alive:
-                child.process.kill()
-                child.process.join()
+        alive = self._alive()
+        for child in alive:
+            child.process.kill()
+            child.process.join()
+        self._children, self._stopping = [], bool(self._signals)
+        if alive and self._signals:
             raise Problem("Stopped at once. The steps that were running will run again.")
+        if self._changed:
+            self._changed.clear()  # The next workers import all that has changed so far.

@@ -1,7 +1,8 @@
 """One worker process of `queuety work`.
 
-It talks to its supervisor over a pipe. It sends `None` once started, or a problem's message and exit code.
-Any message it receives asks it to stop, and the pipe closing means that the supervisor has died.
+It talks to its supervisor over a pipe. It sends `None` once started, or a problem's message and exit code,
+and then its health as a `dict`, again and again. Any message it receives asks it to stop, and the pipe closing means
+that the supervisor has died.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _LAST_SECONDS = 3.0
 """How long a process may linger after its runtime has stopped, or its supervisor has died."""
 _POLL = 0.05
-_HEALTH_CHECK = 2.0
+_HEALTH_CHECK = 1.0
 
 
 class Plan(NamedTuple):
@@ -73,20 +74,24 @@ def _listen(supervisor: Connection, stopping: threading.Event) -> None:
     _exit_soon(1)
 
 
-async def _until_broken(q: Queuety) -> None:
-    """Raises `NotRunning` if the runtime breaks down, so that the process is replaced."""
+async def _until_broken(q: Queuety, supervisor: Connection) -> None:
+    """Reports its health. Raises `NotRunning` if the runtime breaks down, so that the process is replaced."""
     from queuety_async import StoreUnavailable
 
     while True:
+        health = await q.health()
+        with contextlib.suppress(OSError):
+            supervisor.send(health.model_dump())
+        if not health.loop:
+            with contextlib.suppress(StoreUnavailable):
+                await q.workflow_status(0)
         await asyncio.sleep(_HEALTH_CHECK)
-        with contextlib.suppress(StoreUnavailable):
-            await q.workflow_status(0)
 
 
 async def _serve(q: Queuety, supervisor: Connection, stopping: threading.Event) -> None:
     async with q:
         supervisor.send(None)
-        health = asyncio.create_task(_until_broken(q))
+        health = asyncio.create_task(_until_broken(q, supervisor))
         while not stopping.is_set() and not health.done():
             await asyncio.sleep(_POLL)
         if not health.cancel():

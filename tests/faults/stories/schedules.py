@@ -65,6 +65,27 @@ async def downtime(q, world):
     await q.schedules.remove("tens")
 
 
+@story
+async def pause_and_trigger(q, world):
+    """Workers that knew when the next tick was due fire none in a pause, and triggered runs take their turns."""
+    await q.schedules.add("held", give, {"schedule": "held", "seconds": 0.1}, every=0.2, overlap="skip", catch_up="all")
+    await _fired(q, "held", 1)
+    await q.schedules.pause("held")
+    before = len(await _ticks(q, "held"))
+    await asyncio.sleep(0.5)
+    ids = [await q.schedules.trigger("held") for _ in range(2)]
+    await ending(q, ids[1])
+    require((await q.workflow_status(ids[0])).ended_at, "A triggered run overlapped an earlier one")
+    expect((await _info(q, "held")).last_status, "completed", "The last run's status")
+    await asyncio.sleep(0.5)
+    ticks = await _ticks(q, "held")
+    expect(len(ticks), before + 2, "The runs of a paused schedule")
+    await q.schedules.resume("held")
+    following = (await _fired(q, "held", before + 3))[before + 2]
+    require(following[0] > ticks[-1][0] + 0.5, "A tick of the pause was caught up")
+    await q.schedules.remove("held")
+
+
 @story(alone=True)
 async def fast_clock(q, world):
     """Once the clock is right again the schedule goes on from there, and no tick fires twice."""

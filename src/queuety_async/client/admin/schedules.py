@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime, tzinfo
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, tzinfo
 from typing import get_args
 
 from queuety_async.client.binding import Area, in_any_handler
@@ -16,8 +16,9 @@ from queuety_async.core.commands.schedules import SCHEDULE, CatchUp, Overlap, Sc
 from queuety_async.core.model.records import Record
 from queuety_async.definition.arguments import NAME, PERIOD, Duration, check
 from queuety_async.definition.draft import DispatchOptions, Payload
-from queuety_async.definition.enums import Priority
+from queuety_async.definition.enums import Priority, WorkflowStatus
 from queuety_async.definition.tags import Key
+from queuety_async.runtime.handlers.replay import Replay
 
 _SHORTEST_INTERVAL = 0.01
 
@@ -33,15 +34,19 @@ class ScheduleInfo(Model):
     timezone: str
     overlap: Overlap
     catch_up: CatchUp
-    next_at: datetime
+    paused: bool
+    next_at: datetime | None
+    """`None` while it is paused."""
     last_at: datetime | None
-    """The latest tick that started a run."""
+    """The latest tick or trigger that started a run."""
     last_workflow_id: int | None
+    last_status: WorkflowStatus | None
+    """That run's present status. `None` if there has been no run, or it has been deleted."""
     error: str | None
     """Why the latest tick could not start, or why its run may stall."""
 
 
-def _describe(record: Record[Schedule]) -> ScheduleInfo:
+def _describe(record: Record[Schedule], statuses: Mapping[int, str]) -> ScheduleInfo:
     assert record.value
     plan, place = record.value.plan, record.value.place
     return ScheduleInfo(
@@ -52,9 +57,11 @@ def _describe(record: Record[Schedule]) -> ScheduleInfo:
         timezone=plan.timezone,
         overlap=plan.overlap,
         catch_up=plan.catch_up,
-        next_at=datetime.fromtimestamp(place.next_at, UTC),
+        paused=place.paused,
+        next_at=None if place.paused else moment(place.next_at),
         last_at=moment(place.last_at),
         last_workflow_id=place.last_run,
+        last_status=WorkflowStatus(status) if (status := statuses.get(place.last_run or 0)) else None,
         error=place.error,
     )
 
@@ -153,6 +160,36 @@ class Schedules(Area):
         return await self._engine.writer.call(None, schedules.remove, check(NAME, name, "schedule name"))
 
     @in_any_handler
+    async def pause(self, name: str) -> None:
+        """Fire no more ticks until `resume`, even if `add` replaces the schedule. Raises `ScheduleNotFound`."""
+        await self._engine.writer.call(None, schedules.set_paused, check(NAME, name, "schedule name"), True)
+
+    @in_any_handler
+    async def resume(self, name: str) -> None:
+        """Go on from the next tick. Those that fell in the pause do not fire. Raises `ScheduleNotFound`."""
+        await self._engine.writer.call(None, schedules.set_paused, check(NAME, name, "schedule name"), False)
+
+    @in_any_handler
+    async def trigger(self, name: str) -> int:
+        """Start the schedule's run now, also while it is paused, and return the id. Raises `ScheduleNotFound`.
+
+        The ticks stay as they are. Unless `overlap` is `"allow"`, the run waits for the schedule's unfinished ones.
+        A handler that starts again gets the same id.
+        """
+        engine, name = self._engine, check(NAME, name, "schedule name")
+
+        async def send(command: Callable[..., int]) -> int:
+            return await engine.writer.call(None, command, name)
+
+        if attempt := engine.executor.caller():
+            return await attempt.part(Replay).call(f"a trigger of {name!r}", b"null", schedules.trigger, send)
+        return await send(schedules.trigger)
+
+    @in_any_handler
     async def list(self) -> list[ScheduleInfo]:
         """Every schedule, by name."""
-        return [*map(_describe, await self._engine.reader.records_under(SCHEDULE))]
+        reader = self._engine.reader
+        records = await reader.records_under(SCHEDULE)
+        last = [run for record in records if record.value and (run := record.value.place.last_run)]
+        statuses = {run.id: run.status for run in (await reader.runs(last, {}, data=False)).values() if run}
+        return [_describe(record, statuses) for record in records]

@@ -26,6 +26,7 @@ from queuety_async.core.model.tx import Failure, Missing, Tx, refusing
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Call
+from queuety_async.errors import ScheduleNotFound
 from queuety_async.values import storable
 
 Overlap: TypeAlias = Literal["allow", "skip", "buffer"]
@@ -87,6 +88,7 @@ class Place(Struct):
     error: str | None = None
     fired: list[list[float]] = field(default_factory=list)
     """The first and last of each stretch of ticks that have had their turn, which none gets twice."""
+    paused: bool = False
 
     def has_fired(self, tick: float) -> bool:
         return any(first <= tick <= last for first, last in self.fired)
@@ -119,7 +121,7 @@ SCHEDULE: Final = RecordKind("schedule:", Schedule)
 
 def _write(tx: Tx, record: Record[Schedule], plan: Plan, place: Place) -> None:
     record.value = Schedule(plan, place)
-    record.due, record.closed_until = place.next_at, tx.now
+    record.due, record.closed_until = None if place.paused else place.next_at, tx.now
 
 
 def _is_ahead(tx: Tx, record: Record[Schedule]) -> bool:
@@ -155,6 +157,45 @@ def remove(tx: Tx, name: str) -> bool:
     record = tx.record(SCHEDULE, name)
     existed, record.value = record.value is not None, None
     return existed
+
+
+def _existing(tx: Tx, name: str) -> tuple[Record[Schedule], Plan, Place]:
+    record = tx.record(SCHEDULE, name)
+    if record.value is None:
+        raise ScheduleNotFound(f"There is no schedule {name!r}.")
+    return record, record.value.plan, copy.copy(record.value.place)
+
+
+def set_paused(tx: Tx, name: str, paused: bool) -> None:
+    """The ticks of a pause are dropped, whatever `catch_up` says of downtime."""
+    record, plan, place = _existing(tx, name)
+    if place.paused != paused:
+        place.paused = paused
+        if not paused:
+            place.next_at = place.next_unfired(plan.ticks(place.start), tx.now)
+        _write(tx, record, plan, place)
+
+
+def trigger(tx: Tx, name: str) -> int:
+    """Start a run outside the ticks. It is never dropped: where it may not overlap the earlier ones, it waits."""
+    record, plan, place = _existing(tx, name)
+    unfinished, failed = _earlier_runs(tx, plan, place)
+    new = plan.new(tx.now)
+    new.origin.trace = traces.fresh(tx.random)
+    new.after = unfinished if plan.overlap != "allow" else ()
+    place.last_at, (place.last_run,) = tx.now, dispatch.dispatch(tx, [new])
+    place.unfinished = sorted([*failed, *unfinished, place.last_run])
+    record.value = Schedule(plan, place)
+    return place.last_run
+
+
+def _earlier_runs(tx: Tx, plan: Plan, place: Place) -> tuple[list[int], list[int]]:
+    """Those that are unfinished, and the latest of those that have failed and may be retried."""
+    watched = place.unfinished if plan.overlap != "allow" or place.error else []
+    tx.need(watched)
+    runs = [*filter(None, map(tx.find, watched))]
+    failed = [run.id for run in runs if run.finished and run.outcome == "failed" and not run.compensated]
+    return [run.id for run in runs if not run.finished], failed[-_FAILED_WATCHED:]
 
 
 def _most_unfinished(plan: Plan) -> float:
@@ -195,13 +236,9 @@ def fire(tx: Tx, record: Record[Schedule]) -> None:
         record.due = tx.now + _UNREADABLE_RETRY
         return
     place.error = _lack(tx, sample)
-    watched = place.unfinished if plan.overlap != "allow" or place.error else []
-    tx.need(watched)
+    unfinished, failed = _earlier_runs(tx, plan, place)
     if len(tx.ids) < len(new_runs):
         raise Missing(ids=len(new_runs))
-    runs = [*filter(None, map(tx.find, watched))]
-    unfinished = [run.id for run in runs if not run.finished]
-    failed = [run.id for run in runs if run.finished and run.outcome == "failed" and not run.compensated]
     place.next_at = following
     for tick, new in new_runs.items():
         if place.error and unfinished:
@@ -214,6 +251,6 @@ def fire(tx: Tx, record: Record[Schedule]) -> None:
             new.after = [*unfinished] if plan.overlap == "buffer" else ()
             place.last_at, (place.last_run,) = tick, dispatch.dispatch(tx, [new])
             unfinished.append(place.last_run)
-    place.unfinished = sorted([*failed[-_FAILED_WATCHED:], *unfinished])
+    place.unfinished = sorted([*failed, *unfinished])
     _write(tx, record, plan, place)
     record.due = following

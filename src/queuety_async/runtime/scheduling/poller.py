@@ -46,6 +46,7 @@ class Poller:
         self._telemetry = telemetry
         self._hinted = asyncio.Event()
         self._next_round = 0.0
+        self.surveyed_at = time.monotonic()
         self._announced = -1
         self._started_at = 0.0
         self._workers: set[str] = set()
@@ -57,6 +58,7 @@ class Poller:
         self._hinted.set()
 
     async def serve(self) -> None:
+        self.surveyed_at = time.monotonic()  # Opening may have taken long.
         while True:
             timer = self._process.loop.call_later(_ROUND, self.hint)
             await self._hinted.wait()
@@ -102,6 +104,7 @@ class Poller:
         self._workers.discard(process.worker)
         self._scheduler.in_company = bool(self._workers)
         self._scheduler.surveyed(ranks, records, process.settings.clock())
+        self.surveyed_at = time.monotonic()
         self._check_dates(records)
         if self._announced and not any(row[0] == WORKER.name + process.worker for row in records):
             self._announced = -1  # Others took this worker for dead.
