@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, DEFAULT_ON, ParentBased
 
 from contract.parts import HELD, count, echo, ended, fails, finish, flow, held, noop, reaches, run
 from queuety_async import Queuety, handler
+from queuety_async.runtime.services import telemetry
 from queuety_async.testing import MemoryQueuety
 
 
@@ -205,6 +206,34 @@ async def test_waiting_runs_metric_is_right_after_a_restart(database, seen):
     async with Queuety(database, **seen.options) as q:
         await finish(q, run_id)
         assert seen.total("queuety.run.waiting") == 1
+
+
+async def test_gauges_give_each_queues_backlog_and_the_wait_of_its_oldest_call(database, seen, monkeypatch):
+    monkeypatch.setattr(telemetry, "_RECOUNT", 0.01)
+
+    async def gauges_become(backlogs, ages):
+        async with asyncio.timeout(30):
+            for name, wanted in (("backlog", backlogs), ("oldest_age", ages)):
+                while wanted != {
+                    point.attributes["queuety.queue.name"]: point.value
+                    for point in seen.points(f"queuety.queue.{name}")
+                }:
+                    await asyncio.sleep(0.01)
+
+    async with MemoryQueuety(database, **seen.options) as q:
+        await q.budgets.set("empty", 1, on_empty="wait")
+        await q.dispatch(flow("poor").then(noop, cost_units=2), budgets=["empty"])
+        for queue in ("mail", "sms"):
+            await q.queues.pause(queue)
+        await q.dispatch(flow("sleeper").delay(days=1).then(noop), queue="sms")
+        await q.advance(days=1, seconds=10)
+        await q.dispatch(noop, queue="mail", priority="low")
+        await q.advance(20)
+        await q.dispatch_many(noop, [{}, {}], queue="mail", priority="urgent")
+        await q.dispatch(count, queue="mail", fairness_key="acme")
+        await gauges_become({"default": 0, "mail": 4, "sms": 1}, {"default": 0, "mail": 20, "sms": 30})
+        await q.queues.resume("mail")
+        await gauges_become({"default": 0, "mail": 0, "sms": 1}, {"default": 0, "mail": 0, "sms": 30})
 
 
 async def test_global_sdk_installed_after_start_is_used(spawn):

@@ -17,8 +17,9 @@ from queuety_async.core.model.events import Attempted, Charged, Finished, Steppe
 from queuety_async.core.model.run import CLEANUP_ROLES, Run
 from queuety_async.core.spending import budgets
 from queuety_async.definition.models import Definition
-from queuety_async.errors import StoreUnavailable
+from queuety_async.errors import MissingKey, StoreUnavailable
 from queuety_async.runtime.handlers.attempt import Attempt
+from queuety_async.runtime.services import backlog
 from queuety_async.runtime.settings import Settings
 from queuety_async.store.queries import Loader, runs
 
@@ -77,6 +78,9 @@ class Telemetry:
         self._waiting: int | None = None
         """As last counted in the database, and since then moved by this process's own commits."""
         self._gauge = meter.create_gauge("queuety.run.waiting", "{run}", "Runs waiting, in the whole database.")
+        self._backlogs = dict.fromkeys(settings.queues or ["default"], backlog.Backlog())
+        self._backlog = meter.create_gauge("queuety.queue.backlog", "{call}", "Calls that are ready and not started.")
+        self._oldest = meter.create_gauge("queuety.queue.oldest_age", "s", "How long the oldest of those has waited.")
         histogram = functools.partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_BUCKETS)
         self._duration = histogram("queuety.step.duration", description="Time in a handler, per attempt.")
         self._delay = histogram("queuety.queue.delay", description="Time from ready to started, per attempt.")
@@ -97,9 +101,18 @@ class Telemetry:
     async def count_waiting(self, reader: Loader) -> None:
         """A wait may open in one process and close in another, so only the database knows how many there are."""
         if self.metered:
-            with contextlib.suppress(StoreUnavailable):
+            with contextlib.suppress(StoreUnavailable, MissingKey):
                 self._waiting = await runs.count_waiting(reader.fetch)
-                self.move_waiting(0)
+                found = await backlog.measure(reader, self._settings.clock())
+                # A queue that has been worked off must say 0, or its last figure would keep an alert firing.
+                self._backlogs = dict.fromkeys(self._backlogs, backlog.Backlog()) | found
+                self._show_counts()
+
+    def _show_counts(self) -> None:
+        self.move_waiting(0)
+        for queue, (calls, oldest_age) in self._backlogs.items():
+            self._backlog.set(calls, {"queuety.queue.name": queue})
+            self._oldest.set(oldest_age, {"queuety.queue.name": queue})
 
     async def keep_counting(self, reader: Loader) -> None:
         while True:

@@ -50,6 +50,12 @@ _READY = f"""
     SELECT lane, (
         SELECT count(*) FROM (SELECT 1 FROM queuety_lanes l WHERE l.lane = ranks.lane ORDER BY rank LIMIT $1) few
     ) FROM ({_FIRST_RANKS}) ranks WHERE {_WANTING_A_SLOT}"""
+_FIRST_OF_EACH_PRIORITY = ", ".join(
+    f"(SELECT rank FROM queuety_lanes l WHERE l.lane = ranks.lane AND rank >= {first} ORDER BY rank LIMIT 1)"
+    for first in lanes.PRIORITY_RANKS.values()
+)
+_FRONTS = f"SELECT lane, {_FIRST_OF_EACH_PRIORITY} FROM ({_FIRST_RANKS}) ranks WHERE {_WANTING_A_SLOT}"
+_IN_LINE = "SELECT run FROM queuety_lanes WHERE lane = $1 AND rank >= $2 ORDER BY rank, run LIMIT $3"
 _STOPPED = " UNION ALL ".join(
     f"SELECT '{status}', queue, count(*) FROM {_newest(status, 'queue')} GROUP BY queue"
     for status in ("failed", *_WAITING)
@@ -85,6 +91,16 @@ async def count_gated(fetch: Fetch, cap: int) -> int:
 async def ready_by_lane(fetch: Fetch, cap: int) -> Sequence[Row]:
     """`(lane, count)` of the calls that want a slot."""
     return await fetch(_READY, cap)
+
+
+async def fronts(fetch: Fetch) -> set[tuple[str, int]]:
+    """`(lane, rank)` of the first call of each priority in each lane."""
+    return {(lane, rank) for lane, *ranks in await fetch(_FRONTS) for rank in ranks if rank is not None}
+
+
+async def in_line(fetch: Fetch, lane: str, rank: int, limit: int) -> list[int]:
+    """The runs in a lane, from this rank on."""
+    return [row[0] for row in await fetch(_IN_LINE, lane, rank, limit)]
 
 
 async def count_running(fetch: Fetch, cap: int) -> int:
