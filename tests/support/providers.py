@@ -38,7 +38,18 @@ class Entry:
     @property
     def cost(self):
         fresh, cached, output = map(Fraction, PRICES[self.body["model"]])
-        return math.ceil((self.input - self.cached) * fresh + self.cached * cached + self.output * output)
+        tokens = (self.input - self.cached) * fresh + self.cached * cached + self.output * output
+        return math.ceil(tokens) + 10_000 * self.searches
+
+    @property
+    def searches(self):
+        """It searches the web as often as it may, at $10 for a thousand."""
+        tools = self.body.get("tools") or ()
+        return sum(tool.get("max_uses", self.body.get("max_tool_calls", 1)) for tool in tools if is_search(tool))
+
+
+def is_search(tool):
+    return tool.get("type", "").startswith("web_search")
 
 
 def chat(entry):
@@ -77,7 +88,8 @@ def responses(entry):
         item = {"type": "function_call", "id": "f", "call_id": "call_1", "name": entry.tool, "arguments": "{}"}
     head = {"id": f"resp_{entry.input}", "object": "response", "created_at": 1, "model": entry.body["model"]}
     head |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
-    whole = {**head, "status": "completed", "output": [item], "usage": usage}
+    search = {"type": "web_search_call", "id": "s", "status": "completed", "action": {"type": "search", "query": "q"}}
+    whole = {**head, "status": "completed", "output": [*[search] * entry.searches, item], "usage": usage}
     delta = {"type": "response.output_text.delta", "item_id": "m", "output_index": 0, "content_index": 0}
     events = [
         {"type": "response.created", "response": {**head, "status": "in_progress", "output": []}},
@@ -90,6 +102,7 @@ def responses(entry):
 
 def messages(entry):
     usage = {"input_tokens": entry.input - entry.cached, "cache_read_input_tokens": entry.cached}
+    usage["server_tool_use"] = {"web_search_requests": entry.searches, "web_fetch_requests": 0}
     head = {"id": "msg", "type": "message", "role": "assistant", "model": entry.body["model"]}
     delta = {"type": "content_block_delta", "index": 0}
     events = [
@@ -137,7 +150,8 @@ class Providers:
 
     def _entry(self, request, body):
         sent = json.dumps([body.get(name) for name in ("messages", "input", "tools", "instructions")])
-        tools = [] if "call_1" in sent else [tool.get("function", tool)["name"] for tool in body.get("tools") or ()]
+        offered = [tool for tool in body.get("tools") or () if not is_search(tool)]
+        tools = [] if "call_1" in sent else [tool.get("function", tool)["name"] for tool in offered]
         text, key = f"Answer {len(self.entries) + 1}", request.headers.get("authorization", "").removeprefix("Bearer ")
         tokens = len(sent) // 4 + self.cached
         return Entry(body, key, text, next(iter(tools), None), tokens, self.cached, 3 + self.reasoning, self.reasoning)

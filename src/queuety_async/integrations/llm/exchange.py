@@ -12,10 +12,10 @@ import httpx2
 import msgspec
 
 from queuety_async import Context
-from queuety_async.integrations.llm import requests
+from queuety_async.integrations.llm import fees, requests
 from queuety_async.integrations.llm.bills import PAID, Bill, Payment, cap_of
 from queuety_async.integrations.llm.bounds import Bounds
-from queuety_async.integrations.llm.prices import Prices, Tariff, variant
+from queuety_async.integrations.llm.prices import Dollars, Prices, variant
 from queuety_async.integrations.llm.responses import Reading
 
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.UnsupportedProtocol)
@@ -100,7 +100,7 @@ class Exchange:
         if events := self.reading.feed(chunk):
             self.relay(events)
 
-    def _tariff(self, capped: bool, reported: dict[str, str]) -> Tariff:
+    def _tariff(self, capped: bool, reported: dict[str, str]) -> Dollars:
         body, url = self._body, self._request.url
         unusual = self._prompt.unseen or "audio" in body or b'"1h"' in self._request.content
         address = f"{url.scheme}://{url.host}{url.path}"
@@ -111,11 +111,13 @@ class Exchange:
     def _bounded(self, capped: bool) -> tuple[Bill, httpx2.Request]:
         """The bill, and the request as it must be sent to stay within it and to report its usage."""
         body, bounds, request, field = self._body, self._terms.bounds, self._request, self._endpoint.limit
+        tariff = self._tariff(capped, {})
         if capped:
             bounds.require_measurable(self._prompt, "metered(client, max_input_tokens=...)")
+            tariff.allow_for(body["model"], fees.most_uses(body))
         stated = requests.stated_limit(body)
         most_output = (stated or bounds.max_tokens) * requests.choices(body) if field else 0
-        bill = Bill(body["model"], self._tariff(capped, {}), bounds.most_input(self._prompt), most_output)
+        bill = Bill(body["model"], tariff, bounds.most_input(self._prompt), most_output)
         added: dict[str, Any] = {field: bounds.max_tokens} if field and capped and not stated else {}
         if self._add_usage:
             added["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}

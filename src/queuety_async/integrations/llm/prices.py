@@ -44,6 +44,17 @@ class Dollars:
     price: ModelPrice
     unusual: bool
     """The request may use the dearer kinds of token: audio, images, or a cache that lasts an hour."""
+    most_fees: int = 0
+
+    def allow_for(self, model: str, uses: Mapping[str, int]) -> None:
+        """Add the fees for so many uses of the provider's tools to the most that the request can cost."""
+        for name, count in uses.items():
+            if vars(self.price).get(f"{name}_kcount") is None:
+                raise NonRetryable(
+                    f"The {name} of model {model!r} have no known price, and the run has a spending cap. Add "
+                    f"'{name}_kcount', the dollars for a thousand, to {_example(model)}."
+                )
+            self.most_fees += self.units(Usage(**{name: count}))
 
     def units(self, usage: Any) -> int:
         try:
@@ -58,7 +69,7 @@ class Dollars:
                 if isinstance(rate, TieredPrices):
                     rate = max([rate.base, *(tier.price for tier in rate.tiers if input_tokens >= tier.start)])
                 dearest[name.startswith("output")] = max(dearest[name.startswith("output")], rate)
-        return math.ceil(input_tokens * dearest[False] + output_tokens * dearest[True])
+        return math.ceil(input_tokens * dearest[False] + output_tokens * dearest[True]) + self.most_fees
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@ import msgspec
 from genai_prices import Usage
 from genai_prices.data_snapshot import get_snapshot
 
+from queuety_async.integrations.llm import fees
 from queuety_async.integrations.llm.bounds import likely_tokens
 from queuety_async.integrations.llm.requests import Endpoint
 
@@ -91,7 +92,10 @@ class Reading:
         """Empty if none was reported."""
         provider = get_snapshot().find_provider(None, self._endpoint.provider, None)
         with contextlib.suppress(ValueError):
-            return provider.extract_usage(self.summary, api_flavor=self._endpoint.flavor)[1]
+            usage: Usage = provider.extract_usage(self.summary, api_flavor=self._endpoint.flavor)[1]
+            for name, count in fees.used(self.summary).items():
+                setattr(usage, name, count)
+            return usage
         return Usage()
 
     def likely_output(self) -> int:
