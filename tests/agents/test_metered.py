@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 
 import anthropic
 import openai
@@ -140,6 +141,39 @@ async def test_under_a_cap_what_has_no_price_or_bound_is_refused_with_the_fix(q,
     assert not providers.paths
 
 
+@pytest.mark.parametrize(
+    ("api", "options"),
+    [
+        ("responses", {"tools": [{"type": "web_search"}], "max_tool_calls": 5}),
+        ("messages", {"tools": [{"type": "web_search_20250305", "name": "web_search", "max_uses": 5}]}),
+    ],
+)
+async def test_the_fees_of_a_providers_searches_are_reserved_and_charged(q, providers, api, options):
+    create = caller(providers, api, max_input_tokens=100, max_tokens=10)
+
+    async def search(ctx):
+        await create(**options)
+
+    assert "BudgetExceeded" in await failure(q, await start_calling(q, search, cap=usd(0.05)))
+    assert not providers.paths
+    await output(q, await start_calling(q, search, cap=usd(0.06)))
+    assert (await ledger(q)).metered == providers.bill > usd(0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({"tools": [{"type": "web_search"}]}, "max_tool_calls"),
+        ({"tools": [{"type": "image_generation"}]}, "ctx.reserve"),
+        ({"tools": [{"type": "web_search"}], "max_tool_calls": 1, "model": "own"}, "web_searches_kcount"),
+    ],
+)
+async def test_under_a_cap_fees_with_no_bound_or_price_are_refused_with_the_fix(q, providers, options, fix):
+    create = caller(providers, "responses", max_input_tokens=100, prices={"own": {"input_mtok": 1}})
+    assert fix in await failure(q, await start_calling(q, lambda ctx: create(**options)))
+    assert not providers.paths
+
+
 async def test_an_endpoint_with_no_bound_is_refused_only_under_a_cap(q, providers):
     client = metered(providers.client(OpenAI))
 
@@ -262,6 +296,41 @@ async def test_a_request_parks_its_run_until_the_budget_is_topped_up(q, provider
     await q.budgets.add("tenant", usd(1))
     await output(q, run)
     assert len(providers.entries) == 2 and (await q.budgets.get("tenant")).spent == providers.bill
+
+
+@pytest.mark.parametrize("form", ["threads", "timeout", "gather"])
+async def test_requests_in_threads_under_a_timeout_or_together_park_their_run(q, providers, form):
+    create, blocking = caller(providers), caller(providers, sync=True)
+    await q.budgets.set("tenant", usd(0.01), on_empty="wait")
+
+    def ask(**options):
+        if form == "threads":
+            return asyncio.to_thread(blocking, **options)
+        return asyncio.wait_for(create(**options), 100) if form == "timeout" else create(**options)
+
+    async def call(ctx):
+        providers.faults[:] = ["slow"]
+        await asyncio.gather(ask(max_tokens=10), ask(), ask())
+
+    run = await start_calling(q, call, cap=None, budgets=["tenant"])
+    await q.wait_for_status(run, "waiting_for_budget", timeout=20)
+    await q.budgets.add("tenant", usd(1))
+    await output(q, run)
+    assert len(providers.entries) == 3 and (await q.budgets.get("tenant")).spent == providers.bill
+
+
+async def test_a_thread_that_is_at_work_is_not_abandoned_to_park_a_run(q, providers):
+    create, finished = caller(providers, sync=True), []
+    await q.budgets.set("tenant", 0, on_empty="wait")
+
+    async def call(ctx):
+        async def work():
+            finished.append(await asyncio.to_thread(time.sleep, 0.3))
+
+        await asyncio.gather(work(), asyncio.to_thread(create))
+
+    await q.wait_for_status(await start_calling(q, call, cap=None, budgets=["tenant"]), "waiting_for_budget")
+    assert finished
 
 
 @on_both_stores

@@ -6,7 +6,7 @@ from pydantic_ai import Agent, RunContext
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from queuety_async import WorkflowFailed, usd
+from queuety_async import Context, WorkflowFailed, usd
 from queuety_async.integrations.llm import metered
 from queuety_async.integrations.pydantic_ai import DurableAgent
 from support.agents import output, spent, start, start_calling
@@ -107,6 +107,29 @@ async def test_an_agent_stops_at_its_cap_and_goes_on_after_a_top_up_paying_once(
     assert len(providers.entries) == 1
     await q.budgets.add("tenant", usd(1))
     await q.retry_workflow(run)
+    assert await output(q, run) == "Answer 2"
+    assert (await q.budgets.get("tenant")).spent == providers.bill
+
+
+def durable_agent(providers, stream):
+    agent = DurableAgent(pydantic_agent(providers), cost="usd", stream=stream)
+
+    async def ask():
+        return (await agent.run(Context.current(), "Hello")).output
+
+    return ask
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("framework", [openai_agents, langgraph, pydantic_ai, durable_agent])
+async def test_an_agent_is_parked_at_a_budget_that_waits_and_pays_once(q, providers, framework, stream):
+    ask = framework(providers, stream)
+    await q.budgets.set("tenant", usd(0.044), on_empty="wait")
+    providers.reasoning = 400
+
+    run = await start_calling(q, lambda ctx: ask(), cap=None, budgets=["tenant"])
+    await q.wait_for_status(run, "waiting_for_budget", timeout=60)
+    await q.budgets.add("tenant", usd(1))
     assert await output(q, run) == "Answer 2"
     assert (await q.budgets.get("tenant")).spent == providers.bill
 

@@ -38,8 +38,11 @@ class _Relay:
         exchange.relay = put
 
     def _start(self, fetch: Callable[[httpx2.Request], Awaitable[None]]) -> None:
-        self._task = self._loop.create_task(self._exchange.run(fetch))
+        self._task = self._loop.create_task(self._run(fetch))
         self._task.add_done_callback(self._deliver)
+
+    async def _run(self, fetch: Callable[[httpx2.Request], Awaitable[None]]) -> tuple[Head, bytes]:
+        return await self._exchange.run(fetch)
 
     def _deliver(self, task: asyncio.Task[tuple[Head, bytes]]) -> None:
         try:
@@ -69,6 +72,10 @@ class SyncRelay(_Relay, httpx2.SyncByteStream):
     def __init__(self, exchange: Exchange, loop: asyncio.AbstractEventLoop) -> None:
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
         super().__init__(exchange, loop, self._items.put)
+
+    async def _run(self, fetch: Callable[[httpx2.Request], Awaitable[None]]) -> tuple[Head, bytes]:
+        with self._exchange.ctx.parkable():  # The caller's thread waits for nothing else.
+            return await self._exchange.run(fetch)
 
     def open(self, send: Callable[..., httpx2.Response]) -> Head:
         exchange = self._exchange

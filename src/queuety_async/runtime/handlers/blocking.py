@@ -50,6 +50,10 @@ class Survey:
     waiting: Collection[asyncio.Task[Any]] = ()
     parkable: Mapping[Any, bool] = field(default_factory=dict)
     """For some tasks, whether they and all that they await may be parked at a lock, queue or event."""
+    blocked_threads: int = 0
+    """How many threads are known to be blocked in one of the waits."""
+    threads: int = 0
+    """How many of those it may be awaiting."""
     busy: bool = False
     """Something is running, sleeping, or waiting for the world outside."""
     timed: bool = False
@@ -72,7 +76,10 @@ class Survey:
 
     def _members(self, future: asyncio.Future[Any]) -> list[Any]:
         members = [*getattr(future, "_children", ())]
-        self.busy |= not members
+        if self.threads < self.blocked_threads and _is_of_thread(future):
+            self.threads += 1
+        else:
+            self.busy |= not members
         return members
 
     def _awaited_by(self, task: asyncio.Task[Any]) -> list[Any]:
@@ -109,8 +116,13 @@ class Survey:
         # Tasks that were not reached may be behind a queue, as those of `as_completed` are, if anyone awaits them.
         if self.synchronising and any(task not in self.seen and _is_awaited(task) for task in self.waiting):
             return not self.busy
-        reached = not self.seen.keys().isdisjoint(self.waiting)
+        reached = self.threads > 0 or not self.seen.keys().isdisjoint(self.waiting)
         return reached and not self.busy and all(self.seen[task] for task in self.synchronising)
+
+
+def _is_of_thread(future: asyncio.Future[Any]) -> bool:
+    callbacks = getattr(future, "_callbacks", None) or ()
+    return any(getattr(callback, "__qualname__", "").startswith("_chain_future.") for callback, _ in callbacks)
 
 
 def _is_awaited(task: asyncio.Task[Any]) -> bool:

@@ -113,12 +113,15 @@ class Parking:
                     if any(map(self._may_be_answered, waits)) and await self._ask(waits):
                         pause = _FIRST_PAUSE
                         continue
-                    survey = Survey(
-                        {wait.task for wait in waits if not wait.direct or wait.task is handler},
-                        {work.task: False for work in replay.works} | dict.fromkeys(self.parkable, True),
-                    )
-                    only_waits = self._only_waits(survey.follow(handler), waits) and activity == replay.activity
-                    if only_waits and not survey.timed:
+                    survey = self._survey(handler, waits)
+                    # A timeout around a paid call is there to bound the call, and a budget may take a month.
+                    for_funds = all(wait.request.units is not None for wait in waits)
+                    if for_funds and survey.busy:
+                        # These serve callers in other threads, such as a sync client in `asyncio.to_thread`.
+                        serving = sum(task not in survey.seen for task in self.parkable)
+                        survey = self._survey(handler, waits, min(serving, len(waits))) if serving else survey
+                    only_waits = self._only_waits(survey, waits) and activity == replay.activity
+                    if only_waits and (for_funds or not survey.timed):
                         self._park(handler, waits)
                         return
                     if only_waits and not lent:
@@ -135,6 +138,13 @@ class Parking:
             self._watcher = None
             if self._pending() and not (replay.ending or self._attempt.interrupted) and self._attempt.coroutine:
                 self._watcher = self._attempt.process.loop.create_task(self._watch())
+
+    def _survey(self, handler: asyncio.Task[None], waits: list[_Wait], blocked_threads: int = 0) -> Survey:
+        return Survey(
+            {wait.task for wait in waits if not wait.direct or wait.task is handler},
+            {work.task: False for work in self._replay.works} | dict.fromkeys(self.parkable, True),
+            blocked_threads,
+        ).follow(handler)
 
     def _only_waits(self, survey: Survey, waits: list[_Wait]) -> bool:
         around = {work for wait in waits if wait.inside for work in wait.inside.chain()}
