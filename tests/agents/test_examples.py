@@ -99,3 +99,10 @@ async def test_tool_chat_asks_before_each_refund_and_survives_a_kill(database, s
     await say(chat, "n", "The operator refused.")
     await say(chat, "bye", "Goodbye.")
     assert "8 is refunded" not in "".join(await chat.finish())
+
+
+async def test_tenant_service_waits_at_a_limit_and_invoices_what_the_provider_answered(spawn):
+    printed = "\n".join(await (await spawn(EXAMPLES / "tenant_service.py")).finish())
+    assert "Waiting for tenant:acme, which has $0.0020 left" in printed
+    assert "6 requests, $0.0270" in printed and "3 requests, $0.0135" in printed
+    assert "The provider answered 9 requests" in printed
