@@ -95,6 +95,8 @@ class Handler:
     """Set if it is a workflow function."""
     modules: tuple[str, ...] = ()
     """With `process=True`, those that a child process imports to have it too."""
+    transaction: Any = None
+    """The SQLAlchemy sessionmaker in whose transaction it runs."""
 
     def use(self, **options: object) -> Call:
         """The call a step makes: the handler's options, overridden by those the step gives."""

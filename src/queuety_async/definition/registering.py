@@ -81,6 +81,7 @@ def registrar(
     on_failure: Function | None = None,
     retry_on: RetryOn | None = None,
     process: bool = False,
+    transaction: Any = None,
     suffix: str = "",
     **options: Any,
 ) -> Callable[[Any], Handler]:
@@ -140,6 +141,7 @@ def registrar(
                 on_failure=registered(on_failure, ("state", "error")) if on_failure else None,
                 signature=signature,
                 modules=_for_a_child(named, signature, applied_in) if process else (),
+                transaction=None if transaction is None else _checked_maker(transaction, named, signature, process),
                 retry_on=retry_on,
             )
         )
@@ -161,6 +163,17 @@ def checked_middleware(middleware: Any) -> tuple[Middleware, ...]:
     if not isinstance(middleware, Iterable) or not all(map(callable, listed := tuple(middleware))):
         raise TypeError("middleware is a list of `async def middleware(ctx, call_next)` functions.")
     return listed
+
+
+def _checked_maker(maker: Any, function: Any, signature: Signature | Parameters, process: bool) -> Any:
+    if not isinstance(signature, Parameters):
+        raise TypeError("transaction= is an option of @task.")
+    if process or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("transaction= takes a function that returns its result, and runs in the worker's own process.")
+    form, wanted = ("an async def", "async_sessionmaker") if signature.is_async else ("a plain def", "sessionmaker")
+    if wanted not in (kind.__name__ for kind in type(maker).__mro__):
+        raise TypeError(f"For {form}, transaction= takes SQLAlchemy's {wanted}, not {type(maker).__name__}.")
+    return maker
 
 
 def checked_retry_on(rule: Any) -> RetryOn | None:

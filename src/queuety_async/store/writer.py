@@ -12,6 +12,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Container
+from contextvars import ContextVar
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from queuety_async.core import journal
@@ -19,7 +20,14 @@ from queuety_async.core.commands import control, salvage
 from queuety_async.core.journal import Changes
 from queuety_async.core.model.records import POLICY
 from queuety_async.core.model.tx import Tx
-from queuety_async.errors import IncompatibleDatabase, MissingKey, NotRunning, OutcomeUnknown, StoreUnavailable
+from queuety_async.errors import (
+    IncompatibleDatabase,
+    MissingKey,
+    NonRetryable,
+    NotRunning,
+    OutcomeUnknown,
+    StoreUnavailable,
+)
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, PartlyApplied, decide
 from queuety_async.store.encryption.rows import encrypted
@@ -39,6 +47,19 @@ _CONFLICTS_IN_A_ROW = 10
 _LONGEST_PAUSE = 0.5
 _REVIEW_EVERY = 60.0
 """Seconds between a worker's looks at whether the runs that were set aside can be read again."""
+
+
+HOLDS_THE_LOCK: ContextVar[bool] = ContextVar("queuety_holds_the_lock", default=False)
+"""True in a task whose transaction is on the runtime's own SQLite file."""
+
+
+def refuse_behind_own_lock() -> None:
+    if HOLDS_THE_LOCK.get():
+        raise NonRetryable(
+            "This task's transaction holds the write lock of the runtime's own SQLite file, so this call could never "
+            "commit. Give a dispatch or a signal connection=Context.current().session, or keep the runtime in a file "
+            "of its own."
+        )
 
 
 class Host(Protocol):
@@ -112,6 +133,7 @@ class Writer:
         return self._promise(Command(function, args, run_id))
 
     def _promise(self, command: Command) -> asyncio.Future[Any]:
+        refuse_behind_own_lock()
         future = asyncio.get_running_loop().create_future()
 
         def resolve(done: Command) -> None:

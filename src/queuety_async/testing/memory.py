@@ -73,7 +73,7 @@ class MemoryQueuety(Queuety):
             signature.is_async = inspect.iscoroutinefunction(stand_in)
         else:
             signature = Signature(stand_in, {})
-        replaced = dataclasses.replace(original, function=stand_in, signature=signature, modules=())
+        replaced = dataclasses.replace(original, function=stand_in, transaction=None, signature=signature, modules=())
         self._settings.overrides = {**self._settings.overrides, original.call.handler: replaced}
 
     async def advance(

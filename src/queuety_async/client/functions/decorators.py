@@ -30,7 +30,7 @@ V = TypeVar("V")
 
 
 class TaskOptions(CallOptions, total=False):
-    """Those of `@handler`."""
+    """Those of `@handler`, and `transaction`."""
 
     name: str | None
     aliases: Sequence[str]
@@ -38,6 +38,7 @@ class TaskOptions(CallOptions, total=False):
     on_failure: Function | None
     retry_on: RetryOn | None
     process: bool
+    transaction: Any
 
 
 class WorkflowOptions(LimitOptions, total=False):
@@ -74,6 +75,9 @@ def task(function: Any = None, /, **options: Any) -> Any:
 
     Its arguments and result are stored as their annotations say. A crash may run it again, but only one of its results
     is ever committed. It takes the options of `@handler`; its name defaults to `module.qualname`, and its cost to 0.
+
+    With a SQLAlchemy sessionmaker as `transaction`, what it writes through `Context.current().session` is committed
+    exactly once, together with its result.
     """
     register = registrar("task", Parameters, **options)
 

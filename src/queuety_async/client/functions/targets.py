@@ -184,7 +184,7 @@ class Task(_Dispatchable[P, T], Generic[P, R, T]):
         if call.concurrency_group and "{" in call.concurrency_group:
             group = _group(call, parameters.with_defaults_for(call.concurrency_group, arguments, _ROOMY))
             _, operation.call, stored = _stored(call.model_copy(update={"concurrency_group": group}))
-        return body.perform(operation, place, stored, parameters.result.decode)
+        return body.perform(operation, place, stored, parameters.result.decode, commits=bool(self._handler.transaction))
 
 
 def _stored(call: Call) -> tuple[Call, str, bytes]:

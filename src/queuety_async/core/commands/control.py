@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from queuety_async.core.lifecycle import attempts, endings, retries, tasks
+from queuety_async.core.lifecycle import attempts, doubts, endings, retries, tasks
 from queuety_async.core.model import memos
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Paused, Resumed, Retried
@@ -41,6 +41,7 @@ def cancel(tx: Tx, run_id: int, cascade: bool, force: bool = False) -> None:
     if tx.run(run_id).outcome == "completed" and not cascade:
         raise WorkflowFinished(f"Workflow {run_id} is completed, so it cannot be cancelled.")
     if force:
+        doubts.give_up(tx.run(run_id))
         endings.stop_body(tx, tx.run(run_id))
     endings.cancel(tx, run_id, cascade, True)
 

@@ -15,7 +15,7 @@ from queuety_async.core.journal import Changes
 from queuety_async.core.lifecycle import endings, starts
 from queuety_async.core.model import codec
 from queuety_async.core.model.records import POLICY, POSTED, UNIQUE, PostedSignal, PostedStart, Record, decode_record
-from queuety_async.core.model.spaces import CASCADED
+from queuety_async.core.model.spaces import CASCADED, ENDING
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.waiting import waits
 from queuety_async.errors import DamagedData, QueuetyError
@@ -66,7 +66,8 @@ def _start(tx: Tx, posted: PostedStart) -> None:
     tx.need([*posted.runs, *filter(None, [posted.parent])])
     runs = [run for run in map(tx.find, posted.runs) if run]
     parent = tx.find(posted.parent) if posted.parent else None
-    for run in runs if parent and parent.outcome and parent.data.has(CASCADED) else ():
+    cascaded = parent and parent.data.has(CASCADED) and (parent.outcome or parent.data.has(ENDING))
+    for run in runs if cascaded else ():
         tx.then(endings.cancel, run.id, True, True)
     starts.set_off(tx, runs, posted.runs, parent)
 

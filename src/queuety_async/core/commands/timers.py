@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from queuety_async.core.commands import funding, schedules
 from queuety_async.core.lifecycle import endings, parking, starts, tasks
-from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.kinds import current
 from queuety_async.core.model.records import BUDGET_LINE, LIMIT
 from queuety_async.core.model.tx import Tx
@@ -34,8 +33,7 @@ def tick(tx: Tx, run_id: int, even_paused: bool = False) -> None:
         return
     now = tx.now
     if run.deadline is not None and run.deadline <= now:
-        message = f"The run did not complete within {run.definition.deadline:g} s."
-        endings.fail(tx, run, Cause.DEADLINE_EXCEEDED, message)
+        endings.miss_deadline(tx, run)
         return
     if run.paused and not even_paused:
         return

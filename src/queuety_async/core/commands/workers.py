@@ -36,6 +36,7 @@ def start_late(tx: Tx, claim: Claim, admitted_at: float) -> float:
 
 def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:
     """An attempt of this process has ended."""
+    result.accepted = False  # It may have been, by a decision that was not committed.
     found = attempts.find(tx, claim)
     if not found and isinstance(run := tx.find(claim.run), DamagedRun) and not run.outcome:
         raise DamagedData(run.reason)  # The claim may stand again once the run is restored.

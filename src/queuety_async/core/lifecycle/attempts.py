@@ -14,6 +14,7 @@ from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.model.events import Attempted, AttemptOutcome
 from queuety_async.core.model.kinds import call_of, current
 from queuety_async.core.model.run import CLEANUP_ROLES, Run, Task
+from queuety_async.core.model.spaces import ENDING
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.spending import budgets, forecasts, limits, usage
 from queuety_async.definition.steps import Call
@@ -50,6 +51,10 @@ class Report:
     changes: Sequence[memos.Change] = ()
     hung: bool = False
     """A thread of the attempt is still running. A second report comes when it has returned."""
+    sure: bool = False
+    """It is known whether any attempt has committed the task's transaction. If one has, the outcome is `ok`."""
+    accepted: bool = False
+    """Filled in: its result is the task's, so the task will not run again."""
 
 
 def find(tx: Tx, claim: Claim) -> tuple[Run, Task] | None:
@@ -116,10 +121,18 @@ def _let_go(tx: Tx, run: Run, task: Task) -> None:
         tx.then(endings.clean_up, run)
 
 
+def _crashed_too_often(task: Task, call: Call) -> str:
+    return f"The process died {task.crashes} times while running {call.handler!r}, lately soon after it."
+
+
 def _judged(task: Task, call: Call, report: Report) -> Report:
     """What the attempt comes to, given what the store knows and its worker may not."""
-    if task.breach:
+    if report.sure:
+        task.unsure = 0
+    if task.breach and not task.unsure:
         cause, message = Cause.BUDGET_EXCEEDED, task.breach
+    elif task.stopping == "crash" and not task.unsure and report.outcome != "ok":
+        cause, message = Cause.WORKER_CRASHED, _crashed_too_often(task, call)
     elif report.outcome != "crashed":
         return report
     elif task.crashes >= CRASHES_BEFORE_SUSPICION and not task.tried:
@@ -129,13 +142,17 @@ def _judged(task: Task, call: Call, report: Report) -> Report:
         task.blames += task.on_trial
         if task.blames < BLAMES_BEFORE_FAILURE or task.crashes < CRASHES_BEFORE_FAILURE:
             return report
-        cause = Cause.WORKER_CRASHED
-        message = f"The process died {task.crashes} times while running {call.handler!r}, lately soon after it."
+        if task.unsure:
+            task.stopping = task.stopping or "crash"
+            return report
+        cause, message = Cause.WORKER_CRASHED, _crashed_too_often(task, call)
     error = AttemptError(cause.value, message, report.error.traceback if report.error else "")
     return replace(report, outcome="failed", output=None, retry=False, error=error, cause=cause)
 
 
 def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
+    if run.data.has(ENDING):  # Before a next step can begin.
+        tx.then(endings.end_once_sure, run)
     if report.changes and may_store(run, task):
         memos.apply(run, task, report.changes)
     if task.limits and not report.hung:
@@ -170,6 +187,7 @@ def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
     elif task.role in CLEANUP_ROLES:
         run.data.drop(memos.space(task))
         cleanup.done(run, task, None)
+        report.accepted = True
         tx.then(endings.clean_up, run)
     else:
         kind, step = current(run)
@@ -181,7 +199,7 @@ def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
         if cost:
             budgets.charge(tx, run, cost, usage.OF_A_CALL, task.holds[0] if task.holds else None)
         event.cost_units = cost
-        report.totals = (run.transitions, run.cost.spent)
+        report.totals, report.accepted = (run.transitions, run.cost.spent), True
         if task.role == "branch":
             event.ops, run.data.ops = [*event.ops, *run.data.ops], []  # So that the timeline finds its output.
 
@@ -190,6 +208,13 @@ def _go_on_without_result(tx: Tx, run: Run, task: Task, call: Call, report: Repo
     task.tried = task.on_trial = False
     if report.outcome not in ("crashed", "released"):
         task.crashes = task.blames = 0
+    if task.stopping == "cancel" and not task.unsure:
+        if task.role == "call":
+            parking.close_waits(tx, run, task)
+            current(run)[0].stopped(tx, run, task)
+        else:
+            tasks.make_ready(tx, run, task)  # The run's ending drops it, and sees that its step had begun.
+        return
     if report.outcome == "parked":
         parking.park(tx, run, task, report.output)
         return

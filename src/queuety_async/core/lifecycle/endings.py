@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from queuety_async.core.lifecycle import cleanup, deliveries, places, starts, tasks
+from queuety_async.core.lifecycle import cleanup, deliveries, doubts, places, starts, tasks
 from queuety_async.core.model import hidden
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.errors import Cause, RunError, type_name
@@ -11,7 +11,17 @@ from queuety_async.core.model.functions import AWAITING, OWNED
 from queuety_async.core.model.kinds import KINDS, current
 from queuety_async.core.model.records import UNIQUE
 from queuety_async.core.model.run import Run, Task
-from queuety_async.core.model.spaces import AFTER, CANCELLED_REMAINING, CASCADED, COPIED, GROUPS, STATE, UNDO, WATCHERS
+from queuety_async.core.model.spaces import (
+    AFTER,
+    CANCELLED_REMAINING,
+    CASCADED,
+    COPIED,
+    ENDING,
+    GROUPS,
+    STATE,
+    UNDO,
+    WATCHERS,
+)
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import RunsWait
 from queuety_async.core.waiting import dependencies, waits
@@ -27,6 +37,8 @@ def halt(tx: Tx, run: Run, outcome: WaitOutcome) -> None:
     run.held_back = False
     run.wake_at = run.fan = None
     run.width = 0
+    if run.data.has(ENDING):
+        tx.then(end_once_sure, run)
 
 
 def stop_body(tx: Tx, run: Run) -> None:
@@ -68,7 +80,8 @@ def cancel(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> None:
     run = tx.find(run_id)
     if run is None:
         return
-    if ends := not run.outcome or (run.outcome == "failed" and even_failed):
+    ends = not run.outcome or (run.outcome == "failed" and even_failed)
+    if ends and not doubts.put_off(tx, run, "cancelled"):
         places.follow_parent(tx, run)
         end(tx, run, "cancelled")
     if cascade:
@@ -78,8 +91,23 @@ def cancel(tx: Tx, run_id: int, cascade: bool, even_failed: bool) -> None:
             tx.then(cancel, child, True, True)
 
 
+def miss_deadline(tx: Tx, run: Run) -> None:
+    if not doubts.put_off(tx, run, "overdue"):
+        fail(tx, run, Cause.DEADLINE_EXCEEDED, f"The run did not complete within {run.definition.deadline:g} s.")
+
+
+def end_once_sure(tx: Tx, run: Run) -> None:
+    """Carry out an ending that was put off, or put it off again."""
+    if (ending := run.data.get(ENDING)) == "overdue":
+        miss_deadline(tx, run)
+    elif ending:
+        cancel(tx, run.id, False, False)
+
+
 def end(tx: Tx, run: Run, outcome: Outcome, error: RunError | None = None, *, overdue: bool = False) -> None:
     """Every run ends here. It is finished once its compensations and hooks have run."""
+    if run.data.has(ENDING):
+        run.data.drop(ENDING)
     if run.body and not run.body.over:
         if not run.body.seen:  # Otherwise it is told, and stops its own calls.
             stop_body(tx, run)
@@ -128,7 +156,8 @@ def clean_up(tx: Tx, run: Run) -> None:
 
 def _undo_nested(tx: Tx, run: Run, nested: Run | None) -> None:
     """Cancel the nested run, which compensates it. Its finishing calls `clean_up` again."""
-    if nested and not nested.compensated and (nested.outcome != "completed" or nested.data.has(UNDO)):
+    undoable = nested and not nested.compensated and (nested.outcome != "completed" or nested.data.has(UNDO))
+    if nested and undoable and not doubts.put_off(tx, nested, "cancelled"):
         end(tx, nested, "cancelled")
     if nested and not nested.finished:
         run.nested = nested.id

@@ -9,6 +9,7 @@ from queuety_async.core.model.events import Role
 from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.kinds import call_of, current, queue_of
 from queuety_async.core.model.run import Run, Task
+from queuety_async.core.model.spaces import ENDING
 from queuety_async.core.model.tx import Failure, Missing, Tx
 from queuety_async.core.spending import budgets, forecasts, limits, named
 from queuety_async.definition.handlers import REGISTRY, present_call, present_definition
@@ -71,10 +72,12 @@ def offer(tx: Tx, run: Run, granted: int = 0, up_to: int = lanes.NO_RANK) -> Non
     """
     if not run.held_back:
         run.wake_at = None
+    if ending := run.data.has(ENDING):
+        _set_aside_all_but_the_unsure(tx, run)
     waiting, run.ready = run.ready, []
     open_ = True
     try:
-        while waiting or (run.fan and open_ and not run.ready and _spawn(tx, run, waiting)):
+        while waiting or (run.fan and open_ and not (run.ready or ending) and _spawn(tx, run, waiting)):
             task = waiting[0]
             call = call_of(run, task)
             open_ = open_ and not run.paused and not 0 < run.width <= len(run.claimed)
@@ -98,6 +101,14 @@ def offer(tx: Tx, run: Run, granted: int = 0, up_to: int = lanes.NO_RANK) -> Non
         kind.failure(tx, run, step, waiting.pop(0), failure)
     finally:
         run.ready += waiting
+
+
+def _set_aside_all_but_the_unsure(tx: Tx, run: Run) -> None:
+    """The run is about to end. In a lane, they would stand in the way of other runs."""
+    for task in [task for task in run.ready if not task.unsure]:
+        budgets.release(tx, run, task, stopped=False)
+        run.ready.remove(task)
+        run.idle.append(task)
 
 
 def _spawn(tx: Tx, run: Run, waiting: list[Task]) -> bool:
@@ -161,6 +172,8 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call, granted: bool) -> bool:
     budgets.hold_declared(tx, run, task, cost)
     task.worker = slots.worker
     task.starts += 1
+    known = REGISTRY.get(call.handler)
+    task.unsure = task.unsure + 1 if known and known.transaction else 0
     if task.call:
         task.queue = queue
     task.lane = ""

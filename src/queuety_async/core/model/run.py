@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
@@ -86,6 +86,10 @@ class Task(Struct, array_like=True, eq=False, gc=False):
     """Of a function's call that has begun, for those who read only the header."""
     since: float = 0.0
     """When it began to wait in a lane, if it had to."""
+    unsure: int = 0
+    """How many starts may have committed a transaction of the application's, with no report on whether they did."""
+    stopping: Literal["", "cancel", "crash"] = ""
+    """Why it is only to find that out, and not to run again. See `lifecycle.doubts`."""
 
     @property
     def branch(self) -> int | None:
@@ -248,6 +252,11 @@ class Run(Header, kw_only=True):
     @property
     def tags(self) -> dict[str, str]:
         return {**(self.origin.tags or {}), **(self.added_tags or {})}
+
+    @property
+    def key_prefix(self) -> str:
+        """Of its tasks' idempotency keys. The time keeps them apart between databases that share a service."""
+        return f"{self.id}-{int(self.created_at * 1e6):x}-"
 
     def holds_calls(self) -> bool:
         """Whether its body is stalled, or has yet to hear of its cancel or to check its record after a retry."""

@@ -97,6 +97,8 @@ COPIED: Final = declare("copied", int, "run")
 """Present in a fork or a replay. The runs older than it belong to the original, so it never cancels them."""
 CASCADED: Final = declare("cascaded", int, "run")
 """Present once the run was cancelled with its descendants, for the children that it does not know of yet."""
+ENDING: Final = declare("ending", str, "run")
+"""`cancelled` or `overdue`, while that waits to hear whether a task's transaction has committed."""
 WATCHERS: Final = declare("watchers", str, "run")
 """The token of each waiter's wait, by the waiter's id."""
 TARGETS: Final = declare("targets", list[int], "visit")

@@ -336,8 +336,11 @@ class Body:
         """Begin an operation that has no outcome."""
         self.begin(*self.written(kind, name, arguments))
 
-    async def outcome(self, number: int, kind: OperationKind) -> Input:
-        """Wait for an operation. If this is cancelled so is that, and a call or a child has then stopped."""
+    async def outcome(self, number: int, kind: OperationKind, *, commits: bool = False) -> Input:
+        """Wait for an operation. If this is cancelled so is that, and a call or a child has then stopped.
+
+        A call that `commits` a transaction may have done so by then. Its result comes first, and then the cancellation.
+        """
         future: asyncio.Future[Input] = asyncio.Future(loop=self.loop)
         self._futures[number] = future
         try:
@@ -348,18 +351,25 @@ class Body:
                 and kind != "command"
                 and self.begin(Operation("cancel", 0, str(number), {}))
             ):
-                await self._stopped(number, kind)
+                given = await self._stopped(number, kind)
+                if commits and given and given.kind == "result":
+                    self.loop.cancel_again()
+                    return given
             raise
 
-    async def _stopped(self, number: int, kind: OperationKind) -> None:
+    async def _stopped(self, number: int, kind: OperationKind) -> Input | None:
         if kind in ("call", "child"):
             future = self._futures[number] = Patient(loop=self.loop)
             with contextlib.suppress(asyncio.CancelledError):
                 await future
+            return future.result() if future.done() and not future.cancelled() else None
+        return None
 
-    async def perform(self, operation: Operation, place: str, extra: Any, read: Callable[[bytes], Any]) -> Any:
+    async def perform(
+        self, operation: Operation, place: str, extra: Any, read: Callable[[bytes], Any], *, commits: bool = False
+    ) -> Any:
         """Begin an operation, and return its value as `read` gives it or raise its error."""
-        given = await self.outcome(self.begin(operation, place, extra), operation.kind)
+        given = await self.outcome(self.begin(operation, place, extra), operation.kind, commits=commits)
         if given.kind != "result":
             self._raise(operation, given)
         try:

@@ -234,6 +234,18 @@ class BodyLoop(asyncio.AbstractEventLoop):
         if asyncio._get_running_loop() is self:
             self.create_task(generator.aclose())
 
+    def cancel_again(self) -> None:
+        """Cancel the running task at its next wait, unless it has by then left the block that had cancelled it."""
+        task = asyncio.current_task(self)
+        assert task
+        requests = task.cancelling()
+
+        def cancel() -> None:
+            if task.cancelling() >= requests > 0 and task.cancel():
+                task.uncancel()  # It is the same request.
+
+        self.call_soon(cancel)
+
     def unwind(self) -> None:
         """Cancel every task until it has ended, or is plainly not going to."""
         self.quiet = True

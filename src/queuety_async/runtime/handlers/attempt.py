@@ -46,6 +46,8 @@ class Attempt(SlotUser):
     span: Any = None
     ended_at: float = 0.0
     charged: int = 0
+    transaction: Any = None
+    """The `transactions.Transaction` of a task that has one."""
 
     @property
     def step_name(self) -> str:
@@ -58,8 +60,7 @@ class Attempt(SlotUser):
         run, task = self.run, self.task
         # One visit to a machine's state may ask the same guard about many events.
         which = task.id if task.role == "guard" else task.index
-        # The creation time keeps keys apart between databases that share an outside service.
-        return f"{run.id}-{int(run.created_at * 1e6):x}-{task.visit}-{task.role}-{which}"
+        return f"{run.key_prefix}{task.visit}-{task.role}-{which}"
 
     def part(self, kind: Callable[[Attempt], T]) -> T:
         """Its record, its parking or the like, each made at first use: most handlers need none."""

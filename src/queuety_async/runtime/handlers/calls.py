@@ -37,6 +37,11 @@ log = logging.getLogger("queuety_async")
 _FINAL = (NonRetryable, BudgetExceeded, InvalidPayload, WaitTimeout)
 
 
+def handler_of(attempt: Attempt) -> Handler:
+    handler, overrides = REGISTRY[attempt.call.handler], attempt.process.settings.overrides
+    return overrides.get(handler.call.handler, handler) if overrides else handler
+
+
 async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Suspects, children: Children) -> Report:
     """Run the attempt to its end. Nothing the handler does makes this raise."""
     process, started_at = attempt.process, attempt.started_at
@@ -52,9 +57,7 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
         try:
             if attempt.task.crashes:
                 await suspects.admit(attempt)
-            handler = REGISTRY[attempt.call.handler]
-            if process.settings.overrides:
-                handler = process.settings.overrides.get(handler.call.handler, handler)
+            handler = handler_of(attempt)
             around = process.settings.middleware + handler.middleware
             if handler.modules:  # The wait for one is no part of the timeout.
                 child = await children.take(handler, around)
@@ -133,6 +136,9 @@ def _timed_out(attempt: Attempt) -> TimeoutError:
 async def _call(
     attempt: Attempt, handler: Handler, context: Context[Any] | None, around: Sequence[Middleware], child: Child | None
 ) -> Any:
+    if (transaction := attempt.transaction) and not transaction.session:
+        inside = functools.partial(_call, attempt, handler, context, around, child)
+        return await transaction.around(inside, functools.partial(_encode, attempt, handler))
     if child:
         return await child.call(attempt.state, attempt.arguments)
     args, kwargs = bind(handler, attempt.state, attempt.arguments, context)

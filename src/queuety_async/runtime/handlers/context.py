@@ -34,6 +34,7 @@ from queuety_async.runtime.handlers.spending import Spending
 from queuety_async.runtime.handlers.threads import from_any_thread, in_thread
 from queuety_async.runtime.handlers.unpaid import UNPAID, Unpaid
 from queuety_async.store.deciding import Command
+from queuety_async.store.writer import refuse_behind_own_lock
 from queuety_async.values import decode, encode
 
 Deps = TypeVar("Deps", default=Any)
@@ -86,6 +87,13 @@ class Context(Generic[Deps]):
                 "a workflow function has `durable` instead, and a function with process=True has none."
             )
         return attempt.part(Context)
+
+    @property
+    def session(self) -> Any:
+        """The SQLAlchemy session of a task with `transaction=`. It is committed when the task returns."""
+        if (session := self._attempt.transaction and self._attempt.transaction.session) is None:
+            raise NonRetryable("There is a session only inside a @task(transaction=sessionmaker) that is running.")
+        return session
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -308,6 +316,7 @@ class Context(Generic[Deps]):
         if repeated:
             return
         while self._buffer and (len(self._buffer) >= _BUFFERED_CHUNKS or self._buffered_bytes > _BUFFERED_BYTES):
+            refuse_behind_own_lock()
             self._flushed.clear()
             await self._flushed.wait()
         if self._attempt.report:

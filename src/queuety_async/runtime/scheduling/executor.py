@@ -20,7 +20,9 @@ from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.handlers import calls
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt, caller
 from queuety_async.runtime.handlers.children import Children
+from queuety_async.runtime.handlers.sessions import Sessions
 from queuety_async.runtime.handlers.suspects import Suspects
+from queuety_async.runtime.handlers.transactions import Transaction
 from queuety_async.runtime.process import Process
 from queuety_async.runtime.services.telemetry import Telemetry
 from queuety_async.store.deciding import Command
@@ -42,6 +44,7 @@ class Executor:
         self._slots = process.slots
         self._telemetry = telemetry
         self._suspects = Suspects()
+        self._sessions = Sessions(process)
         self.children = Children(process.settings)
         self.by_run: dict[int, dict[Claim, Attempt]] = {}
         self.versions: dict[int, int] = {}
@@ -98,8 +101,16 @@ class Executor:
         try:
             if attempt.run.definition.form == "function" and attempt.task.role in ("turn", "step"):
                 report = await self._bodies.warm_up(attempt)
+            elif maker := calls.handler_of(attempt).transaction:
+                attempt.transaction = Transaction(attempt, self._sessions, maker)
+                report = await attempt.transaction.perform(
+                    lambda: calls.perform(attempt, coroutine, self._suspects, self.children)
+                )
             else:
+                if attempt.task.stopping:  # A deploy has taken its transaction away.
+                    attempt.interrupt("revoked")
                 report = await calls.perform(attempt, coroutine, self._suspects, self.children)
+                report.sure = True
         finally:
             if detach:
                 detach()
@@ -156,6 +167,8 @@ class Executor:
         self._slots.busy -= attempt.holds_slot
         if attempt.raised:
             self._note_raised(attempt)
+        if attempt.transaction and not command.error:
+            attempt.transaction.reported(command.args[1])
         if attempt.span:
             self._telemetry.attempt_committed(attempt, self._process.cache.runs.get(run_id, attempt.run))
         if self._emptied and not self.by_run:
@@ -180,7 +193,7 @@ class Executor:
             self.versions[run_id] = run.version if run else 0
             for claim, attempt in running.items():
                 task = run and run.claimed.get(claim.task)
-                if not task or task.starts != claim.starts:
+                if not task or task.starts != claim.starts or task.stopping:
                     attempt.interrupt("revoked")
 
     def slot_lent(self) -> contextlib.AbstractAsyncContextManager[None]:
@@ -208,3 +221,4 @@ class Executor:
         await self._wait_until_empty(_LAST_WORDS)
         for attempt in self.attempts():
             self._report(attempt, Report("released"))
+        await self._sessions.finish()

@@ -31,6 +31,11 @@ _WAL_RESET_BUG = sqlite3.sqlite_version_info < (3, 51, 3)
 _LEGACY_TRANSACTIONS = -1
 
 
+def leaving_checkpoints() -> tuple[str, ...]:
+    """What to run on a caller's connection."""
+    return ("PRAGMA wal_autocheckpoint = 0", f"PRAGMA journal_size_limit = {WAL_LIMIT}") if _WAL_RESET_BUG else ()
+
+
 class LentIds:
     """The highest id that was given out in a caller's transaction, kept where their rollback cannot take it back.
 
@@ -86,9 +91,8 @@ class Borrowed:
             connection, theirs = cursor.connection, cursor.execute("PRAGMA database_list").fetchall()[0][2]
             if not (os.path.exists(theirs) and path.samefile(theirs)):
                 raise elsewhere(repr(theirs or ":memory:"), label)
-            if _WAL_RESET_BUG:
-                cursor.execute("PRAGMA wal_autocheckpoint = 0").fetchall()
-                cursor.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}").fetchall()
+            for setting in leaving_checkpoints():
+                cursor.execute(setting).fetchall()
             legacy = getattr(connection, "autocommit", _LEGACY_TRANSACTIONS) == _LEGACY_TRANSACTIONS
             if connection.in_transaction:
                 cursor.execute("DELETE FROM queuety_meta WHERE 0")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from queuety_async.core.lifecycle import parking, tasks
+from queuety_async.core.lifecycle import doubts, parking, tasks
 from queuety_async.core.model.functions import CANCELLED, OPERATIONS, Operation
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.spaces import declare
@@ -56,7 +56,10 @@ def follower(tx: Tx, run: Run, task: Task) -> Task | None:
 
 
 def cancel(tx: Tx, run: Run, numbers: set[int]) -> set[int]:
-    """Returns those of the calls whose handlers are still running."""
+    """Returns those of the calls whose handlers are still running, or may have committed a transaction."""
+    if doubtful := [task for task in doubts.unsure(run) if task.call and task.index in numbers]:
+        doubts.stop(tx, run, doubtful)
+        numbers = numbers - {task.index for task in doubtful}
     running = [task for task in run.claimed.values() if task.call and task.index in numbers]
     waiting = [task for task in (*run.ready, *run.idle) if task.call and task.index in numbers]
     for task in (*running, *waiting):
@@ -68,4 +71,4 @@ def cancel(tx: Tx, run: Run, numbers: set[int]) -> set[int]:
     for task in waiting:
         if not task.starts:
             follower(tx, run, task)
-    return {task.index for task in running}
+    return {task.index for task in (*running, *doubtful)}
