@@ -19,7 +19,7 @@ from queuety_async.definition.handlers import REGISTRY
 from queuety_async.runtime import engine
 from queuety_async.runtime.functions import bodies
 from queuety_async.runtime.functions.body import Body
-from queuety_async.store import cache, writer
+from queuety_async.store import borrowed, cache, writer
 from queuety_async.store.encryption import enrolling
 from queuety_async.values import decode, decode_mapping, keyring
 
@@ -73,7 +73,12 @@ def determined(loop, random, squeezes):
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(REGISTRY))  # What one seed registers, the next must not see.
-        for module, values in [(engine, stand_ins), (writer, {"_REVIEW_EVERY": 5}), *map(SQUEEZES.get, squeezes)]:
+        for module, values in [
+            (engine, stand_ins),
+            (borrowed, {"random": stand_ins["random"]}),
+            (writer, {"_REVIEW_EVERY": 5}),
+            *map(SQUEEZES.get, squeezes),
+        ]:
             stack.enter_context(mock.patch.multiple(module, **values))
         for module in (keyring, enrolling):
             stack.enter_context(mock.patch.object(module, "urandom", Random(0).randbytes))

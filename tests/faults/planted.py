@@ -9,8 +9,8 @@ from unittest import mock
 
 import click
 
-from queuety_async.core.commands import control, dispatch, effects, purging, schedules, signals
-from queuety_async.core.lifecycle import deliveries, tags, tasks
+from queuety_async.core.commands import control, dispatch, effects, posting, purging, schedules, signals
+from queuety_async.core.lifecycle import deliveries, doubts, tags, tasks
 from queuety_async.core.model import hidden, state
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.functions import FAULT
@@ -23,6 +23,7 @@ from queuety_async.core.waiting import deadlocks, dependencies
 from queuety_async.runtime import engine
 from queuety_async.runtime.functions.body import Body
 from queuety_async.runtime.handlers.replay import Repeats, Replay
+from queuety_async.runtime.handlers.transactions import Transaction
 from queuety_async.runtime.scheduling.poller import Poller
 from queuety_async.store.encryption import rewriting
 from queuety_async.store.queries import runs
@@ -37,6 +38,13 @@ class Fault(NamedTuple):
     """Words from the audit's report of it."""
     story: str | None = None
     """The story that shows it, if random traffic does not."""
+
+
+_DEPOSITS = "transactional_tasks"
+
+
+def _read_nothing(read, transaction, stored):
+    read(transaction, None)
 
 
 def _drop_early_signals(send, tx, run_id, *rest):
@@ -173,6 +181,9 @@ FAULTS = {
     "names-left-behind": Fault(hidden, "need", _leave_names_behind, "A unique name", "key_rotation"),
     "stale-selection": Fault(Selection, "still_holds", lambda *_: True, "had left the filter", "bulk_cancel"),
     "unindexed-tags": Fault(tags, "index", _nothing, "failures of a tenant", "bulk_retry"),
+    "hasty-ending": Fault(doubts, "unsure", lambda *_: [], "Commits of a transactional task", _DEPOSITS),
+    "unread-receipt": Fault(Transaction, "_read", _read_nothing, "Commits of a transactional task", _DEPOSITS),
+    "locking-caller": Fault(posting, "changes_what_is_shared", _nothing, "holds a stored row", "callers_transaction"),
     "no-isolation": Fault(Writer, "_isolate", _fail_the_whole_batch, "shared a commit", "bad_command"),
 }
 

@@ -94,6 +94,18 @@ async def test_open_transaction_holds_up_no_run_that_it_refers_to(q, connect):
     assert [await q.get_run(run).result(30) for run in (later, *others)] == [1, 2, 3]
 
 
+@pytest.mark.stores("postgres", "pgbouncer")
+async def test_dispatch_of_a_key_that_an_open_transaction_holds_waits_by_itself(q, connect):
+    own, same = await connect(), ({"idempotency_key": "order"}, {"unique": "order"})
+    async with own.transaction():
+        held = [await own.call("dispatch", LISTENER, **options) for options in same]
+        waiting = asyncio.gather(*(q.dispatch(LISTENER, **options) for options in same))
+        for order in range(3):
+            assert await (await ship.options(idempotency_key=str(order)).dispatch(order)).result(30) == order
+        assert not waiting.done()
+    assert await waiting == held
+
+
 @pytest.mark.stores("postgres")
 async def test_handlers_transaction_holds_up_not_even_its_own_run(q, connect):
     own = await connect()

@@ -32,6 +32,10 @@ class Conflict(Exception):
     """Another process committed first. Nothing was written."""
 
 
+class Blocked(Conflict):
+    """Another transaction has held a row for too long. That may be a caller's, which can stay open for any time."""
+
+
 class Session(Protocol):
     """As much of a `Store` as deciding and committing a command takes."""
 
@@ -146,6 +150,10 @@ class Store(ABC):
     def now(self) -> float:
         """The time that every process on this database goes by, once it is open. Does no I/O."""
         return time.time()
+
+    async def pending(self, keys: Collection[str], records: Collection[str]) -> Collection[str]:
+        """After `Blocked`: those of these idempotency keys and records that an open transaction is creating."""
+        return ()
 
     @abstractmethod
     async def borrow(self, caller: Caller) -> Session | None:

@@ -18,7 +18,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from queuety_async.core import journal
 from queuety_async.core.commands import control, salvage
 from queuety_async.core.journal import Changes
-from queuety_async.core.model.records import POLICY
+from queuety_async.core.model.records import POLICY, UNIQUE
 from queuety_async.core.model.tx import Tx
 from queuety_async.errors import (
     IncompatibleDatabase,
@@ -31,7 +31,8 @@ from queuety_async.errors import (
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, PartlyApplied, decide
 from queuety_async.store.encryption.rows import encrypted
-from queuety_async.store.interface import PATIENCE, Conflict, Store
+from queuety_async.store.interface import PATIENCE, Blocked, Conflict, Store
+from queuety_async.store.sidelines import Sidelines
 from queuety_async.values import storable
 
 P = ParamSpec("P")
@@ -93,6 +94,7 @@ class Writer:
         self._shared_runs: list[int] = []
         self._shared_records: list[str] = []
         self._closed = False
+        self._sidelines = Sidelines(store, self.submit)
         self._next_review = 0.0 if cache.worker else math.inf
         self.task: asyncio.Task[None] | None = None
         self.committing = False
@@ -170,6 +172,7 @@ class Writer:
                 await asyncio.sleep(0)
         finally:
             self._closed = True
+            self._sidelines.close()
             for command in self._batch:
                 _refuse(command, self.halted or OutcomeUnknown("The runtime stopped during the commit."))
             for command in waiting:
@@ -203,6 +206,7 @@ class Writer:
                 await self._write(changes)
                 break
             except Exception as error:
+                names = Sidelines.wanted_by(tx)
                 journal.rollback(tx)
                 touched = {run_id: run.version for run_id, run in tx.runs.items() if run.version}
                 # What the core raises on a mix of stale and fresh rows says nothing about the command.
@@ -217,6 +221,9 @@ class Writer:
                     self._locked_batches = _LOCKED_BATCHES
                     runs.update(touched)
                     records.update(tx.records)
+                    if isinstance(error, Blocked):
+                        self._batch = await self._sidelines.take_from(self._batch, dict(tx.new_keys), names)
+                        records = {name for name in records if not name.startswith(UNIQUE.name)}
                     if (conflicts := conflicts + 1) > _CONFLICTS_IN_A_ROW:
                         fault = StoreUnavailable("Another transaction keeps holding rows that this one needs.")
                         pause = await self._wait_out(fault, pause)
@@ -272,7 +279,8 @@ class Writer:
         reached = {run_id for run_id, run in tx.runs.items() if run.version}
         reached.difference_update(command.run_id for command in (*due_work, *self._batch))
         kept = _SHARED_KEPT if self._locked_batches else 0
-        self._shared_runs, self._shared_records = sorted(reached)[:kept], [*tx.records][:kept]
+        records = [name for name in tx.records if not name.startswith(UNIQUE.name)]  # A caller may come to hold one.
+        self._shared_runs, self._shared_records = sorted(reached)[:kept], records[:kept]
 
     async def _write(self, changes: Changes) -> None:
         try:

@@ -13,6 +13,7 @@ from faults.stories import (
     replays,
     schedules,
     spending,
+    transactions,
     waits,
     webhooks,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "replays",
     "schedules",
     "spending",
+    "transactions",
     "waits",
     "webhooks",
 ]

@@ -105,7 +105,7 @@ class Transaction:
                 self.session = None
                 HOLDS_THE_LOCK.reset(holding)
             receipt = _receipt(encode(value))
-            await session.run(guard.sign, self._key, keys.encrypt(receipt, self._place) if keys.label else receipt)
+            await session.run(guard.sign, self._key, keys.encrypter()(receipt, self._place) if keys.label else receipt)
             if attempt.interrupted or attempt.task.breach:  # The function has swallowed what was to end it.
                 raise _Overtaken("The attempt was interrupted.")
             self._unsure = True

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 import asyncpg
 
 from queuety_async.errors import StoreUnavailable
-from queuety_async.store.interface import PATIENCE, Conflict, Row
+from queuety_async.store.interface import PATIENCE, Blocked, Conflict, Row
 from queuety_async.store.postgres import crowding
 from queuety_async.store.postgres.address import Address
 
@@ -43,7 +43,8 @@ _LIMITS = """
         string_agg(name || '=' || setting, ',') FROM pg_settings
     WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout', 'idle_session_timeout')"""
 """Set for an application's queries, these would cut off a large commit at every try. We keep our own time."""
-_CONFLICTS = ("23505", "40001", "40P01", "55P03")
+_LOCK_TIMEOUT = "55P03"
+_CONFLICTS = ("23505", "40001", "40P01", _LOCK_TIMEOUT)
 _BAD_DATA = ("21", "22", "23", "54")
 _MISCONFIGURED = ("28", "3D", "42")
 _READ_ONLY = "25006"
@@ -67,7 +68,7 @@ def sort_error(error: Exception, label: str) -> Exception:
     # The message alone: the driver's own text adds details that quote the stored values.
     message = str(getattr(error, "message", None) or error).rstrip(".")
     if state in _CONFLICTS:
-        return Conflict()
+        return Blocked() if state == _LOCK_TIMEOUT else Conflict()
     if state.startswith(_BAD_DATA) or isinstance(error, ValueError):
         return ValueError(f"{label} cannot take a value: {message}.")
     if isinstance(error, TimeoutError):

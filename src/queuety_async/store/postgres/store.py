@@ -229,6 +229,9 @@ class PostgresStore(Store):
     def stalled(self) -> None:
         """The server sees to it: see `_HOLDING_LOCKS`."""
 
+    async def pending(self, keys: Collection[str], records: Collection[str]) -> Collection[str]:
+        return {row[0] for row in await self.read(writing.PENDING, [*keys], [*records])}
+
     async def borrow(self, caller: Caller) -> Session | None:
         if not isinstance(caller, PostgresCaller):
             raise elsewhere("a SQLite file", self._address.label)

@@ -175,8 +175,23 @@ _FENCE = _function(
     """INSERT INTO queuety_writers VALUES (writer, 0, batch, now())
     ON CONFLICT (id) DO UPDATE SET fenced = batch, used_at = now() RETURNING committed = batch INTO landed;""",
 )
-FUNCTIONS: Final = (_COMMIT, _LOCK, _FENCE)
+# An uncommitted row shows itself only by making an insert of the same key wait. Each trial is rolled back.
+_TRY_EACH = """
+    FOREACH wanted IN ARRAY {0} LOOP BEGIN
+        INSERT INTO {1} ON CONFLICT DO NOTHING; RAISE no_data_found;
+    EXCEPTION WHEN no_data_found THEN NULL; WHEN lock_not_available THEN RETURN NEXT wanted;
+    END; END LOOP;"""
+_PENDING = _function(
+    "pending",
+    "(keys text[], records text[]) RETURNS SETOF text",
+    "DECLARE wanted text; BEGIN SET LOCAL lock_timeout = 1;"
+    + _TRY_EACH.format("keys", "queuety_workflow_dispatch_keys VALUES (wanted, 0)")
+    + _TRY_EACH.format("records", "queuety_records VALUES (wanted, 0, '')")
+    + "END;",
+)
+FUNCTIONS: Final = (_COMMIT, _LOCK, _FENCE, _PENDING)
 
+PENDING: Final = f"SELECT {_PENDING.name}($1, $2)"
 FENCE: Final = f"SELECT {_FENCE.name}($1, $2)"
 """Whether a writer's batch has committed. Waits for it if it is under way, and shuts it out if it is not."""
 UNMOVED: Final = f"""
