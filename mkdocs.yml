@@ -59,6 +59,7 @@ nav:
       - how-to/schedules.md
       - how-to/state-machines.md
       - how-to/blocking-code.md
+      - how-to/sqlalchemy.md
       - how-to/django.md
       - how-to/processes.md
       - how-to/testing.md

@@ -17,6 +17,8 @@ from queuety_async.store.sqlite import writing
 class Open:
     """A caller's transaction, as on PostgreSQL: it takes ids at once, and others see its rows only once it commits."""
 
+    holds_the_writer = False
+
     def __init__(self, q):
         self._store, self._cursor, self._written = q.store, q.store._database.cursor, []
         self.keys, self.fetch = q.store.keys, q.store.fetch
@@ -65,7 +67,6 @@ async def clerk(ctx):
 async def callers_transaction(q, world):
     random = world.random
     with mock.patch.object(transactions, "caller_of", _as_it_is):
-        await q.queues.resume("default")  # As a worker has by now, it lists its key.
         first, ended = await q.dispatch(HELD), await q.dispatch(flow().then(give))
         twice = await q.dispatch(
             flow().wait_for_signal("n", result_key="a").wait_for_signal("n", result_key="b", name="b")
