@@ -46,7 +46,7 @@ WORKFLOW = """
 """
 CONTEXT = """
     ask attempt charge chunks current deps emit idempotency_key key_for loop once parkable progress put_artifact
-    remaining_cost_units reserve scheduled_at step_name tag tags wait_for_decision wait_for_signal workflow_id
+    remaining_cost_units reserve scheduled_at session step_name tag tags wait_for_decision wait_for_signal workflow_id
 """
 
 
