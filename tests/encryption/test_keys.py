@@ -32,6 +32,11 @@ async def hourly(state):
     pass
 
 
+@handler(name="keys.spin")
+async def spin(state, ctx):
+    return {"done": ctx.deps.is_set()}
+
+
 def client(database, *keys):
     return Queuety(database, worker=False, encryption_keys=keys or None)
 
@@ -245,3 +250,15 @@ async def test_reencrypt_loses_no_step_of_live_runs(database):
         await asyncio.gather(q.reencrypt(), other.reencrypt(), *map(signal, runs))
     async with client(database, NEW) as q:
         assert {(await q.workflow_status(run)).status for run in runs} == {"completed"}
+
+
+async def test_reencrypt_gets_past_a_run_that_never_rests(database):
+    spinning = Queuety.workflow("spinning").then(spin).repeat_until("keys.spin", "done", max_iterations=10**9)
+    async with client(database, OLD) as q:
+        run = await q.dispatch(spinning)
+    async with Queuety(database, deps=(done := asyncio.Event()), encryption_keys=[NEW, OLD]) as q:
+        await asyncio.wait_for(q.reencrypt(), 20)
+        done.set()
+        await q.result(run)
+    async with client(database, NEW) as q:
+        assert await q.result(run) == {"done": True}

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from queuety_async import BulkProgress, DamagedData, Queuety, handler
+from queuety_async import BulkProgress, DamagedData, MissingKey, Queuety, handler
 from support import markers
 from support.keys import NEW, OLD
 
@@ -133,3 +133,16 @@ async def test_cancelling_a_damaged_run_frees_those_who_wait_for_it(database, sq
     async with Queuety(database, encryption_keys=[NEW]) as q:
         await q.cancel_workflow(victim)
         await q.result(waiter, timeout=10)
+
+
+@pytest.mark.stores("sqlite")
+async def test_a_damaged_policy_is_replaced_by_one_that_keeps_the_database_encrypted(database, sql):
+    async with Queuety(database, encryption_keys=[NEW]) as q:
+        run = await q.dispatch(HELD)
+    await sql("UPDATE queuety_records SET value = substr(value, 1, 50) WHERE name = 'policy'")
+    async with Queuety(database, encryption_keys=[NEW]) as q:
+        await q.signal(run, "go")
+        await q.result(run)
+        assert await q.reencrypt() == 0
+    with pytest.raises(MissingKey):
+        await Queuety(database).start()

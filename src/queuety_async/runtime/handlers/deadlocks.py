@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Collection
 
 from queuety_async.core.commands import effects
 from queuety_async.core.model import hidden
-from queuety_async.core.spending.limits import record_name
+from queuety_async.core.spending.limits import record_name, scope_of
 from queuety_async.core.waiting.deadlocks import Answer
 from queuety_async.errors import NonRetryable, QueuetyError
 from queuety_async.runtime.handlers.attempt import Attempt, caller
@@ -71,7 +71,7 @@ def _describe(attempt: Attempt, name: str) -> tuple[str, str]:
     call, budget = attempt.call, record_name("budget", "")
     if name.startswith(budget):
         scope = name.removeprefix(budget)
-        scope = f"group {call.concurrency_group!r}" if scope.startswith(hidden.MARK) else scope
+        scope = scope_of(attempt.run, call) if scope.startswith(hidden.MARK) else scope
         return f"cost budget of {scope}", "raise the budget"
     limit = f"group {call.concurrency_group!r}" if call.concurrency_group else f"limit of {call.handler!r}"
     return f"concurrency {limit}", "use separate groups"

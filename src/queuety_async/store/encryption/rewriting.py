@@ -1,7 +1,7 @@
 """Rewriting stored rows with the writing key, a page to a transaction.
 
-A row means the same afterwards, so its version stays and no process has to load it again. Each row is replaced only
-if its first text still begins as it did. Whatever wrote it in between used a new nonce, so that shows.
+A row means the same afterwards, so its version stays and no process has to load it again. Each value is replaced only
+if it still begins as it did. Whatever wrote it in between used a new nonce, and has left nothing to rewrite.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def _values(page: Sequence[Row], first: int = 1) -> tuple[str, list[Any]]:
 
 
 def _again(keys: Keyring, encrypt: Callable[[str, str], str], table: Table, row: Row) -> Row | None:
-    """The row's key, how it begins, and its new values. What is damaged stays damaged, under the new key."""
+    """The row's key, how its texts begin, and its new values. What is damaged stays damaged, under the new key."""
     key, stored = row[: len(table.key)], row[len(table.key) :]
     if [*map(type, row)] != [*table.key.values(), *[str] * len(table.texts), *[bytes] * bool(table.blob)]:
         log.warning("The row %r of %s is damaged, and was not encrypted.", key, table.name)
@@ -76,23 +76,22 @@ def _again(keys: Keyring, encrypt: Callable[[str, str], str], table: Table, row:
         at = table.place(table.blob, key)
         plain = keys.decrypt_bytes(stored[0][:LABEL], stored[-1], at) if is_encrypted(stored[0]) else stored[-1]
         new.append(stored[-1] if plain is None else keys.encrypt_bytes(plain, at))
-    return *key, stored[0][:_BEGINNING], *new
+    return *key, *(text[:_BEGINNING] for text in stored[: len(table.texts)]), *new
 
 
-async def _replace(store: Store, table: Table, page: Sequence[Row]) -> bool:
-    """Whether none of the rows had changed since it was read."""
-    column = (f"v.column{number}" for number in count(1))
-    same = " AND ".join(
-        f"{each} = {next(column)}" for each in (*table.key, f"substr({table.texts[0]}, 1, {_BEGINNING})")
+async def _replace(store: Store, table: Table, page: Sequence[Row]) -> None:
+    given = (f"v.column{number}" for number in count(1))
+    same = " AND ".join(f"{column} = {next(given)}" for column in table.key)
+    unchanged = {text: f"substr({text}, 1, {_BEGINNING}) = {next(given)}" for text in table.texts}
+    # Column by column, or a run that steps faster than this would never have its origin rewritten.
+    changes = ", ".join(
+        f"{column} = CASE WHEN {unchanged.get(column, unchanged[table.texts[0]])} THEN {next(given)} ELSE {column} END"
+        for column in table.columns
     )
-    changes = ", ".join(f"{each} = {next(column)}" for each in table.columns)
     values, parameters = _values(page)
-    sql = f"UPDATE {table.name} SET {changes} FROM ({values}) v WHERE {same} AND {_UNDER_THIS_FORMAT} RETURNING 1"
-    if len(await store.execute(sql, *parameters)) == len(page):
-        return True
-    if reason := await schema.overtaken(store.read):
-        raise reason
-    return False
+    await store.execute(
+        f"UPDATE {table.name} SET {changes} FROM ({values}) v WHERE {same} AND {_UNDER_THIS_FORMAT}", *parameters
+    )
 
 
 async def rewrite(store: Store, table: Table, after: Row, last: int | str) -> AsyncIterator[list[Any]]:
@@ -109,8 +108,9 @@ async def rewrite(store: Store, table: Table, after: Row, last: int | str) -> As
         most = min(2 * fitting, _PAGE)  # Among large rows, this keeps from measuring many more than fit.
         found = await store.read(f"SELECT {key}, {', '.join(table.columns)} {rest}", keys.label, fitting, last, *after)
         encrypt = keys.encrypter()
-        page = [new for row in found if (new := _again(keys, encrypt, table, tuple(row)))]
-        if found and (not page or await _replace(store, table, page)):
+        if page := [new for row in found if (new := _again(keys, encrypt, table, tuple(row)))]:
+            await _replace(store, table, page)
+        if found:
             after = tuple(found[-1])[: len(table.key)]
         yield [row[0] for row in page]
 
