@@ -56,6 +56,7 @@ nav:
       - how-to/pydantic-ai.md
       - how-to/jobs.md
       - how-to/shared-limits.md
+      - how-to/fairness-and-debounce.md
       - how-to/schedules.md
       - how-to/state-machines.md
       - how-to/blocking-code.md
@@ -81,6 +82,7 @@ nav:
       - concepts/handlers-and-state.md
       - concepts/replay.md
       - concepts/budgets.md
+      - concepts/order.md
       - concepts/guarantees.md
       - concepts/architecture.md
       - concepts/coming-from.md

@@ -30,6 +30,7 @@ from queuety_async.client.streams.chunks import Chunk
 from queuety_async.client.streams.reader import Stream
 from queuety_async.definition.arguments import Duration
 from queuety_async.definition.builder import WorkflowBuilder
+from queuety_async.definition.debounce import Debounce
 from queuety_async.definition.enums import END, ForEachMode, Priority, WaitMode, WorkflowStatus
 from queuety_async.definition.handlers import is_handler
 from queuety_async.definition.machine import MachineBuilder
@@ -90,6 +91,7 @@ __all__ = [
     "Context",
     "CostBudget",
     "DamagedData",
+    "Debounce",
     "Decision",
     "Duration",
     "ErrorInfo",

@@ -17,7 +17,7 @@ EXPORTS = """
     Health ScheduleNotFound
     BudgetInfo Money UnknownBudget Usage usd workflow
     ProcessDied SyncQueuety SyncRun SyncStream
-    Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
+    Debounce Decision Duration LimitOptions DamagedData KeyConflict ReplayDiverged
     MissingKey
 """
 RUNTIME = """

@@ -9,9 +9,9 @@ from unittest import mock
 
 import click
 
-from queuety_async.core.commands import control, dispatch, effects, posting, purging, schedules, signals
+from queuety_async.core.commands import control, debouncing, dispatch, effects, posting, purging, schedules, signals
 from queuety_async.core.lifecycle import deliveries, doubts, tags, tasks
-from queuety_async.core.model import hidden, state
+from queuety_async.core.model import hidden, lanes, state
 from queuety_async.core.model.data import Data
 from queuety_async.core.model.functions import FAULT
 from queuety_async.core.model.functions import Fault as BodyFault
@@ -184,6 +184,9 @@ FAULTS = {
     "hasty-ending": Fault(doubts, "unsure", lambda *_: [], "Commits of a transactional task", _DEPOSITS),
     "unread-receipt": Fault(Transaction, "_read", _read_nothing, "Commits of a transactional task", _DEPOSITS),
     "locking-caller": Fault(posting, "changes_what_is_shared", _nothing, "holds a stored row", "callers_transaction"),
+    "no-turns": Fault(lanes, "lane_key", lambda *_: "", "small tenant waited", "fair_turns"),
+    "first-payload": Fault(debouncing, "_copy_state", _nothing, "payload of a debounced", "debounced_calls"),
+    "shared-debounce": Fault(debouncing, "_name", lambda *_: "@", " of a debounced run", "debounced_calls"),
     "no-isolation": Fault(Writer, "_isolate", _fail_the_whole_batch, "shared a commit", "bad_command"),
 }
 

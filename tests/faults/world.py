@@ -38,7 +38,7 @@ class Process(internals.Runtime):
         self.witness.obstacles = world.obstacles
         store = SimulatedStore(world.database, self.crash, random.uniform(0, world.skew))
         options = {"concurrency": random.choice((1, 2, 4, 100)), "lease": LEASE, "shutdown_grace": 0.1}
-        super().__init__(store, deps=self.witness, **options, **world.options)
+        super().__init__(store, deps=self.witness, **options | world.options)
 
     def _write(self, note):
         if not self.crashed:

@@ -33,7 +33,8 @@ _TWO_FORMS = "dispatch_many takes a target and its payloads, or one list of prep
 
 def _identity(new: NewRun) -> bytes:
     tags = [to_json(sorted(new.origin.tags.items()))] if new.origin.tags else []
-    return join_list([to_json(new.definition.name), join(new.payload), to_json(new.origin.unique), *tags])
+    name = to_json(new.debounce.key if new.debounce else new.origin.unique)
+    return join_list([to_json(new.definition.name), join(new.payload), name, *tags])
 
 
 async def dispatch(

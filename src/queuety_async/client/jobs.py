@@ -87,6 +87,8 @@ async def _prepare_jobs(engine: Engine, jobs: Iterable[Job], options: DispatchOp
         new = prepare_run(settings, target, payload, options)
         if new.origin.key is not None:
             raise ValueError("A job in a batch or chain has no idempotency key of its own. Give one to the call.")
+        if new.debounce:
+            raise ValueError("A batch or chain needs a run for each job, so it cannot debounce one. Use dispatch_many.")
         return new
 
     return await prepare_runs(engine, jobs, new_job)

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Origin
 from queuety_async.definition.arguments import COUNT, NAME, SECONDS, build, check, check_key, only, run_id, timestamp
+from queuety_async.definition.debounce import Debounce
 from queuety_async.definition.draft import DispatchOptions, Draft, Payload
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import REGISTRY, Function, Registered, named_job, registered
@@ -98,6 +99,18 @@ def checked_fairness_key(key: Key | None) -> str | None:
     return None if key is None else check(NAME, as_text(key), "fairness key")
 
 
+def _checked_debounce(debounce: Debounce, options: Mapping[str, Any], settings: Settings) -> Debounce:
+    if not isinstance(debounce, Debounce):
+        raise TypeError("debounce takes a key and a time, as in debounce=Debounce('document:7', 5).")
+    check_key(debounce.key, "debounce key", settings.capacity)
+    if options.get("unique", False) is not False:
+        raise ValueError("Give debounce or unique, not both: unique drops the later calls, and debounce the earlier.")
+    for name in ("delay", "at", "after"):
+        if options.get(name) is not None:
+            raise ValueError(f"Give debounce or {name}, not both: each decides when the run starts.")
+    return debounce
+
+
 def prepare_run(
     settings: Settings,
     target: Target,
@@ -183,5 +196,7 @@ def _apply(settings: Settings, new: NewRun, options: DispatchOptions) -> None:
         origin.unique = "=" + check_key(as_text(unique), "unique name", settings.capacity)
     origin.budgets = checked_budgets(options.get("budgets"))
     origin.fairness_key = checked_fairness_key(options.get("fairness_key"))
+    if (debounce := options.get("debounce")) is not None:
+        new.debounce = _checked_debounce(debounce, options, settings)
     if (after := options.get("after")) is not None:
         new.after = [run_id(each) for each in ([after] if isinstance(after, int | str) else after)]

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeAlias, TypedDict, Unpack
 from pydantic import BaseModel
 
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, Duration, build, check, total_seconds
+from queuety_async.definition.debounce import Debounce
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Function, Handler, registered
 from queuety_async.definition.models import Definition
@@ -36,7 +37,7 @@ class DispatchOptions(TypedDict, total=False):
     (an aware datetime) and `after` (runs that must complete) hold back the first step. While a run with
     the same `unique` name is unfinished, its id is returned instead; `True` names it by target, payload and tags.
     The run and its descendants draw on all the named `budgets`, have the `tags`, and take turns with other
-    runs by `fairness_key`.
+    runs by `fairness_key`. `debounce` makes one run of many calls.
     """
 
     limits: Mapping[str, int | None] | None
@@ -50,6 +51,7 @@ class DispatchOptions(TypedDict, total=False):
     budgets: Sequence[str] | None
     tags: Mapping[str, Key] | None
     fairness_key: Key | None
+    debounce: Debounce | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,6 +12,7 @@ from queuety_async.client.model import moment
 from queuety_async.client.options import Prepared, Target, definition_of
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model.run import Run
+from queuety_async.core.model.spaces import DEBOUNCED
 from queuety_async.core.model.tx import Tx
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.handlers import Registered
@@ -46,7 +47,7 @@ class FakeQueuety(MemoryQueuety):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(worker=False, **options)
-        self._recorded: list[Dispatch] = []
+        self._recorded: dict[int, Dispatch] = {}
         self._settings.commit_dispatch = self._commit
 
     async def _commit(
@@ -63,11 +64,13 @@ class FakeQueuety(MemoryQueuety):
             # A batch or a chain returns one id for its many runs, and a used key makes none.
             before = {*tx.runs}
             ids = command(tx, new_runs, parent_id)
-            made[:] = [_describe(run) for run in tx.runs.values() if run.id not in before and not run.version]
+            debounced = {run_id for run_id in ids if (run := tx.runs.get(run_id)) and run.data.has(DEBOUNCED)}
+            new = {run.id for run in tx.runs.values() if run.id not in before and not run.version}
+            made[:] = [_describe(tx.runs[run_id]) for run_id in sorted(new | debounced)]
             return ids
 
         ids = await commit_runs(engine, new_runs, session, parent, record)
-        self._recorded += made
+        self._recorded |= {each.workflow_id: each for each in made}
         return ids
 
     def dispatched(self, target: Target | None = None, payload: Mapping[str, Any] | None = None) -> list[Dispatch]:
@@ -79,7 +82,9 @@ class FakeQueuety(MemoryQueuety):
         else:
             encoded = encode_mapping(payload, "the payload", capacity)
         wanted = decode_mapping(target.arguments | encoded if isinstance(target, Prepared) else encoded).items()
-        return [each for each in self._recorded if name in (None, each.name) and wanted <= each.payload.items()]
+        return [
+            each for each in self._recorded.values() if name in (None, each.name) and wanted <= each.payload.items()
+        ]
 
     def assert_dispatched(self, target: Target, payload: Mapping[str, Any] | None = None, *, times: int = 1) -> None:
         """Raise `AssertionError`, listing what was dispatched, unless exactly `times` runs match."""

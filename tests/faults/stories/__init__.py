@@ -14,6 +14,7 @@ from faults.stories import (
     schedules,
     spending,
     transactions,
+    turns,
     waits,
     webhooks,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "schedules",
     "spending",
     "transactions",
+    "turns",
     "waits",
     "webhooks",
 ]

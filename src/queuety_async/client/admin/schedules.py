@@ -15,6 +15,7 @@ from queuety_async.core.commands import schedules
 from queuety_async.core.commands.schedules import SCHEDULE, CatchUp, Overlap, Schedule
 from queuety_async.core.model.records import Record
 from queuety_async.definition.arguments import NAME, PERIOD, Duration, check
+from queuety_async.definition.debounce import Debounce
 from queuety_async.definition.draft import DispatchOptions, Payload
 from queuety_async.definition.enums import Priority, WorkflowStatus
 from queuety_async.definition.tags import Key
@@ -109,6 +110,7 @@ class Schedules(Area):
         budgets: Sequence[str] | None = None,
         tags: Mapping[str, Key] | None = None,
         fairness_key: Key | None = None,
+        debounce: Debounce | None = None,
     ) -> None:
         """Create or replace a schedule. It keeps its next tick unless `cron`, `every` or `timezone` changes.
 
@@ -130,7 +132,7 @@ class Schedules(Area):
         options = DispatchOptions(
             queue=queue, priority=priority, max_attempts=max_attempts, limits=limits, budgets=budgets, tags=tags
         )
-        options["fairness_key"] = fairness_key
+        options["fairness_key"], options["debounce"] = fairness_key, debounce
         new = prepare_run(engine.settings, target, payload, options)
         if new.origin.key is not None:
             raise ValueError("A workflow with an idempotency key runs only once, so it cannot be scheduled.")
@@ -151,6 +153,7 @@ class Schedules(Area):
             tags=new.origin.tags,
             counts_money=new.origin.counts_money,
             fairness_key=new.origin.fairness_key,
+            debounce=new.debounce,
         )
         await engine.writer.call(None, schedules.add, name, plan)
 

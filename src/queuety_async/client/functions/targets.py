@@ -211,6 +211,7 @@ class Workflow(_Dispatchable[P, T]):
             raise NotDurable(
                 f"{name} is a workflow, so start it: `run = await {name}.dispatch(...)`, then `await run.result()`."
             )
-        self._refuse(("idempotency_key", "unique"))  # It could be given another's run, and would then cancel that.
+        # It could be given another's run, and would then cancel that.
+        self._refuse(("idempotency_key", "unique", "debounce"))
         operation = self._start_from(body, "child", self._definition.name, self._parameters.by_name(args, kwargs))
         return body.perform(*operation, self._parameters.result.decode)

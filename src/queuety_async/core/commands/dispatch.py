@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Container, Sequence
 
+from queuety_async.core.commands import debouncing
 from queuety_async.core.lifecycle import places, starts
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import hidden
 from queuety_async.core.model.events import DataChanged
-from queuety_async.core.model.records import UNIQUE, Record
+from queuety_async.core.model.records import DEBOUNCE_MARK, UNIQUE, Record
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.spaces import CASCADED, GROUPS
 from queuety_async.core.model.tx import Missing, Tx, refusing
@@ -46,7 +47,9 @@ def check_same_work(tx: Tx, new: NewRun, owner_id: int, label: str, parent: Run 
     digests = {new.origin.arguments, owner.origin.arguments} - {None}
     if len(digests) > 1 and new.origin.key == owner.origin.key and _name(ours) == _name(theirs):
         raise KeyConflict(owner_id, f"The {label} belongs to workflow {owner_id}, which has other arguments.")
-    if new.origin.key is not None and new.origin.key == owner.origin.key and _has_other_tags(new, owner, parent):
+    # A debounced run also has the keys of the calls that came after the first.
+    has_key = new.origin.key == owner.origin.key or (owner.origin.unique or "").startswith(DEBOUNCE_MARK)
+    if new.origin.key is not None and has_key and _has_other_tags(new, owner, parent):
         raise KeyConflict(
             owner_id,
             f"The {label} belongs to workflow {owner_id}, which was dispatched with other tags. "
@@ -118,11 +121,15 @@ def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -
         prepared = [
             None if owner else starts.prepare(tx, new, parent) for new, owner in zip(new_runs, owners, strict=True)
         ]
+    if any(new.debounce for new in new_runs):
+        debouncing.prepare(tx, new_runs, prepared)
     ids, created, new_ids = [], [], []
     for new, run in zip(new_runs, prepared, strict=True):
         origin = new.origin
         run_id = _existing(tx, origin, callers)
-        if run and run_id is None:
+        if run and run_id is None and new.debounce:
+            run_id = debouncing.dispatch(tx, run, new.debounce, parent)
+        elif run and run_id is None:
             run_id = tx.ids.popleft()
             created.append(run)
             new_ids.append(run_id)
@@ -194,7 +201,7 @@ def for_body(new: NewRun, tx: Tx, parent: Run) -> int:
         budgets.check(parent, "max_started_workflows", parent.started + 1, "this would make it {}")
     new.origin.trace = parent.origin.trace
     (run_id,) = dispatch(tx, [new], parent.id)
-    if not (new.origin.key or new.origin.unique):
+    if not (new.origin.key or new.origin.unique or new.debounce):
         places.hand_down(tx, parent, tx.run(run_id))
     parent.started += 1
     return run_id

@@ -14,7 +14,16 @@ from queuety_async.core.damage import DamagedRecord
 from queuety_async.core.journal import Changes
 from queuety_async.core.lifecycle import endings, starts
 from queuety_async.core.model import codec
-from queuety_async.core.model.records import POLICY, POSTED, UNIQUE, PostedSignal, PostedStart, Record, decode_record
+from queuety_async.core.model.records import (
+    DEBOUNCE_MARK,
+    POLICY,
+    POSTED,
+    UNIQUE,
+    PostedSignal,
+    PostedStart,
+    Record,
+    decode_record,
+)
 from queuety_async.core.model.spaces import CASCADED, ENDING
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.waiting import waits
@@ -25,7 +34,8 @@ _WHILE_DAMAGED = 60.0
 
 def changes_what_is_shared(changes: Changes) -> bool:
     """If so, the command must be decided again, `apart`."""
-    records = [name for name, *_ in changes.record_puts if not name.startswith((UNIQUE.name, POSTED.name))]
+    own, debounce = (UNIQUE.name, POSTED.name), UNIQUE.name + DEBOUNCE_MARK
+    records = [name for name, *_ in changes.record_puts if not name.startswith(own) or name.startswith(debounce)]
     return bool(records or changes.record_deletes or changes.updates or changes.moves or changes.usage)
 
 

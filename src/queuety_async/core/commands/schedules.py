@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from queuety_async.core import traces
 from queuety_async.core.calendar import zones
 from queuety_async.core.calendar.ticks import Cron, Interval
-from queuety_async.core.commands import dispatch, workers
+from queuety_async.core.commands import debouncing, dispatch, workers
 from queuety_async.core.lifecycle import starts
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import lanes
@@ -23,6 +23,7 @@ from queuety_async.core.model.kinds import queue_of
 from queuety_async.core.model.records import CLOCK_SLACK, Record, RecordKind, lack_among
 from queuety_async.core.model.run import Origin, Run
 from queuety_async.core.model.tx import Failure, Missing, Tx, refusing
+from queuety_async.definition.debounce import Debounce
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Definition
 from queuety_async.definition.steps import Call
@@ -63,6 +64,7 @@ class Plan(Struct):
     counts_money: bool = False
     tags: dict[str, str] | None = None
     fairness_key: str | None = None
+    debounce: Debounce | None = None
 
     def ticks(self, start: float) -> Cron | Interval:
         return Interval(self.every, start) if self.every else Cron(self.cron or "", zones.load(self.timezone))
@@ -73,7 +75,7 @@ class Plan(Struct):
         origin.tags = self.tags
         origin.fairness_key = self.fairness_key
         payload = {key: value.encode() for key, value in self.payload.items()}
-        return NewRun(_definition(self.definition), payload, origin, self.limits)
+        return NewRun(_definition(self.definition), payload, origin, self.limits, debounce=self.debounce)
 
 
 class Place(Struct):
@@ -182,9 +184,9 @@ def trigger(tx: Tx, name: str) -> int:
     unfinished, failed = _earlier_runs(tx, plan, place)
     new = plan.new(tx.now)
     new.origin.trace = traces.fresh(tx.random)
-    new.after = unfinished if plan.overlap != "allow" else ()
+    new.after = unfinished if plan.overlap != "allow" and not plan.debounce else ()
     place.last_at, (place.last_run,) = tx.now, dispatch.dispatch(tx, [new])
-    place.unfinished = sorted([*failed, *unfinished, place.last_run])
+    place.unfinished = sorted({*failed, *unfinished, place.last_run})
     record.value = Schedule(plan, place)
     return place.last_run
 
@@ -237,6 +239,7 @@ def fire(tx: Tx, record: Record[Schedule]) -> None:
         return
     place.error = _lack(tx, sample)
     unfinished, failed = _earlier_runs(tx, plan, place)
+    debouncing.prepare(tx, [plan.new(tx.now)], [sample])
     if len(tx.ids) < len(new_runs):
         raise Missing(ids=len(new_runs))
     place.next_at = following
@@ -248,9 +251,9 @@ def fire(tx: Tx, record: Record[Schedule]) -> None:
         place.note_fired(ticks, tick)
         if len(unfinished) < _most_unfinished(plan):
             new.origin.trace = traces.fresh(tx.random)
-            new.after = [*unfinished] if plan.overlap == "buffer" else ()
+            new.after = [*unfinished] if plan.overlap == "buffer" and not plan.debounce else ()
             place.last_at, (place.last_run,) = tick, dispatch.dispatch(tx, [new])
-            unfinished.append(place.last_run)
+            unfinished = sorted({*unfinished, place.last_run})
     place.unfinished = sorted([*failed, *unfinished])
     _write(tx, record, plan, place)
     record.due = following

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from queuety_async.core.commands import funding, schedules
+from queuety_async.core.commands import debouncing, funding, schedules
 from queuety_async.core.lifecycle import endings, parking, starts, tasks
 from queuety_async.core.model.kinds import current
 from queuety_async.core.model.records import BUDGET_LINE, LIMIT
@@ -42,7 +42,7 @@ def tick(tx: Tx, run_id: int, even_paused: bool = False) -> None:
             parking.time_out(tx, run, wait)
         elif wait.before_start:
             waits.close(tx, run, wait, "done")
-            starts.proceed(tx, run)
+            tx.then(debouncing.time_up, run, run.turn)
         else:
             kind, step = current(run)
             if run.paused and wait.type == "signal":

@@ -16,6 +16,7 @@ from queuety_async.core.model.spaces import (
     CANCELLED_REMAINING,
     CASCADED,
     COPIED,
+    DEBOUNCED,
     ENDING,
     GROUPS,
     STATE,
@@ -193,7 +194,9 @@ def _spread(tx: Tx, run: Run) -> None:
 def _pass_unique(tx: Tx, run: Run, name: str) -> None:
     record = tx.record_named(*hidden.need(tx, [UNIQUE.name + name]))
     if record.value in (None, run.id):
-        record.value = None if run.finished else run.id
+        # A debounced run that never began gives the name back to the one that it waited for.
+        earlier = map(tx.find, run.data.ids(AFTER)) if run.finished and run.data.has(DEBOUNCED) else ()
+        record.value = next((each.id for each in (run, *earlier) if each and not each.finished), None)
 
 
 def announce(tx: Tx, run: Run) -> None:

@@ -13,11 +13,12 @@ from queuety_async.core.model.events import Dispatched, Started
 from queuety_async.core.model.kinds import KINDS
 from queuety_async.core.model.records import POSTED, PostedSignal, PostedStart, Record
 from queuety_async.core.model.run import Origin, Run
-from queuety_async.core.model.spaces import ADOPTED, AFTER, CHILDREN
+from queuety_async.core.model.spaces import ADOPTED, AFTER, CHILDREN, DEBOUNCED
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import RunsWait, StartAfter, StartAt
 from queuety_async.core.spending import budgets, named
 from queuety_async.core.waiting import dependencies, waits
+from queuety_async.definition.debounce import Debounce
 from queuety_async.definition.enums import WaitMode
 from queuety_async.definition.models import Definition
 from queuety_async.values import Encoded
@@ -37,6 +38,7 @@ class NewRun:
     limits: dict[str, int | None] = field(default_factory=dict)
     """Overrides; `None` lifts a limit."""
     after: Sequence[int] = ()
+    debounce: Debounce | None = None
 
 
 def offspring(run: Run) -> list[int]:
@@ -136,6 +138,8 @@ def _begin(tx: Tx, run: Run, turn: int) -> None:
         run.wake_at = tx.now
     elif run.data.has(AFTER):
         _wait_for_others(tx, run)
+    elif run.origin.unique and (calls := run.data.get(DEBOUNCED, "")):
+        waits.open_wait(tx, run, StartAt(), (calls.until or tx.now) - tx.now)  # It goes on in `debouncing.time_up`.
     elif (not_before := run.origin.not_before) and not_before > tx.now:
         run.place = not_before
         waits.open_wait(tx, run, StartAt(), not_before - tx.now)
@@ -150,8 +154,8 @@ def _begin(tx: Tx, run: Run, turn: int) -> None:
 def _wait_for_others(tx: Tx, run: Run) -> None:
     ids = run.data.ids(AFTER)
     tx.need(ids)
-    # A buffered tick of a schedule only keeps out of the way of earlier ticks; it does not depend on them.
-    mode = WaitMode.ALL if run.origin.scheduled_at is None else WaitMode.SETTLED
+    # A schedule's buffered tick or a debounced run only keeps out of the way of earlier ones; it needs none of them.
+    mode = WaitMode.ALL if run.origin.scheduled_at is None and not run.data.has(DEBOUNCED) else WaitMode.SETTLED
     tx.then(start_if_free, run, dependencies.watch(tx, run, ids, mode, kind=StartAfter))
 
 

@@ -162,6 +162,8 @@ TOP_UP: Final = RecordKind("top-up:", int)
 """What was added to a budget under an idempotency key."""
 UNIQUE: Final = RecordKind("unique:", int)
 """The unfinished run that has a unique name."""
+DEBOUNCE_MARK: Final = "@"
+"""Begins the unique name of debounced runs, which the latest of them holds."""
 POSTED: Final[RecordKind[PostedSignal | PostedStart]] = RecordKind("posted:", cast(Any, PostedSignal | PostedStart))
 """What a caller's own transaction has left for a worker to do."""
 WORKER: Final = RecordKind("worker:", Worker)

@@ -56,6 +56,20 @@ class Undo(Struct, array_like=True):
     transition: int = 0
 
 
+class Debounced(Struct, array_like=True):
+    """The calls that a debounced run stands for."""
+
+    seconds: float
+    max_wait: float | None
+    first: float
+    last: float
+    """When the call was made whose payload the run has."""
+    until: float | None = None
+    """When it starts. `None` for a call from a caller's transaction that has no run to itself, or not yet."""
+    follows: int | None = None
+    """The run that such a call has joined."""
+
+
 class Ending(Struct, array_like=True):
     at: float
     how: Outcome | Literal["unknown"]
@@ -86,6 +100,8 @@ REQUESTS: Final = declare("requests", bytes, "visit")
 
 AFTER: Final = declare("after", int, "run")
 """The runs that must complete before the first step."""
+DEBOUNCED: Final = declare("debounced", Debounced, "run")
+"""Present until a debounced run begins."""
 CHILDREN: Final = declare("children", list[int], "run")
 ADOPTED: Final = declare("adopted", int, "run")
 """The descendants whose own parents were purged."""
