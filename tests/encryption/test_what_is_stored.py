@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from queuety_async import BulkProgress, DamagedData, MissingKey, Queuety, handler
+from queuety_async import BulkProgress, DamagedData, Debounce, MissingKey, Queuety, handler
 from support import markers
 from support.keys import NEW, OLD
 
@@ -31,6 +31,8 @@ async def _plant_names(q):
     long = MARKER * 10
     await q.result(await q.dispatch(grouped, {"who": MARKER}))
     await q.dispatch_many(grouped, [{"who": MARKER}, {"who": long}], queue="later")
+    for _ in range(2):
+        await q.dispatch(HELD, {"who": MARKER}, debounce=Debounce("quiet", 1000))
     matching = Queuety.workflow("matching").wait_for_signal("go", match_payload={"who": MARKER})
     run = await q.dispatch(matching, {"who": MARKER}, unique=True)
     unique = hashlib.sha256(b'"matching"{"who": "%b"}' % MARKER.encode()).hexdigest()

@@ -12,6 +12,8 @@ from unittest import mock
 from faults.simulation import simulate
 from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.functions.body import Body
+from queuety_async.store.encryption import rows
+from queuety_async.values.keyring import Keyring
 
 SEEDS = range(8)
 
@@ -32,7 +34,9 @@ def history(seed, odds_of_dropping):
 
     def record(world):
         found.extend(note for note in world.notes if note[1] == "called")
-        for (events,) in world.database.cursor.execute("SELECT events FROM queuety_journal ORDER BY run, seq"):
+        keys = Keyring(world.options["encryption_keys"] or ())
+        for entry in world.database.cursor.execute("SELECT * FROM queuety_journal ORDER BY run, seq"):
+            events = rows.entry(keys, *entry)
             changes = [change for event in json.loads(events) for change in event[2]]
             found.extend(change for change in changes if change[0] == "~operations" or change[1] == "result")
 
