@@ -175,7 +175,28 @@ async def test_call_does_not_wait_for_the_writer_that_waits_for_the_caller(q, co
         plain = asyncio.create_task(q.dispatch(ship.prepare(1)))
         lost = [await own.call("dispatch", ship.prepare(2)) for _ in range(5)]
         assert not plain.done()
-    assert await plain > max(lost)
+    assert await plain not in lost
+
+
+@pytest.mark.stores("sqlite")
+async def test_callers_that_dispatch_without_pause_do_not_starve_the_writer(q, database, caplog):
+    done, ids = threading.Event(), []
+
+    def view():
+        with closing(sqlite3.connect(database, timeout=30)) as own:
+            while not done.wait(0.005):
+                with own:
+                    ids.append(SyncQueuety(q).dispatch(LISTENER, connection=own))
+
+    views = asyncio.gather(*(asyncio.to_thread(view) for _ in range(2)))
+    try:
+        while len(ids) < 80:
+            ids.append(await q.dispatch(LISTENER))
+    finally:
+        done.set()
+        await views
+    assert len({*ids}) == len(ids)
+    assert "keeps holding rows" not in caplog.text
 
 
 @pytest.mark.stores("sqlite")

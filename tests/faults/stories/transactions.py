@@ -40,11 +40,8 @@ class Open:
         self._written.append(dataclasses.replace(changes, record_checks={}))
 
     def end(self):
-        last = writing.last_id(self._cursor)
         for changes in self._written:
-            self._cursor.execute("UPDATE queuety_meta SET value = 0 WHERE name = 'last_id'")
-            writing.commit(self._cursor, changes)
-        self._cursor.execute("UPDATE queuety_meta SET value = ? WHERE name = 'last_id'", [last])
+            writing.commit(self._cursor, changes, counted=False)
         self._store._tell_others()
 
 

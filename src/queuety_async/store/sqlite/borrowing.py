@@ -9,7 +9,6 @@ has made a checkpoint in between. That is why the caller's connection is told to
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import sqlite3
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from queuety_async.store.callers.drivers import SqliteCaller
 from queuety_async.store.interface import Conflict, Row, elsewhere
 from queuety_async.store.sqlite import writing
 from queuety_async.store.sqlite.connection import query
+from queuety_async.store.sqlite.ids import Ids
 from queuety_async.store.sqlite.setup import WAL_LIMIT
 from queuety_async.values.keyring import Keyring
 
@@ -36,36 +36,13 @@ def leaving_checkpoints() -> tuple[str, ...]:
     return ("PRAGMA wal_autocheckpoint = 0", f"PRAGMA journal_size_limit = {WAL_LIMIT}") if _WAL_RESET_BUG else ()
 
 
-class LentIds:
-    """The highest id that was given out in a caller's transaction, kept where their rollback cannot take it back.
-
-    Whoever changes it, or relies on it, holds the database's write lock.
-    """
-
-    def __init__(self, directory: Path) -> None:
-        with (directory / "lent-ids").open("a+b") as file:
-            if not file.tell():
-                file.truncate(8)
-            self._memory = mmap.mmap(file.fileno(), 8)
-
-    def highest(self) -> int:
-        return int.from_bytes(self._memory[:])
-
-    def note(self, highest: int) -> None:
-        self._memory[:] = highest.to_bytes(8)
-
-    def close(self) -> None:
-        self._memory.close()
-
-
 class Borrowed:
     holds_the_writer = True
 
-    def __init__(self, caller: SqliteCaller, lent: LentIds, keys: Keyring) -> None:
+    def __init__(self, caller: SqliteCaller, ids: Ids, keys: Keyring) -> None:
         self.keys = keys
         self._caller = caller
-        self._lent = lent
-        self._last_given = 0
+        self._ids = ids
 
     async def _run(self, work: Callable[[sqlite3.Cursor], T]) -> T:
         def plainly(connection: sqlite3.Connection) -> T:
@@ -106,8 +83,7 @@ class Borrowed:
         return await self._run(lambda cursor: query(cursor, sql, *parameters))
 
     async def new_ids(self, count: int) -> Sequence[int]:
-        self._last_given = max(self._last_given, await self._run(writing.last_id), self._lent.highest()) + count
-        return range(self._last_given - count + 1, self._last_given + 1)
+        return await self._run(lambda cursor: self._ids.take(cursor, count))
 
     async def commit(self, changes: Changes) -> None:
         def write(cursor: sqlite3.Cursor) -> None:
@@ -115,7 +91,7 @@ class Borrowed:
                 raise ValueError("The transaction of connection= ended during the call. Await the call first.")
             cursor.execute("SAVEPOINT queuety")
             try:
-                writing.apply(cursor, changes, self._lent.highest())
+                writing.apply(cursor, changes, counted=False)
             except BaseException as error:
                 if cursor.connection.in_transaction:  # A full disk rolls all of it back.
                     cursor.execute("ROLLBACK TO queuety").execute("RELEASE queuety")
@@ -123,7 +99,5 @@ class Borrowed:
                     raise Conflict from None
                 raise
             cursor.execute("RELEASE queuety")
-            if changes.inserts:
-                self._lent.note(max(row[0] for row in changes.inserts))
 
         await self._run(write)

@@ -40,8 +40,8 @@ class Turn:
     handler also sleeps for up to 100 ms at a time, which lets a busy writer starve the rest.
     """
 
-    def __init__(self, directory: Path) -> None:
-        self._connection = _lock_file(directory / _TURN)
+    def __init__(self, directory: Path, name: str = _TURN) -> None:
+        self._connection = _lock_file(directory / name)
         self.guard = threading.RLock()
         """Keeps the turn from being given up by another thread in the middle of a write."""
 

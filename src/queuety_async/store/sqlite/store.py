@@ -17,6 +17,7 @@ from queuety_async.store.callers.drivers import Caller, SqliteCaller
 from queuety_async.store.interface import Row, Session, Store, elsewhere
 from queuety_async.store.sqlite import borrowing, locks, scrubbing, setup, writing
 from queuety_async.store.sqlite.connection import Connection, query
+from queuety_async.store.sqlite.ids import Ids
 from queuety_async.store.sqlite.notifications import Notifications
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class SqliteStore(Store):
         self._last_id: int | None = None
         """The highest id as last seen; `commit` finds out if another process has moved on."""
         self._ids_given = 0
-        self._lent: borrowing.LentIds | None = None
+        self._ids: Ids | None = None
         self._next_wal_check = 0.0
         self._notifications = Notifications()
 
@@ -78,7 +79,7 @@ class SqliteStore(Store):
         ready = await self._writer.run(lambda cursor: setup.is_ready(cursor, label, create=create))
         directory = self._locks = path.with_name(path.name + "-locks")
         self._turn = await self._writer.run(lambda _: locks.Turn(directory))
-        self._lent = await self._writer.run(lambda _: borrowing.LentIds(directory))
+        self._ids = await self._writer.run(lambda _: Ids(directory))
         await self._writer.run(setup.configure)
         if not ready:
             await self._in_turn(lambda cursor: setup.prepare(cursor, label))
@@ -87,8 +88,8 @@ class SqliteStore(Store):
         self._resources.enter_context(self._notifications.watching(path, on_notification))
 
     def _close_locks(self) -> None:
-        if self._lent:
-            self._lent.close()
+        if self._ids:
+            self._ids.close()
         if self._turn:
             self._turn.close()
             self._turn = None
@@ -124,15 +125,12 @@ class SqliteStore(Store):
             if self._turn:
                 with self._turn.guard:
                     self._turn.take()
-            return self._highest_id(cursor)
+            return writing.last_id(cursor)
 
         self._last_id = await self._writer.run(take)
 
-    def _highest_lent(self) -> int:
-        return self._lent.highest() if self._lent else 0
-
-    def _highest_id(self, cursor: sqlite3.Cursor) -> int:
-        return max(writing.last_id(cursor), self._highest_lent())
+    def _reserving(self) -> bool:
+        return bool(self._ids and self._ids.in_use())
 
     async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
         return await self._writer.run(
@@ -140,8 +138,10 @@ class SqliteStore(Store):
         )
 
     async def new_ids(self, count: int) -> Sequence[int]:
+        if (ids := self._ids) and ids.in_use():
+            return await self._writer.run(lambda cursor: ids.take(cursor, count))
         if self._last_id is None:
-            self._last_id = await self._writer.run(self._highest_id)
+            self._last_id = await self._writer.run(writing.last_id)
         first = self._last_id + self._ids_given + 1
         self._ids_given += count
         return range(first, first + count)
@@ -151,7 +151,8 @@ class SqliteStore(Store):
             await self._writer.run(lambda cursor: writing.verify(cursor, changes))
             await self.unlock()
             return
-        await self._in_turn(lambda cursor: writing.commit(cursor, changes, self._highest_lent))
+        counted = self._ids_given > 0
+        await self._in_turn(lambda cursor: writing.commit(cursor, changes, counted=counted, reserving=self._reserving))
         self._ids_given = 0
         if changes.inserts:
             self._last_id = max(row[0] for row in changes.inserts)
@@ -174,11 +175,11 @@ class SqliteStore(Store):
         return others_wrote
 
     async def borrow(self, caller: Caller) -> Session | None:
-        if not self._lent:
+        if not self._ids:
             raise ValueError("No connection= can lead to a database in memory. Give Queuety the connection's database.")
         if not isinstance(caller, SqliteCaller):
             raise elsewhere("on a PostgreSQL server", self._label)
-        borrowed = borrowing.Borrowed(caller, self._lent, self.keys)
+        borrowed = borrowing.Borrowed(caller, self._ids, self.keys)
         return borrowed if await borrowed.join(_OPEN[self][0], self._label) else None
 
     async def enlist(self, worker: str) -> None:

@@ -72,16 +72,17 @@ def last_id(cursor: sqlite3.Cursor) -> int:
     return int(cursor.execute("SELECT value FROM queuety_meta WHERE name = 'last_id'").fetchall()[0][0])
 
 
-def apply(cursor: sqlite3.Cursor, changes: Changes, lent: int) -> None:
-    """Inside a transaction. Ids up to `lent` are taken, although no run may have them."""
+def apply(cursor: sqlite3.Cursor, changes: Changes, *, counted: bool) -> None:
+    """Inside a transaction. Ids that were `counted` on from the last, and not reserved, may have been taken since."""
     verify(cursor, changes)
     for template, rows in ((UPDATE_HEADERS, changes.updates), (UPDATE_RUNS, changes.moves)):
         if rows and _execute(cursor, template, rows) != len(rows):
             raise Conflict
     if changes.inserts:
         ids = [row[0] for row in changes.inserts]
-        cursor.execute("UPDATE queuety_meta SET value = ? WHERE name = 'last_id' AND value < ?", (max(ids), min(ids)))
-        if not cursor.rowcount or min(ids) <= lent:
+        below = min(ids) if counted else max(ids)
+        cursor.execute("UPDATE queuety_meta SET value = ? WHERE name = 'last_id' AND value < ?", (max(ids), below))
+        if counted and not cursor.rowcount:
             raise Conflict
     definitions = [(key, time.time(), each.stored) for key, each in changes.definitions.items()]
     statements: tuple[tuple[str, Sequence[Sequence[Any]]], ...] = (
@@ -112,9 +113,14 @@ def apply(cursor: sqlite3.Cursor, changes: Changes, lent: int) -> None:
         query(cursor, queries.DROP_DEFINITIONS, changes.definitions_unused_since)
 
 
-def commit(cursor: sqlite3.Cursor, changes: Changes, lent: Callable[[], int] = int) -> None:
+def commit(
+    cursor: sqlite3.Cursor, changes: Changes, *, counted: bool = True, reserving: Callable[[], bool] = bool
+) -> None:
+    """Once anyone is `reserving` ids, those that were counted are no good."""
     try:
         with transaction(cursor):
-            apply(cursor, changes, lent())
+            if counted and changes.inserts and reserving():
+                raise Conflict
+            apply(cursor, changes, counted=counted)
     except sqlite3.IntegrityError:
         raise Conflict from None
