@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from queuety_async import Queuety, handler
+from queuety_async import NonRetryable, Queuety, handler
 
 pytestmark = pytest.mark.stores("postgres", "pgbouncer")
 
@@ -29,6 +29,8 @@ GROW = f"""
     INSERT INTO queuety_records SELECT 'unique:' || id, 1, id FROM generate_series(1001, {STORED}) id;
     INSERT INTO queuety_workflow_dispatch_keys SELECT 'old' || id, id FROM generate_series(1001, {STORED}) id;
     INSERT INTO queuety_artifacts SELECT id, 'a', '', 'text', '{{}}', 0, '' FROM generate_series(1001, {STORED}) id;
+    INSERT INTO queuety_tags SELECT id, 'tenant', 'old' FROM generate_series(1001, {STORED}) id;
+    INSERT INTO queuety_failures SELECT id, 'Old', 'old', '', 0 FROM generate_series(1001, {STORED}) id;
     SELECT setval('queuety_ids', {STORED})"""
 
 
@@ -38,12 +40,17 @@ async def step(ctx):
     await ctx.emit("chunk")
 
 
+@handler(name="plans.refuse")
+async def refuse():
+    raise NonRetryable("no")
+
+
 CHILD = Queuety.workflow("plans.child").then(step)
 PARENT = Queuety.workflow("plans").delay(0.01).run_workflow(CHILD).wait_for_approval()
 
 
 async def use(q, client, key):
-    run = await client.dispatch(PARENT, idempotency_key=key)
+    run = await client.dispatch(PARENT, idempotency_key=key, tags={"tenant": key}, queue="plans")
     await client.wait_for_status(run, "waiting_for_signal", timeout=30)
     await client.open_gates()
     await client.list_workflows("waiting_for_signal")
@@ -60,6 +67,24 @@ async def use(q, client, key):
     await client.workflow_names()
     await client.count_workflows(cap=10)
     await client.workers()
+    await client.find(key)
+    since = (await client.workflow_status(run)).created_at
+    failed = await client.dispatch(refuse, idempotency_key=f"{key}!", tags={"tenant": key})
+    await client.wait_for_status(failed, "failed", timeout=30)
+    filters = {
+        "queue": "plans",
+        "tags": {"tenant": key},
+        "key_prefix": key,
+        "parent": run,
+        "since": since,
+        "error_type": "NonRetryable",
+    }
+    for name, value in filters.items():
+        await client.list_workflows(**{name: value})
+        await client.count_workflows(**{name: value})
+        await client.failure_groups(**{name: value})
+    await client.list_workflows(**filters)
+    assert await client.cancel_workflows(tags={"tenant": key}, error_type="NonRetryable") == 1
     await q.result(await q.dispatch(step, unique="one"), timeout=30)
 
 

@@ -3,10 +3,11 @@
 import asyncio
 import re
 import sqlite3
+from datetime import UTC, datetime
 
 from queuety_async import Queuety, handler
 
-GROWING = ("runs", "journal", "lanes", "records", "workflow_dispatch_keys", "artifacts", "definitions")
+GROWING = ("runs", "journal", "lanes", "records", "workflow_dispatch_keys", "artifacts", "definitions", "tags")
 
 
 def scans(connection, statement):
@@ -39,7 +40,10 @@ async def test_hot_statements_use_their_indexes(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite3, "connect", traced)
     database = tmp_path / "plans.db"
     async with Queuety(database, worker=False) as client, Queuety(database, concurrency=3):
-        ids = [await client.dispatch(parent, {"items": [1, 2, 3]}, idempotency_key=f"key {n}") for n in range(3)]
+        ids = [
+            await client.dispatch(parent, {"items": [1, 2, 3]}, idempotency_key=f"key {n}", tags={"n": n})
+            for n in range(3)
+        ]
         await asyncio.gather(*(client.signal(run, "go") for run in ids))
         await asyncio.gather(*map(client.result, ids))
         await client.workflow_status(ids[0])
@@ -61,3 +65,31 @@ async def test_hot_statements_use_their_indexes(tmp_path, monkeypatch):
         assert {each[:150]: found for each in ours if (found := scans(connection, each))} == {}
     finally:
         connection.close()
+
+
+async def test_each_filter_walks_its_own_index(tmp_path):
+    indexes = {
+        "runs_by_status (status=? AND id>? AND id<?)": {"status": "running"},
+        "runs_by_name (name=? AND status=? AND queue=? AND id>? AND id<?)": {"name": "nobody"},
+        "runs_by_name (name=? AND status=? AND queue=? AND id>?": {"queue": "default"},
+        "tags_by_value (value=? AND name=? AND run>? AND run<?)": {"tags": {"tenant": "acme"}},
+        "keys_by_block (<expr>=? AND dispatch_key>? AND dispatch_key<?)": {"key_prefix": "k"},
+        "runs_by_parent (parent=? AND id>? AND id<?)": {"parent": 1},
+        "failures_by_type (error_type=? AND run>? AND run<?)": {"error_type": "OSError"},
+        "runs_by_time (<expr>=? AND created_at>? AND created_at<?)": {"since": datetime(2000, 1, 1, tzinfo=UTC)},
+    }
+    async with Queuety(tmp_path / "plans.db", worker=False) as q:
+        await q.dispatch("nobody", idempotency_key="key", tags={"tenant": "acme"})
+        reader, plans = q._engine.reader, []
+        fetch = reader.fetch
+
+        async def explaining(sql, *parameters):
+            if "AS id" in sql:
+                plans.extend(row[3] for row in await fetch(f"EXPLAIN QUERY PLAN {sql}", *parameters))
+            return await fetch(sql, *parameters)
+
+        reader.fetch = explaining
+        for index, where in indexes.items():
+            plans.clear()
+            await q.list_workflows(**where)
+            assert any(f"INDEX queuety_{index}" in line for line in plans), plans
