@@ -70,6 +70,7 @@ nav:
       - how-to/postgresql.md
       - how-to/change-live-code.md
       - how-to/change-a-live-workflow.md
+      - how-to/find-and-retry.md
       - how-to/inspect-and-repair.md
       - how-to/dashboard.md
       - how-to/telemetry.md
