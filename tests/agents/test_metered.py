@@ -1,18 +1,24 @@
 """A metered client is capped, charged what the provider bills, and pays for no request twice. The SDKs are real."""
 
 import asyncio
+import contextlib
 import gc
+import math
 import time
+from datetime import UTC, datetime
 
 import anthropic
 import openai
 import pytest
 from anthropic import Anthropic, AsyncAnthropic
+from genai_prices import Usage
+from genai_prices.data_snapshot import get_snapshot
 from openai import AsyncOpenAI, OpenAI
 from pydantic import TypeAdapter
 
 from queuety_async import BudgetExceeded, NotDurable, Queuety, WorkflowFailed, handler, task, usd, workflow
 from queuety_async.integrations.llm import metered
+from queuety_async.integrations.llm.prices import Dollars
 from support import providers as formats
 from support.agents import output, spent, start_calling
 from support.replays import child
@@ -92,6 +98,17 @@ async def test_a_response_is_charged_what_is_billed_and_replayed_after_a_park(q,
     assert seen[0] and seen == [seen[0]] * 2
     assert (row.metered, row.estimated, row.requests) == (entry.cost, 0, 1)
     assert (row.input_tokens, row.output_tokens) == (entry.input, entry.output)
+
+
+def test_plain_text_costs_what_genai_prices_says_for_every_model():
+    usage = Usage(input_tokens=1234, cache_read_tokens=57, output_tokens=891, output_reasoning_tokens=13)
+    models = [model for provider in get_snapshot().providers for model in provider.models]
+    assert len(models) > 100
+    for model in models:
+        price = model.get_prices(datetime.now(UTC))
+        with contextlib.suppress(ValueError):  # Some need to be told more of the usage.
+            expected = math.ceil(price.calc_price(usage)["total_price"] * 10**6)
+            assert Dollars(price, unusual=False).units(usage) == expected, model.id
 
 
 async def test_outside_a_handler_it_is_the_plain_client(providers):

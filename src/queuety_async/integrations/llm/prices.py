@@ -20,6 +20,10 @@ from queuety_async import NonRetryable, usd
 PriceList = Mapping[str, Mapping[str, float | Decimal]]
 
 _USUAL_RATES = frozenset(("input_mtok", "cache_write_mtok", "output_mtok", "output_reasoning_mtok"))
+_PLAIN_COUNTS = ("input_tokens", "cache_read_tokens", "output_tokens", "output_reasoning_tokens")
+_OTHER_RATES = ("cache_write_mtok", "cache_write_1h_mtok", "web_searches_kcount", "storage_searches_kcount")
+"""None of the plain counts pays these."""
+_PLAIN_RATES = frozenset(("input_mtok", "cache_read_mtok", "output_mtok", *_OTHER_RATES))
 _VARIANTS = ("service_tier", "speed", "inference_geo")
 _PRICE_LIST = TypeAdapter(
     dict[str, dict[str, Annotated[Decimal, Field(ge=0)]]], config=ConfigDict(defer_build=True, title="prices")
@@ -37,6 +41,21 @@ class Tariff(Protocol):
 def variant(fields: Mapping[str, Any]) -> dict[str, str]:
     """The fields of a request or a response that choose among a model's prices."""
     return {name: value for name in _VARIANTS if isinstance(value := fields.get(name), str)}
+
+
+def _plain_cost(rates: Mapping[str, Any], counts: Mapping[str, Any]) -> int | None:
+    """Of text at flat rates. genai-prices handles every case, but is the slowest part of metering."""
+    if not (
+        all(name in _PLAIN_COUNTS for name, count in counts.items() if count)
+        and all(name in _PLAIN_RATES and type(rate) is Decimal for name, rate in rates.items() if rate is not None)
+    ):
+        return None
+    given, cached, output, reasoning = (counts.get(name) or 0 for name in _PLAIN_COUNTS)
+    if not (0 <= cached <= given and 0 <= reasoning <= output):
+        return None
+    fresh, cheap = rates.get("input_mtok") or 0, rates.get("cache_read_mtok")
+    cost = (given - cached) * fresh + cached * (fresh if cheap is None else cheap)
+    return math.ceil(cost + output * (rates.get("output_mtok") or 0))
 
 
 @dataclass(slots=True)
@@ -57,6 +76,8 @@ class Dollars:
             self.most_fees += self.units(Usage(**{name: count}))
 
     def units(self, usage: Any) -> int:
+        if type(usage) is Usage and (units := _plain_cost(vars(self.price), vars(usage))) is not None:
+            return units
         try:
             return math.ceil(self.price.calc_price(usage)["total_price"] * int(usd(1)))
         except ValueError as error:
