@@ -155,11 +155,11 @@ class Budgets(Area):
     async def list(self, prefix: str = "") -> builtins.list[BudgetInfo]:
         """By name, the patterns, the budgets that have been set, and those from a pattern that have been used."""
         reader, now = self._engine.reader, self._engine.settings.clock()
-        policy, records = await reader.policy(), await reader.records_under(BUDGET, prefix)
-        stored = {name: None for name in policy.patterns if name.startswith(prefix)} | {
-            record.name.removeprefix(BUDGET.name): record.value for record in records
-        }
-        return [info for name in sorted(stored) if (info := _info(name, stored[name], policy, now))]
+        policy = await reader.policy()
+        found = [_info(name, None, policy, now) for name in policy.patterns if name.startswith(prefix)]
+        async for page in reader.record_pages(BUDGET, prefix):
+            found += [_info(record.name.removeprefix(BUDGET.name), record.value, policy, now) for record in page]
+        return sorted(filter(None, found), key=lambda info: info.name)
 
 
 def _seconds(value: date | datetime | None, zone: tzinfo, otherwise: float) -> float:

@@ -38,8 +38,10 @@ DEFINITIONS: Final = "SELECT hash, body FROM queuety_definitions WHERE hash IN_T
 DROP_DEFINITIONS: Final = """
     DELETE FROM queuety_definitions WHERE used_at < $1 AND hash NOT IN (SELECT DISTINCT definition FROM queuety_runs)"""
 RECORDS: Final = "SELECT name, stamp, value, due, closed_until FROM queuety_records WHERE name IN_TEXTS($1)"
-RECORDS_BETWEEN: Final = """
-    SELECT name, stamp, value, due, closed_until FROM queuety_records WHERE name >= $1 AND name < $2 ORDER BY name"""
+_RECORDS_PER_PAGE = 500
+RECORDS_BETWEEN: Final = f"""
+    SELECT name, stamp, value, due, closed_until FROM queuety_records WHERE name >= $1 AND name < $2
+    ORDER BY name LIMIT {_RECORDS_PER_PAGE + 1}"""
 KEY_OWNERS: Final = "SELECT dispatch_key, run FROM queuety_workflow_dispatch_keys WHERE dispatch_key IN_TEXTS($1)"
 EXISTING: Final = "SELECT id FROM queuety_runs WHERE id IN_INTS($1)"
 _DEFINITION_OF: Final = "SELECT definition FROM queuety_runs WHERE id = $1"
@@ -164,9 +166,18 @@ class Loader:
 
     async def records_under(self, kind: RecordKind[T], beginning: str = "") -> list[Record[T]]:
         """All the records of a kind, by name."""
-        prefix = kind.name + beginning
-        rows = await self.fetch(RECORDS_BETWEEN, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
-        return [record for record in map(self._record, rows) if record.value is not None]
+        return [record async for page in self.record_pages(kind, beginning) for record in page]
+
+    async def record_pages(self, kind: RecordKind[T], beginning: str = "") -> AsyncIterator[list[Record[T]]]:
+        """A few at a time, so that very many do not hold up the event loop."""
+        first = kind.name + beginning
+        end = first[:-1] + chr(ord(first[-1]) + 1)
+        while True:
+            rows = await self.fetch(RECORDS_BETWEEN, first, end)
+            yield [record for record in map(self._record, rows[:_RECORDS_PER_PAGE]) if record.value is not None]
+            if len(rows) <= _RECORDS_PER_PAGE:
+                return
+            first = rows[-1][0]
 
     def _record(self, row: Row) -> Record[Any]:
         text = decrypted.record(self.keys, row[0], row[2])
