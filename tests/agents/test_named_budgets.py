@@ -80,6 +80,12 @@ async def test_concurrent_runs_never_pass_a_budget_and_other_tenants_keep_theirs
     assert await q.budgets.list(prefix="tenant_") == []
 
 
+async def test_many_budgets_are_each_listed_once(q):
+    names = [f"tenant:{n:04}" for n in range(1001)]
+    await asyncio.gather(*(q.budgets.set(name, 1) for name in names))
+    assert [each.name for each in await q.budgets.list()] == names
+
+
 async def test_descendants_draw_on_all_of_a_runs_budgets(q):
     @workflow
     async def parent() -> int:
@@ -344,3 +350,22 @@ async def test_budget_holds_across_processes_and_a_kill(database, spawn):
         (total,) = await client.usage(budget="tenant:acme")
         assert await figures(client) == (600, 600, 0, 0)
         assert total.metered <= 10 * sum(len(worker.lines) for worker in workers) <= total.cost_units == 600
+
+
+async def test_workers_share_a_budget_that_waits_through_top_ups_and_a_kill(database, spawn):
+    async with Queuety(database, worker=False) as client:
+        await client.budgets.set("tenant:acme", 25, on_empty="wait")
+        runs = await client.dispatch_many("named.buy", [{}] * 60, budgets=ACME)
+        workers = [await spawn(WORKER, database) for _ in range(3)]
+        ended = asyncio.gather(*(client.result(run, timeout=90) for run in runs))
+        while not ended.done():
+            limit, spent, reserved, _ = await figures(client)
+            assert spent + reserved <= limit
+            if limit - spent < 10:
+                await client.budgets.add("tenant:acme", 45)
+                if limit == 295:
+                    await workers[0].kill()
+            await asyncio.wait([ended], timeout=0.02)
+        await ended
+        (total,) = await client.usage(budget="tenant:acme")
+        assert (await figures(client))[1:3] == (total.cost_units, 0) and total.metered >= 600

@@ -32,6 +32,9 @@ async def audit(q, notes, unheard=None, purged=None):
     audit_functions(whole, runs, seen)
     for run in runs.values():
         _ended_cleanly(run, errors)
+        # One that was purged while it could not be read was counted from its descendants' rows.
+        live = run.hidden.tree_live if not (run.id in lost and run.id in purged) else 0
+        require(not live, f"Run {run.id} counts {live} live descendants")
     for run in whole.values():
         _kept_its_limits(run, runs)
         _started_each_child_once(run, runs)
@@ -78,7 +81,6 @@ def nothing_unexplained_was_reported(notes):
 def _ended_cleanly(run, expected_errors):
     require(run.info.ended_at, f"Run {run.id} never ended: {run.info.status}, {run.hidden.kept}")
     require(not run.hidden.kept, f"Run {run.id} kept {run.hidden.kept}")
-    require(not run.hidden.tree_live, f"Run {run.id} counts {run.hidden.tree_live} live descendants")
     for error in filter(None, (event.get("error") for event in run.events)):
         require(error["type"] in expected_errors, f"Run {run.id} met {error}")
 

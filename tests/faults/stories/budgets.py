@@ -81,6 +81,23 @@ async def top_ups(q, world):
     await _adds_up(q, world, "prepaid", ids)
 
 
+@story
+async def crowded_budget(q, world):
+    """Calls of all sizes that hold what others wait for all go on, and a huge one that waits holds up none."""
+    await q.budgets.set("crowded", 4, on_empty="wait")
+    huge = await q.dispatch(BUYING, {"blocks": [[10_000]]}, budgets=["crowded"])
+    ids = await q.dispatch_many(flow().then(buyer, cost_units=2), _orders(world.random, 4), budgets=["crowded"])
+    ended = asyncio.gather(*(ending(q, run_id) for run_id in ids))
+    while not ended.done():
+        await asyncio.sleep(world.random.choice((0.05, 0.5)))
+        if (budget := await q.budgets.get("crowded")).limit - budget.spent < 7:
+            await q.budgets.add("crowded", 5, idempotency_key=str(budget.limit))
+        require(budget.spent + budget.reserved <= budget.limit, "More was spent of a named budget than it had")
+    expect(ended.result(), ["completed"] * 4, "Runs that crowded a budget")
+    await q.cancel_workflow(huge)
+    await _adds_up(q, world, "crowded", ids)
+
+
 @story(alone=True)
 async def new_periods(q, world):
     """The clock is put on to just before the end of each hour."""
