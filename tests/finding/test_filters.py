@@ -1,5 +1,6 @@
 """Lists and counts give exactly the runs that a filter describes."""
 
+import asyncio
 import itertools
 import random
 from collections import Counter
@@ -122,3 +123,18 @@ async def test_a_bad_filter_is_refused(q, where, message):
     for call in (q.list_workflows, q.count_workflows, q.retry_workflows, q.cancel_workflows):
         with pytest.raises((TypeError, ValueError), match=message):
             await call(**where)
+
+
+async def test_run_that_keeps_changing_its_status_is_always_listed_by_name(q):
+    run = await q.dispatch(Queuety.workflow("restless").wait_for_signal("go"))
+
+    async def toggle():
+        while True:
+            await q.pause_workflow(run)
+            await q.resume_workflow(run)
+
+    toggling = asyncio.create_task(toggle())
+    try:
+        assert [len(await q.list_workflows(name="restless", brief=True)) for _ in range(100)] == [1] * 100
+    finally:
+        toggling.cancel()

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 from queuety_async.core.model.selection import Selection
+from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.store.interface import Fetch
 from queuety_async.store.queries.loader import pages
 from queuety_async.store.queries.walks import (
@@ -33,7 +34,9 @@ from queuety_async.store.schema import BLOCK
 
 _SAMPLE = 2000
 """Index entries read to judge how many runs a filter has."""
-_RANGES_A_QUERY = 32
+_STATUSES = [each.value for each in WorkflowStatus]
+_RANGES_A_QUERY = 4 * len(_STATUSES)
+"""So that all the statuses of one name and queue are read at one moment."""
 _MOST_GROUPS = 5000
 _LAST_ID = "SELECT max(id) FROM queuety_runs"
 
@@ -85,11 +88,13 @@ class Search:
 
         found = []
         if self._groups is not None:
+            # Every status that is wanted, and not only those that were seen, since runs keep moving between them.
+            pairs = dict.fromkeys((name, queue) for name, _, queue in self._groups)
             ranges = [
                 (name, status, queue)
-                for name, status, queue in self._groups
+                for name, queue in pairs
                 if where.name in (None, name) and where.queue in (None, queue)
-                if where.statuses is None or status in where.statuses
+                for status in (_STATUSES if where.statuses is None else where.statuses)
             ]
             found.append(walk("queuety_runs", GROUPED_BY, ranges, name=None, statuses=None, queue=None))
         elif where.statuses is not None:
