@@ -95,7 +95,7 @@ async def test_a_worker_that_lacks_a_key_does_not_start_and_harms_no_run(databas
     assert "damaged" not in said
 
 
-async def test_a_client_with_no_key_counts_runs_but_reads_no_value_and_writes_nothing(database):
+async def test_a_client_with_no_key_counts_runs_but_reads_no_value_and_writes_nothing(database, caplog):
     async with client(database, NEW) as q:
         run = await q.dispatch(HELD)
     for call in (
@@ -112,6 +112,7 @@ async def test_a_client_with_no_key_counts_runs_but_reads_no_value_and_writes_no
             assert (await keyless.count_workflows())["waiting_for_signal"] == 1
             with pytest.raises(MissingKey, match="has no key"):
                 await call(keyless)
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize("before", [[], [OLD]], ids=["none", "old"])

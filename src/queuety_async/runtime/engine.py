@@ -17,7 +17,7 @@ from queuety_async.core.commands import control, workers
 from queuety_async.core.journal import Changes
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.tx import Tx
-from queuety_async.errors import NotRunning, QueuetyError, StoreUnavailable, WorkflowFailed
+from queuety_async.errors import MissingKey, NotRunning, QueuetyError, StoreUnavailable, WorkflowFailed
 from queuety_async.runtime.functions.bodies import Bodies
 from queuety_async.runtime.handlers import exits
 from queuety_async.runtime.handlers.replay import Replay
@@ -111,7 +111,9 @@ class Engine(Process):
         except Exception as error:
             failure = error
             if self.writer.halted:
-                log.critical("The runtime has stopped. %s", self.writer.halted)
+                # A client's callers hear of a missing key. One that only took a backup meets it when it stops.
+                if self.settings.worker or not isinstance(self.writer.halted, MissingKey):
+                    log.critical("The runtime has stopped. %s", self.writer.halted)
             elif self._ready.done():
                 log.critical(
                     "The runtime broke down. Its runs resume in another worker or at the next start.",
