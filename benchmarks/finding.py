@@ -184,7 +184,7 @@ async def peak_megabytes(child):
 
 
 @main.command()
-@click.argument("change", type=click.Choice(["retry", "cancel"]))
+@click.argument("change", type=click.Choice(["retry", "cancel", "delete"]))
 @url_option
 @click.option("--runs", default=100_000)
 @as_command
@@ -197,6 +197,7 @@ async def bulk(database, change, url, runs):
             ids = await q.dispatch_many(target, [{"fail": True}] * 1000, tags={"tenant": "acme"})
             await q.wait_for_status(ids[-1], status, "waiting_for_signal")
     command = [sys.executable, "-m", "queuety_async.cli", "workflow", f"{change}-all", "--tag", "tenant=acme"]
+    command += ["--cancel"] * (change == "delete")
     async with Queuety(database, deps=True) as q:
         until = time.monotonic() + 4
         alone = await live_rate(q, lambda: time.monotonic() > until)
@@ -210,6 +211,12 @@ async def bulk(database, change, url, runs):
                 with contextlib.suppress(ProcessLookupError):
                     child.kill()
             print(f"peak {await peak:.0f} MB, {time.monotonic() - began:.1f} s")
+        if change == "delete":
+            check(await q.list_workflows(tags={"tenant": "acme"}), [])
+            began = time.monotonic()
+            await q.scrub()
+            print(f"scrub: {time.monotonic() - began:.1f} s")
+            return
         wanted = "completed" if change == "retry" else "cancelled"
         await q.wait_for_status(ids[-1], wanted)
         left = await q.count_workflows(tags={"tenant": "acme"}, cap=runs)

@@ -28,10 +28,14 @@ async def audit(q, notes, unheard=None, purged=None):
     errors = _EXPECTED_ERRORS.union(*seen["provoked"])
     # A run that is cancelled while it cannot be read loses its counts.
     lost = {run.id for run in runs.values() if [run.id] in seen["damaged"] and run.info.status == "cancelled"}
+    # So does a tree cap that is deleted, since a fork under it may outlive it.
+    forked = {cap for run in runs.values() if run.is_copy and seen["deleting"] for cap in run.hidden.caps}
+    lost |= (outlived := forked & purged.keys())
     whole = {run.id: run for run in runs.values() if run.id not in lost}
     audit_functions(whole, runs, seen)
     for run in runs.values():
-        _ended_cleanly(run, errors)
+        if run.id not in outlived:
+            _ended_cleanly(run, errors)
         # One that was purged while it could not be read was counted from its descendants' rows.
         live = run.hidden.tree_live if not (run.id in lost and run.id in purged) else 0
         require(not live, f"Run {run.id} counts {live} live descendants")

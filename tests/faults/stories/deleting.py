@@ -17,16 +17,20 @@ _SURVIVORS = """
 """A run's descendants and the messages about them, but not a user's fork of a message."""
 
 
-async def _delete(q, world, run_id, graces):
+async def _delete(q, world, run_id, graces, tags):
     """First through a process that may die or lose the database half way, and then again."""
     random = world.random
     options = {"cancel": random.random() < 0.8, "grace": random.choice(graces)}
+
+    def delete(q, *_):
+        return q.delete_workflows(tags=tags, **options) if tags else q.delete_workflow(run_id, **options)
+
     await asyncio.sleep(random.choice((0, 0.01, 0.1, 0.5)))
     process = random.choice(await until(lambda: asyncio.sleep(0, world.processes)))
-    await world.traffic.act(process, process.witness, lambda q, _: q.delete_workflow(run_id, **options))
+    await world.traffic.act(process, process.witness, delete)
     try:
         with contextlib.suppress(WorkflowNotFound):
-            await q.delete_workflow(run_id, **options)
+            await delete(q)
     except InvalidTransition:
         require(not options["cancel"], "A deletion with cancel=True was refused")
     else:
@@ -51,12 +55,13 @@ async def deletion(q, world):
     await world.subscribe(q, "deletion", events=["completed", "failed", "cancelled", "gate_opened"])
     for _ in range(4):
         await traffic.act(q, witness, random.choice((traffic.dispatch, traffic.function, traffic.jobs, traffic.burst)))
-    family = await q.dispatch(flow().start_workflows("kids", flow("agent").run_workflow(HELD)), {"kids": [{}]})
+    tags, nesting = {"tenant": "gone"}, flow("agent").run_workflow(HELD)
+    family = await q.dispatch(flow().start_workflows("kids", nesting), {"kids": [{}]}, tags=tags)
     doomed = {family, *(random.choice(traffic.runs or [family]) + random.choice((0, 0, 1)) for _ in range(3))}
     doomed = sorted(each for each in doomed if each <= family)
     waiters = [await q.dispatch(flow().wait_for_workflow(each, "theirs")) for each in doomed]
     steering = [_steer(q, world, witness)] if traffic.runs else []
-    await asyncio.gather(*steering, *(_delete(q, world, each, graces) for each in doomed))
+    await asyncio.gather(*steering, *(_delete(q, world, each, graces, each == family and tags) for each in doomed))
     for waiter, awaited in zip(waiters, doomed, strict=True):
         if not await q.workflow_status(awaited) and (await q.workflow_status(waiter)).status != "paused":
             require(await ending(q, waiter) in ("completed", "DependencyFailed"), "A waiter ended oddly")
