@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from queuety_async.core.journal import Changes
-from queuety_async.store.interface import Conflict
+from queuety_async.store.interface import Conflict, Wanted
 from queuety_async.store.postgres import PostgresStore
 
 pytestmark = pytest.mark.stores("postgres", "pgbouncer")
@@ -88,17 +88,17 @@ async def test_batch_with_one_stale_part_writes_nothing(pair, stale):
 async def test_due_skips_the_runs_that_another_has_locked(pair, monkeypatch):
     monkeypatch.setattr("queuety_async.store.postgres.store._HOLDING_LOCKS", 60)
     first, second = pair
-    await second.due([("none", 0, 1)])
+    await second.due([Wanted("none", 0, 1)])
     for store in pair:
         await store.lock([], ["policy"])
-    assert [row[2] for row in await first.due([("q", 0, 1)])] == [1]
-    assert [row[2] for row in await second.due([("q", 0, 5)])] == [2, 3]
+    assert [row[2] for row in await first.due([Wanted("q", 0, 1)])] == [1]
+    assert [row[2] for row in await second.due([Wanted("q", 0, 5)])] == [2, 3]
 
 
 async def test_frozen_process_loses_its_locks_and_still_commits_only_what_has_not_moved(pair):
     frozen, other = pair
     await frozen.lock([1, 2], ["limit"])
-    await frozen.due([("q", 0, 3)])
+    await frozen.due([Wanted("q", 0, 3)])
     async with asyncio.timeout(30):
         while await race([other], writing(1, 2, record_checks={"limit": 0})) != [True]:
             pass

@@ -186,6 +186,8 @@ def _collect_record(tx: Tx, changes: Changes, record: Record[Any]) -> None:
     if record.value is None:
         if record.version:
             changes.record_deletes.append(record.name)
+    elif record.value is record.unchanged:
+        return
     elif (row := (codec.encode(record.value).decode(), record.due, record.closed_until)) != record.stored:
         changes.record_puts.append((record.name, tx.random.getrandbits(62) + 1, *row))
 
@@ -203,6 +205,7 @@ def confirm(tx: Tx, changes: Changes) -> None:
     for name, version, value, due, closed_until in changes.record_puts:
         if record := tx.records.get(name):
             record.version, record.stored = version, (value, due, closed_until)
+            record.note_stored()
     for name in changes.record_deletes:
         tx.records[name].version = 0
         tx.records[name].stored = (None, None, None)

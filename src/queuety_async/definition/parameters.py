@@ -29,6 +29,7 @@ from queuety_async.values import (
     mentions_model,
     unset,
 )
+from queuety_async.values.sharing import SharedState, own_copy
 
 _SIMPLE = (int, str, float, bool, type(None))
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -163,10 +164,11 @@ class Parameters:
         self, state: Mapping[str, bytes], extra: Sequence[bytes] = (), context: object = None
     ) -> tuple[list[Any], dict[str, Any]]:
         """Parameters are filled by name. An item, an index or an error goes to the first that are then left."""
+        given = state
         if extra:
             left = (each.name for each in self._parameters if each.name not in state)
             state = {**state, **dict(zip(left, extra, strict=False))}
-        if self._is_plain and [*state] == self._names:
+        if self._is_plain and [*state] == self._names and type(given) is not SharedState:
             return [self._type(name).decode(value) for name, value in state.items()], {}
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
@@ -176,7 +178,9 @@ class Parameters:
                 others = [key for key in state if key == name or key not in self._signature.parameters]
                 kwargs |= {key: self._type(key).decode(state[key]) for key in others}
                 continue
-            if name in state:
+            if name in given:
+                value = own_copy(given, (self, name), name, partial(self._type(name).decode, given[name]))
+            elif name in state:
                 value = self._type(name).decode(state[name])
             elif (value := () if kind is Parameter.VAR_POSITIONAL else parameter.default) is Parameter.empty:
                 raise InvalidPayload(f"Nothing fills the parameter {name!r} of {self._name}. Give it a default.")

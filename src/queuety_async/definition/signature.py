@@ -37,6 +37,7 @@ from queuety_async.values import (
     keys_read,
     unset,
 )
+from queuety_async.values.sharing import own_copy
 
 _MOST_ARGUMENTS = 3
 
@@ -179,6 +180,9 @@ class Signature:
         return self._codecs[position]
 
     def _read_state(self, state: Mapping[str, bytes]) -> Any:
+        return own_copy(state, self, self._keys or state, partial(self._decode_state, state))
+
+    def _decode_state(self, state: Mapping[str, bytes]) -> Any:
         codec, keys = self._codec(0), self._keys
         for model in self._state_models:
             if problem := disagreement(model, state):

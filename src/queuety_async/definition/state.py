@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from queuety_async.values import decode
+from queuety_async.values.sharing import SharedState, own_copy
 
 
 class State(Mapping[str, Any]):
@@ -20,7 +22,9 @@ class State(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         decoded = self._decoded
         if key not in decoded:
-            decoded[key] = decode(self._encoded[key])
+            state = self._encoded
+            shared = type(state) is SharedState
+            decoded[key] = own_copy(state, key, key, partial(decode, state[key])) if shared else decode(state[key])
         return decoded[key]
 
     if not TYPE_CHECKING:  # So that type checkers reject the assignment too.

@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from queuety_async.runtime.asking import Askers
 from queuety_async.runtime.settings import Settings
 from queuety_async.runtime.slots import SlotPool
 from queuety_async.store.cache import Cache
@@ -33,4 +34,5 @@ class Process:
         self.slots = SlotPool(settings.concurrency, self.writer)
         # Our own limiter, because anyio's default one also serves the host's sync endpoints. Slots bound the use.
         self.threads = anyio.CapacityLimiter(math.inf)
+        self.askers = Askers()
         self.closed = False

@@ -14,7 +14,7 @@ from queuety_async.core import journal
 from queuety_async.core.damage import DamagedRecord, DamagedRun
 from queuety_async.core.journal import Changes
 from queuety_async.core.model.accounts import SharedAccount
-from queuety_async.core.model.records import LIMIT, UNIQUE, Record
+from queuety_async.core.model.records import LIMIT, POLICY, UNIQUE, Record
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import ADOPTED, GUARDIAN
 from queuety_async.core.model.tx import Missing, Tx
@@ -34,7 +34,9 @@ _LIVE_DESCENDANTS: Final = """
     )
     SELECT count(*) FROM tree WHERE ended_at IS NULL"""
 _UNIQUE: Final = "SELECT name FROM queuety_records WHERE name > 'unique:' AND name < 'unique;' AND value = $1"
+_STAMP: Final = "SELECT stamp FROM queuety_records WHERE name = $1"
 
+_LARGE_RECORD = 16_384
 _MOST_RUNS = 16_384
 _MOST_BYTES = 64 * 2**20
 _FEWEST_RUNS = 16
@@ -67,12 +69,20 @@ class Cache:
                 if type(run) is DamagedRun:
                     self.damaged.add(run_id)
                     await self._fill_in(run)
+        if POLICY.name in records and await self._is_large_and_unchanged(self.records.get(POLICY.name)):
+            records = {*records} - {POLICY.name}
         for name, record in (await self.loader.records(records)).items():
             self.records[name] = record
             if type(record) is DamagedRecord:
                 self.damaged.add(name)
                 if name.startswith(LIMIT.name) and (held := await self.loader.places_held()) and held[name]:
                     record.value = SharedAccount(held=held[name])
+
+    async def _is_large_and_unchanged(self, record: Record[Any] | None) -> bool:
+        """Every transaction reads the policy, which may hold the budgets of thousands of groups."""
+        if record is None or len(record.stored[0] or "") < _LARGE_RECORD:
+            return False
+        return [row[0] for row in await self.loader.fetch(_STAMP, record.name)] == [record.version]
 
     async def _fill_in(self, run: DamagedRun) -> None:
         """Give a stand-in what a cancel needs, as far as other rows tell it."""
@@ -142,7 +152,7 @@ class Cache:
         runs, sizes = self.runs, self._sizes
         for run_id, run in tx.runs.items():
             # A run that is new in a client is about to be moved by some worker.
-            done_with = not run.parent if run.finished else not self.worker and run.version == 1
+            done_with = not (run.parent or run.tree_live) if run.finished else not self.worker and run.version == 1
             if done_with and len(runs) > _ROOMY and run_id not in in_use:
                 # Under load, dropping these while they are young spares the garbage collector most of its work.
                 runs.pop(run_id, None)

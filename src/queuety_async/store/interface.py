@@ -15,7 +15,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Any, Final, Protocol, TypeAlias
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from queuety_async.core.journal import Changes
 from queuety_async.store.callers.drivers import Caller
@@ -26,6 +26,18 @@ Fetch: TypeAlias = Callable[..., Awaitable[Sequence[Row]]]
 
 PATIENCE: Final = 10.0
 """Seconds that a caller waits out a storage fault, and that any one database call may take to give up."""
+
+
+class Wanted(NamedTuple):
+    """A stretch of a lane."""
+
+    lane: str
+    highest: int
+    """Of the ranks."""
+    most: int
+    rank: int = 0
+    run: int = 0
+    """With `rank`, where it begins. While a snapshot is held, PostgreSQL would walk all the dead rows before that."""
 
 
 class Conflict(Exception):
@@ -96,8 +108,8 @@ class Store(ABC):
         """Keep other writers from these until `commit` or `unlock`."""
 
     @abstractmethod
-    async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
-        """For each `(lane, highest rank, most rows)`, its first rows as `(lane, rank, run)`.
+    async def due(self, wanted: Sequence[Wanted]) -> Sequence[Row]:
+        """The first rows of each of these stretches, as `(lane, rank, run)`.
 
         Called after `lock`. The runs are locked too, and those that others have locked may be skipped. The lane
         of a shared limit ends at such a run instead, or those behind it would take its turn.

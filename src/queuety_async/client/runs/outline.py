@@ -8,6 +8,7 @@ from typing import Any
 from queuety_async.client.model import Model, moment
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.runs.inspecting import find, status_of
+from queuety_async.core.lifecycle import shelf
 from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import REQUESTS
@@ -89,7 +90,7 @@ def _gate_of(run: Run, wait: Wait) -> GateInfo:
 
 
 def _pending(run: Run) -> list[Pending]:
-    backing_off = [task for task in run.idle if task.due is not None]
+    backing_off = [task for task in shelf.idle(run) if task.due is not None]
     groups = {"running": [*run.claimed.values()], "queued": run.ready, "backoff": backing_off}
     attempts = [
         Pending(
@@ -122,7 +123,7 @@ def _outline(run: Run, info: WorkflowInfo) -> WorkflowOutline:
     info.state = {}
     if run.fan:
         info.progress = {
-            "done": run.fan.next - len(run.claimed) - len(run.ready) - len(run.idle),
+            "done": run.fan.next - len(run.claimed) - len(run.ready) - shelf.count_idle(run),
             "total": run.fan.total,
         }
     gates = sum(wait.gate in HUMAN_GATES for wait in run.waits)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from queuety_async.core.commands import debouncing, funding, schedules
-from queuety_async.core.lifecycle import endings, parking, starts, tasks
+from queuety_async.core.lifecycle import endings, parking, shelf, starts, tasks
 from queuety_async.core.model.kinds import current
 from queuety_async.core.model.records import BUDGET_LINE, LIMIT
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import HandlerWait
-from queuety_async.core.spending import limits
+from queuety_async.core.spending import funds, limits
 from queuety_async.core.waiting import waits
 
 R = TypeVar("R")
@@ -50,11 +50,15 @@ def tick(tx: Tx, run_id: int, even_paused: bool = False) -> None:
             if wait in run.waits:
                 kind.expire(tx, run, step, wait)
             return
+    shelf.take_due(run, now)
     woken = [task for task in run.idle if task.due is not None and task.due <= now]
     if woken:
         run.idle = [task for task in run.idle if task.due is None or task.due > now]
     for task in woken:
         tasks.make_ready(tx, run, task)
+    for task in run.ready:
+        if task.due is not None and task.due <= now:
+            funds.look_again(tx, task)
     if run.held_back:
         run.wake_at = None
         starts.proceed(tx, run)

@@ -28,10 +28,10 @@ def put_on_trial(tx: Tx, claim: Claim, on_trial: bool) -> None:
     task.blames *= on_trial
 
 
-def start_late(tx: Tx, claim: Claim, admitted_at: float) -> float:
-    """A handler with a rate limit has waited for suspects. Returns how much longer it must wait."""
+def start_late(tx: Tx, claim: Claim, admitted_at: float, started_at: float | None) -> float:
+    """A handler with a rate limit has started, or is about to, some time after its claim."""
     run, task = attempts.require(tx, claim)
-    return limits.start_late(tx, run, call_of(run, task), admitted_at)
+    return limits.start_late(tx, run, call_of(run, task), admitted_at, started_at)
 
 
 def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 from msgspec import structs
 
-from queuety_async.core.lifecycle import cleanup, endings, parking, tasks
+from queuety_async.core.lifecycle import cleanup, endings, parking, shelf, tasks
 from queuety_async.core.model import memos
 from queuety_async.core.model.errors import AttemptError, Cause
 from queuety_async.core.model.events import Attempted, AttemptOutcome
@@ -103,7 +103,7 @@ def _backoff(tx: Tx, call: Call, failures: int) -> float:
 def _try_again(tx: Tx, run: Run, task: Task, delay: float) -> None:
     if delay > 0:  # It may come to stand behind a thread after that.
         task.due = tx.now + delay
-        run.idle.append(task)
+        shelf.back_off(run, task)
     else:
         tasks.make_ready(tx, run, task)
 

@@ -36,7 +36,7 @@ def halt(tx: Tx, run: Run, outcome: WaitOutcome) -> None:
         waits.close(tx, run, wait, outcome)
     tasks.revoke_all(tx, run)
     run.held_back = False
-    run.wake_at = run.fan = None
+    run.wake_at = run.fan = run.shared = None
     run.width = 0
     if run.data.has(ENDING):
         tx.then(end_once_sure, run)

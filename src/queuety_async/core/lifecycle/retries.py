@@ -9,7 +9,7 @@ from queuety_async.core.model.events import LimitsChanged, Retried
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import CALLED_OFF, CANCELLED_REMAINING, CHILDREN, HOOKS, UNDO, UNDONE
 from queuety_async.core.model.tx import Tx
-from queuety_async.core.spending import budgets
+from queuety_async.core.spending import budgets, funds
 from queuety_async.core.waiting import dependencies
 from queuety_async.definition.handlers import present_definition
 from queuety_async.errors import InvalidTransition
@@ -24,6 +24,7 @@ def change_limits(tx: Tx, run: Run, limits: Mapping[str, int | None]) -> None:
     if limits:
         budgets.set_limits(run, {name: value for name, value in {**run.limits, **limits}.items() if value is not None})
         tx.log(run, LimitsChanged, run.limits)
+        funds.note_change(tx, [run])
 
 
 def retry(tx: Tx, run: Run, limits: Mapping[str, int | None]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from queuety_async.core.lifecycle import places
+from queuety_async.core.lifecycle import places, shelf
 from queuety_async.core.model import hidden, lanes
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Role
@@ -11,7 +11,7 @@ from queuety_async.core.model.kinds import call_of, current, queue_of
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.spaces import ENDING
 from queuety_async.core.model.tx import Failure, Missing, Tx
-from queuety_async.core.spending import budgets, forecasts, limits, named
+from queuety_async.core.spending import budgets, forecasts, funds, limits, named
 from queuety_async.definition.handlers import REGISTRY, present_call, present_definition
 from queuety_async.definition.steps import Call
 
@@ -158,8 +158,12 @@ def _claim(tx: Tx, run: Run, task: Task, call: Call, granted: bool) -> bool:
         if task.role == "call":
             budgets.check_transition(run, sum(other.role == "call" for other in run.claimed.values()))
         if not (verdict := budgets.fits(tx, run, task, cost)):
-            run.wake_at = tx.now + _FUNDS_RECHECK
+            if owner := budgets.full_cap(tx, run, cost):
+                funds.line_up(tx, run, task, owner, queue, call.handler)
+            else:
+                run.wake_at = tx.now + _FUNDS_RECHECK
             return False
+        funds.leave(task)
         if task.pinning:
             budgets.stop_waiting(tx, run, task)
         if verdict is not True:
@@ -190,6 +194,7 @@ def revoke_all(tx: Tx, run: Run) -> None:
     run.revoked.update(run.claimed)
     for held in (run.claimed, run.ready, run.idle):
         held.clear()
+    run.data.drop(shelf.SHELF)
 
 
 def has_begun(run: Run) -> bool:

@@ -25,6 +25,8 @@ class Account(Struct, array_like=True, eq=False, gc=False):
     """How much of `held` cannot come back before some waiter is served."""
     money: bool = False
     """Its limit was given in `usd`."""
+    awaited: bool = False
+    """Calls wait for holds in it to end. See `spending.funds`."""
 
     def spent_at(self, now: float) -> int:
         return self.spent

@@ -43,10 +43,16 @@ class Record(Generic[T]):
 
     Every survey finds the records for which this lies ahead, and so those that a fast clock left behind.
     """
+    unchanged: Policy | None = None
+    """A policy is never changed in place, so while this is the value there is nothing to encode."""
 
     def restore(self) -> None:
         text, self.due, self.closed_until = self.stored
         self.value = None if text is None else decode_record(self.name, text)
+        self.note_stored()
+
+    def note_stored(self) -> None:
+        self.unchanged = self.value if isinstance(self.value, Policy) else None
 
 
 def decode_record(name: str, text: str) -> Any:

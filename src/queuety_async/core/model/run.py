@@ -20,6 +20,7 @@ from queuety_async.core.model.waits import HUMAN_GATES, Wait
 from queuety_async.definition.enums import Priority
 from queuety_async.definition.models import Definition
 from queuety_async.values import Encoded, public
+from queuety_async.values.sharing import SharedState
 
 CLEANUP_ROLES = ("undo", "hook")
 
@@ -221,6 +222,8 @@ class Run(Header, kw_only=True):
     """When it last got a slot by waiting its turn."""
     items: list[Any] | None = None
     """The current fan-out's items, decoded once."""
+    shared: SharedState | None = None
+    """The state as its branches get it."""
     history: StateHistory | None = None
     """Where the compensations in hand find their states."""
 
@@ -277,6 +280,8 @@ class Run(Header, kw_only=True):
                 for task in self.ready:
                     if not (task.call and self.holds_calls()):  # Or it would stand in the way of the runs behind it.
                         rows[task.lane] = min(task.rank, rows.get(task.lane, task.rank))
+            if self.ready and (self.tree or self.origin.caps):
+                times += [task.due for task in self.ready if task.due is not None]
             if self.waits:
                 times += [wait.until for wait in self.waits if wait.until is not None]
             if self.idle:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
@@ -121,6 +121,8 @@ class Tx:
     """See `timers.in_time`."""
     apart: bool = False
     """It commits with a caller's own transaction, so it changes no stored run. See `commands.posting`."""
+    _covered: set[int] = field(default_factory=set)
+    """Owners of caps whose own caps are loaded: those over a run include all that are over them."""
 
     def open(self) -> None:
         self.policy = self.record(POLICY).value or NO_POLICY
@@ -138,8 +140,9 @@ class Tx:
                 if run_id in self.absent:
                     return None
                 raise Missing(runs=[run_id])
-            if run.origin.caps:
-                self.need(run.origin.caps)
+            if run.origin.caps and run_id not in self._covered:
+                self._need_loaded(run.origin.caps)
+                self._covered.update(run.origin.caps)
             if run.origin.budgets:
                 self.need_budgets(run.origin.budgets)
             self.runs[run_id] = run
@@ -157,6 +160,9 @@ class Tx:
         for run_id in [*wanted]:
             if run := self.known_runs.get(run_id):
                 wanted.update(run.origin.caps or ())
+        self._need_loaded(wanted)
+
+    def _need_loaded(self, wanted: Collection[int]) -> None:
         if lacking := [i for i in wanted if i not in self.known_runs and i not in self.absent and i not in self.runs]:
             raise Missing(runs=lacking)
         self.need_budgets(name for i in wanted if (run := self.known_runs.get(i)) for name in run.origin.budgets or ())

@@ -19,7 +19,7 @@ from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Origin, Run, Task
 from queuety_async.core.model.state import reported_bytes
 from queuety_async.core.model.tx import Failure, Tx
-from queuety_async.core.spending import named, usage
+from queuety_async.core.spending import funds, named, usage
 from queuety_async.definition.money import any_money
 from queuety_async.errors import WorkflowFinished
 
@@ -75,6 +75,16 @@ def set_limits(run: Run, limits: dict[str, int]) -> None:
 
 def _tree_owners(tx: Tx, run: Run) -> list[Run]:
     return [owner for owner in (run, *map(tx.find, run.origin.caps or ())) if owner and owner.tree]
+
+
+def _note_change(tx: Tx, run: Run) -> None:
+    if run.tree or run.origin.caps:
+        funds.note_change(tx, _tree_owners(tx, run))
+
+
+def full_cap(tx: Tx, run: Run, units: int) -> Run | None:
+    """The owner of a tree cap in which there is no room for these units just now."""
+    return next((owner for owner in _tree_owners(tx, run) if owner.tree and owner.tree.room(tx.now) < units), None)
 
 
 def accounts(tx: Tx, run: Run) -> Sequence[Account]:
@@ -135,6 +145,7 @@ def unreserve(tx: Tx, run: Run, task: Task, units: int, spent: int = 0, details:
         charge(tx, run, spent, details, with_request=first)
     _pin(tx, run, task, min(task.pinned, task.declared + task.reserved))
     named.note_release(tx, run)
+    _note_change(tx, run)
 
 
 def charge(
@@ -142,6 +153,7 @@ def charge(
 ) -> None:
     for account in _accounts_of(tx, run, held):
         account.charge(units, tx.now)
+    _note_change(tx, run)
     usage.note(tx, run, held.at if held else tx.now, units, details, with_request=with_request)
     for name in run.origin.budgets or ():
         named.alert(tx, run, name)
@@ -164,6 +176,8 @@ def release(tx: Tx, run: Run, task: Task, *, stopped: bool = True) -> None:
     for account in _accounts_of(tx, run, task.holds[0] if task.holds else None) if task.declared else ():
         account.release(task.declared)
         account.declared -= task.declared
+        if account.awaited:
+            _note_change(tx, run)
     task.declared = 0
     if task.holds:
         named.note_release(tx, run)
@@ -218,6 +232,8 @@ def overspent(tx: Tx, run: Run) -> str | None:
 def _pin(tx: Tx, run: Run, task: Task, amount: int) -> None:
     for account in accounts(tx, run):
         account.pinned += amount - task.pinned
+    if amount > task.pinned:
+        _note_change(tx, run)
     task.pinned = amount
 
 

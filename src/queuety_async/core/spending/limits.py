@@ -170,17 +170,27 @@ def admit(tx: Tx, task: Task, shared: list[Limit]) -> bool:
     return True
 
 
-def start_late(tx: Tx, run: Run, call: Call, admitted_at: float) -> float:
-    """Count again the start of a call that was held up after it was admitted. Returns the seconds until its turn."""
+def start_late(tx: Tx, run: Run, call: Call, admitted_at: float, started_at: float | None) -> float:
+    """Count a call from when it `started_at` instead of its admission, or else return when it may start."""
     assert call.rate_limit
     count, period = call.rate_limit
     record = record_of(tx, *hidden.need(tx, [_rate_name(scope_of(run, call), period)]))
-    account = view(record, count)
-    still_counted = tx.now < admitted_at + period
+    if started_at is not None and started_at + period <= tx.now:
+        return started_at
+    account = record.value = view(record, count)
+    if still_counted := tx.now < admitted_at + period:
+        own = next((each for each in account.window if each.counts_until >= admitted_at + period and each.units), None)
+        if own:
+            own.units -= 1
     turn = tx.now if still_counted else account.time_to_shed(1 - account.room(tx.now), tx.now) or tx.now
-    until = max([turn + period, *(each.counts_until for each in account.window)])
-    set_window(record, [*account.window, Spend(until, 1)], period)
-    return turn - tx.now
+    if started_at is None and turn > tx.now:
+        until = max([turn + period, *(each.counts_until for each in account.window)])
+        set_window(record, [*account.window, Spend(until, 1)], period)
+    else:
+        account.period = period
+        account.charge(1, tx.now if started_at is None else started_at)
+        set_window(record, account.window, period)
+    return turn
 
 
 def holder(run: Run, task: Task) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Final
 
 from pydantic_core import to_json
 
-from queuety_async.core.lifecycle import endings, tasks, transitions
+from queuety_async.core.lifecycle import endings, shelf, tasks, transitions
 from queuety_async.core.model import state
 from queuety_async.core.model.errors import Cause, RunError, type_name
 from queuety_async.core.model.kinds import Kind
@@ -16,6 +17,7 @@ from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.spending import budgets
 from queuety_async.definition.steps import Call, ForEach
 from queuety_async.values import Encoded, decode, encode_again, join, join_list
+from queuety_async.values.sharing import LARGE, SharedState
 
 ERRORS: Final = declare("errors", dict[str, str | None], "visit")
 
@@ -108,7 +110,7 @@ class ForEachKind(Kind[ForEach], kind="for_each"):
         done = run.data.raw(OUTPUTS)
         while str(index) in done:
             index += 1
-        if index >= run.fan.total or len(run.claimed) + len(run.idle) >= WINDOW:
+        if index >= run.fan.total or len(run.claimed) + shelf.count_idle(run) >= WINDOW:
             run.fan.next = index
             return None
         run.fan.next = index + 1
@@ -116,6 +118,13 @@ class ForEachKind(Kind[ForEach], kind="for_each"):
 
     def call(self, step: ForEach, task: Task) -> Call:
         return step.reducer if step.reducer and task.role == "reducer" else step.call
+
+    def state(self, run: Run, task: Task) -> Mapping[str, bytes]:
+        if task.role != "branch" or run.state_bytes < LARGE:
+            return run.state
+        if run.shared is None or run.shared != run.state:
+            run.shared = SharedState(run.state)
+        return run.shared
 
     def arguments(self, run: Run, step: ForEach, task: Task) -> tuple[bytes, ...]:
         if task.role == "reducer":

@@ -26,6 +26,7 @@ from queuety_async.runtime.handlers.children import Child, Children
 from queuety_async.runtime.handlers.context import Context
 from queuety_async.runtime.handlers.entering import Unfit, bind, call_blocking, hooks
 from queuety_async.runtime.handlers.parking import Parking
+from queuety_async.runtime.handlers.rates import keep_rate
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.suspects import Suspects
 from queuety_async.runtime.handlers.threads import in_thread
@@ -52,7 +53,7 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
     error: BaseException | None = None
     output = replay = parking = child = None
     timeout_handled = False
-    attempt.coroutine = coroutine
+    attempt.coroutine, admitted_at = coroutine, attempt.run.updated_at
     try:
         try:
             if attempt.task.crashes:
@@ -61,6 +62,8 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
             around = process.settings.middleware + handler.middleware
             if handler.modules:  # The wait for one is no part of the timeout.
                 child = await children.take(handler, around)
+            if attempt.call.rate_limit:
+                await keep_rate(attempt, attempt.call.rate_limit[1], admitted_at)
             if timeout := attempt.call.timeout:
                 attempt.overdue = process.loop.create_future()
                 timer = process.loop.call_later(timeout, attempt.interrupt, "timeout")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from queuety_async.core.commands import charges, effects
 from queuety_async.core.lifecycle.parking import Request
 from queuety_async.core.model import memos
+from queuety_async.core.model.kinds import queue_of
 from queuety_async.core.model.tx import Tx
-from queuety_async.core.spending import usage
+from queuety_async.core.spending import limits, usage
 from queuety_async.definition.arguments import UNITS, check
 from queuety_async.errors import BudgetExceeded, ClaimLost, RetryAfter
 from queuety_async.runtime.handlers.attempt import Attempt
@@ -22,7 +23,6 @@ from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.unpaid import UNPAID, Unpaid, pause
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
 _UNPARKED_PAUSE = 1.0
 
 
@@ -183,6 +183,12 @@ class Spending:
             async with asyncio.timeout(_UNPARKED_PAUSE):
                 await self._attempt.part(Parking).block(wait)
 
+    def _funds(self) -> Hashable:
+        """Alike for the attempts that draw on the same accounts."""
+        run, call = self._attempt.run, self._attempt.call
+        caps = [*(run.origin.caps or ()), *([run.id] if run.tree or run.cost.limit is not None else ())]
+        return min(caps, default=None), *(run.origin.budgets or ()), queue_of(run, call), limits.scope_of(run, call)
+
     async def _admit(self, units: int, around: list[_Reservation]) -> None:
         """Return once the units are set aside. A caller that is cancelled first has spent nothing."""
         attempt = self._attempt
@@ -208,10 +214,9 @@ class Spending:
         try:
             if not await writer.call_with_retry(claim.run, ask):
                 async with attempt.slot_lent():
-                    delay = _FIRST_PAUSE
-                    while not (verdict := await writer.call_with_retry(claim.run, ask)):
-                        await (self._park(request) if verdict is None else asyncio.sleep(delay))
-                        delay = min(2 * delay, _LONGEST_PAUSE)
+                    with attempt.process.askers.line(self._funds()) as wait:
+                        while not (verdict := await writer.call_with_retry(claim.run, ask)):
+                            await (self._park(request) if verdict is None else wait())
         except asyncio.CancelledError:
             writer.call_with_retry(claim.run, withdraw).cancel()  # It still commits, after the request.
             raise

@@ -11,7 +11,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from queuety_async.core.commands.workers import put_on_trial, start_late
+from queuety_async.core.commands.workers import put_on_trial
 from queuety_async.core.lifecycle.attempts import CRASHES_BEFORE_SUSPICION
 from queuety_async.runtime.handlers.attempt import Attempt
 
@@ -35,7 +35,7 @@ class Suspects:
             suspect or self._trial_lock.locked()
         ):  # Otherwise it may be the killer, and a suspect would get the blame.
             return
-        on_trial, admitted_at = False, attempt.run.updated_at
+        on_trial = False
         async with attempt.slot_lent():
             await asyncio.sleep(0 if task.blames else _HEAD_START)
             with contextlib.suppress(TimeoutError):
@@ -48,10 +48,6 @@ class Suspects:
                     self._trial_lock.release()
         if suspect:
             await process.writer.call_with_retry(attempt.claim.run, put_on_trial, attempt.claim, on_trial)
-        if attempt.call.rate_limit:
-            await asyncio.sleep(
-                await process.writer.call_with_retry(attempt.claim.run, start_late, attempt.claim, admitted_at)
-            )
 
     def clear(self, attempt: Attempt) -> None:
         """The suspect has ended, or has come through its trial."""

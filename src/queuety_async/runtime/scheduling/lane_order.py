@@ -99,6 +99,8 @@ class LaneOrder:
     def __init__(self, serves: Callable[[lanes.Route], bool]) -> None:
         self._serves = serves
         self.ranks: dict[str, int] = {}
+        self._runs: dict[str, int] = {}
+        """The first run of that rank, where it is known."""
         self._unserved: set[str] = set()
         self._main = _Line()
         self._limits: dict[str, _Line] = {}
@@ -107,13 +109,18 @@ class LaneOrder:
         self._paused: Sequence[str] = ()
         self._handlers = 0
 
-    def move(self, lane: str, rank: int | None) -> None:
+    def start(self, lane: str) -> tuple[int, int]:
+        """The rank and run before which the lane is known to be empty."""
+        return self.ranks.get(lane, lanes.NO_RANK), self._runs.get(lane, 0)
+
+    def move(self, lane: str, rank: int | None, run: int = 0) -> None:
         route = lanes.route(lane)
         limited = route.kind == lanes.LIMITED
         if rank is None:
             self.ranks.pop(lane, None)
+            self._runs.pop(lane, None)
         else:
-            self.ranks[lane] = rank
+            self.ranks[lane], self._runs[lane] = rank, run
             if route.queue in self._paused or not self._serves(route):
                 self._unserved.add(lane)
                 rank = None

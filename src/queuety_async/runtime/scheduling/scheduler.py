@@ -26,7 +26,7 @@ from queuety_async.runtime.process import Process
 from queuety_async.runtime.scheduling.lane_order import LaneOrder, in_order
 from queuety_async.runtime.scheduling.pace import Pace
 from queuety_async.store.deciding import Command
-from queuety_async.store.interface import Row
+from queuety_async.store.interface import Row, Wanted
 
 _ROUND = 128
 """The most runs of one kind taken up in one transaction."""
@@ -48,6 +48,7 @@ class Scheduler:
         self._pace = Pace(self._kick)
         self.in_company = False
         """Other workers are alive."""
+        self._policy = ""
         self.next_timer: int | None = None
         self.records_due: dict[str, float] = {}
         self._written: dict[str, tuple[Any, ...]] = {}
@@ -104,10 +105,10 @@ class Scheduler:
             share = math.ceil(free / rivals[turn.priority]) + 1  # The one more tells where the lane goes on.
             for lane in turn.lanes:
                 most[lane] = min(share, self._most_at(lanes.route(lane).limit)) if lane[0] == lanes.LIMITED else share
-        wanted = [(lane, lanes.NO_RANK, count) for lane, count in most.items()]
-        wanted += [(lanes.WORKER + worker, lanes.NO_RANK, _ROUND) for worker in self.dead]
+        wanted = [Wanted(lane, lanes.NO_RANK, count, *self._order.start(lane)) for lane, count in most.items()]
+        wanted += [Wanted(lanes.WORKER + worker, lanes.NO_RANK, _ROUND) for worker in self.dead]
         if timers_due := self._timer_due(tx.now):
-            wanted.append((lanes.TIMER, lanes.time_rank(tx.now), _ROUND))
+            wanted.append(Wanted(lanes.TIMER, lanes.time_rank(tx.now), _ROUND, self.next_timer or 0))
         rows = await self._store.due(wanted) if wanted else []
 
         commands = self._takeovers([row for row in rows if row[0][0] == lanes.WORKER])
@@ -141,12 +142,12 @@ class Scheduler:
             taken.append(row)
             unread[lane := row[0]] -= 1
             if not unread[lane]:
-                following[lane] = row[1]
+                following[lane] = row
                 if lane[0] == lanes.READY:  # What stands behind it in its lane may come before the next row.
                     break
-        following |= {row[0]: row[1] for row in reversed(rows[len(taken) :])}
+        following |= {row[0]: row for row in reversed(rows[len(taken) :])}
         for lane in most:
-            self._order.move(lane, following.get(lane))
+            self._order.move(*following.get(lane, (lane, None)))
         tx.slots.backlog, tx.slots.backlog_key = self._order.head()
         # A run gets one slot, and more for as long as no other is next. Slots that are still left go to any run.
         nexts = [0] * len(taken) if contested else [*(row[1] for row in taken[1:]), lanes.NO_RANK]
@@ -159,15 +160,15 @@ class Scheduler:
         again = [*claims] if len(claims) < free else []
         return [*claims.values(), *(Command(workers.claim, (run, free), run) for run in again)]
 
-    def _note_lane(self, lane: str, rank: int) -> None:
+    def _note_lane(self, lane: str, rank: int, run: int = 0) -> None:
         if lane == lanes.TIMER:
             self.next_timer = rank if self.next_timer is None else min(rank, self.next_timer)
-        elif lane[0] not in (lanes.WORKER, lanes.GATE) and rank < self._order.ranks.get(lane, lanes.NO_RANK):
-            self._order.move(lane, rank)
+        elif lane[0] not in (lanes.WORKER, lanes.GATE) and (rank, run) < self._order.start(lane):
+            self._order.move(lane, rank, run)
 
     def _note_record(self, name: str, due: float | None, closed_until: float | None, value: str) -> None:
-        if name == POLICY.name:
-            paused = ()
+        if name == POLICY.name and value != self._policy:
+            self._policy, paused = value, ()
             with contextlib.suppress(DecodeError, UnicodeDecodeError):  # A damaged policy counts as absent.
                 paused = decode_record(name, value or "{}").paused
             self._order.pause(paused)
@@ -186,8 +187,8 @@ class Scheduler:
             self._pace.note(self._slots.busy)
         if self._asked:
             self._review_round(tx, changes)
-        for lane, rank, _ in changes.lanes_added:
-            self._note_lane(lane, rank)
+        for lane, rank, run in changes.lanes_added:
+            self._note_lane(lane, rank, run)
         written = [(name, due, until, value) for name, _, value, due, until in changes.record_puts]
         for row in [*written, *[(name, None, None, "") for name in changes.record_deletes]]:
             self._written[row[0]] = row
@@ -205,7 +206,7 @@ class Scheduler:
                 moved.add(lane)
             elif command.result is False:
                 moved.add(lane)
-                self._note_lane(lane, rank)
+                self._note_lane(lane, rank, run_id)
         admitted: Counter[str] = Counter()
         for lane, runs in runs_in.items():
             limit = tx.records.get(name := lanes.route(lane).limit) if lane[0] == lanes.LIMITED else None
@@ -216,7 +217,7 @@ class Scheduler:
                 continue
             for run_id in tx.runs.keys() & runs:
                 if (first := tx.runs[run_id].stored_lanes.get(lane)) is not None:
-                    self._note_lane(lane, first)
+                    self._note_lane(lane, first, run_id)
             if limit:
                 admitted[name] += len(claimed.intersection(runs))
         if len(self._rows_to_ask) > _ROUND:
@@ -228,6 +229,8 @@ class Scheduler:
 
     def abandoned(self) -> None:
         """The transaction was not committed, so what `due_work` crossed off must be found again."""
+        for row, _ in self._asked:
+            self._note_lane(*row)
         self._asked = []
         self.wants_survey = True
 

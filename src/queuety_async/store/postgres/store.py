@@ -14,16 +14,20 @@ from queuety_async.core.model.lanes import LIMITED
 from queuety_async.errors import IncompatibleDatabase, OutcomeUnknown, StoreUnavailable
 from queuety_async.store.cache import DEFINITION_TRUST
 from queuety_async.store.callers.drivers import Caller, PostgresCaller
-from queuety_async.store.interface import PATIENCE, Conflict, Row, Session, Store, elsewhere
+from queuety_async.store.interface import PATIENCE, Conflict, Row, Session, Store, Wanted, elsewhere
 from queuety_async.store.postgres import address, dialect, heartbeat, setup, writing
 from queuety_async.store.postgres.clock import ServerClock
 from queuety_async.store.postgres.connection import DRIVER_ERRORS, Connection, Lost, Pool, Refused, Silent, sort_error
 from queuety_async.store.postgres.notifications import Notifications
 
 DUE: Final = f"""
-    SELECT found.* FROM unnest($1::text[], $2::text::int8[], $3::text::int8[]) wanted(lane, rank, most), LATERAL (
+    SELECT found.* FROM unnest(
+        $1::text[], $2::text::int8[], $3::text::int8[], $4::text::int8[], $5::text::int8[]
+    ) wanted(lane, highest, most, rank, run), LATERAL (
         SELECT l.lane, l.rank, l.run, r.id IS NULL FROM (
-            SELECT * FROM queuety_lanes WHERE lane = wanted.lane AND rank <= wanted.rank ORDER BY rank, run OFFSET 0
+            SELECT * FROM queuety_lanes
+            WHERE lane = wanted.lane AND (rank, run) >= (wanted.rank, wanted.run) AND rank <= wanted.highest
+            ORDER BY rank, run OFFSET 0
         ) l LEFT JOIN LATERAL (SELECT id FROM queuety_runs WHERE id = l.run FOR UPDATE SKIP LOCKED) r ON true
         WHERE r.id IS NOT NULL OR left(l.lane, 1) = '{LIMITED}'
         LIMIT wanted.most
@@ -132,10 +136,10 @@ class PostgresStore(Store):
     async def lock(self, runs: Collection[int], records: Collection[str]) -> None:
         await self._writer.begin(writing.locking(self._schema, runs, records), idle=_HOLDING_LOCKS)
 
-    async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
-        lanes, ranks, counts = zip(*wanted, strict=True)
+    async def due(self, wanted: Sequence[Wanted]) -> Sequence[Row]:
+        lanes, *numbers = zip(*wanted, strict=True)
         rows, blocked = [], set()
-        for lane, rank, run, locked in await self.fetch(DUE, lanes, dialect.numbers(ranks), dialect.numbers(counts)):
+        for lane, rank, run, locked in await self.fetch(DUE, lanes, *map(dialect.numbers, numbers)):
             if locked:
                 blocked.add(lane)
             elif lane not in blocked:

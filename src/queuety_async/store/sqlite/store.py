@@ -14,7 +14,7 @@ from queuety_async.core.journal import Changes
 from queuety_async.errors import IncompatibleDatabase, NotRunning, StoreUnavailable
 from queuety_async.store import migrations
 from queuety_async.store.callers.drivers import Caller, SqliteCaller
-from queuety_async.store.interface import Row, Session, Store, elsewhere
+from queuety_async.store.interface import Row, Session, Store, Wanted, elsewhere
 from queuety_async.store.sqlite import borrowing, locks, scrubbing, setup, writing
 from queuety_async.store.sqlite.connection import Connection, query
 from queuety_async.store.sqlite.ids import Ids
@@ -22,7 +22,9 @@ from queuety_async.store.sqlite.notifications import Notifications
 
 T = TypeVar("T")
 
-DUE = "SELECT lane, rank, run FROM queuety_lanes WHERE lane = ? AND rank <= ? ORDER BY rank, run LIMIT ?"
+DUE = """
+    SELECT lane, rank, run FROM queuety_lanes WHERE lane = ?1 AND (rank, run) >= (?4, ?5) AND rank <= ?2
+    ORDER BY rank, run LIMIT ?3"""
 _WAL_CHECK = 0.5
 
 _OPEN: dict[SqliteStore, tuple[Path, int]] = {}
@@ -132,7 +134,7 @@ class SqliteStore(Store):
     def _reserving(self) -> bool:
         return bool(self._ids and self._ids.in_use())
 
-    async def due(self, wanted: Sequence[tuple[str, int, int]]) -> Sequence[Row]:
+    async def due(self, wanted: Sequence[Wanted]) -> Sequence[Row]:
         return await self._writer.run(
             lambda cursor: [row for lane in wanted for row in cursor.execute(DUE, lane).fetchall()]
         )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from queuety_async.core.lifecycle import doubts, parking, tasks
+from queuety_async.core.lifecycle import doubts, parking, shelf, tasks
 from queuety_async.core.model.functions import CANCELLED, OPERATIONS, Operation
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.spaces import declare
@@ -60,6 +60,7 @@ def cancel(tx: Tx, run: Run, numbers: set[int]) -> set[int]:
     if doubtful := [task for task in doubts.unsure(run) if task.call and task.index in numbers]:
         doubts.stop(tx, run, doubtful)
         numbers = numbers - {task.index for task in doubtful}
+    shelf.take_all(run)
     running = [task for task in run.claimed.values() if task.call and task.index in numbers]
     waiting = [task for task in (*run.ready, *run.idle) if task.call and task.index in numbers]
     for task in (*running, *waiting):
