@@ -210,14 +210,14 @@ async def test_transaction_that_has_read_stale_rows_is_told_how_to_begin(q, conn
 
 
 @pytest.mark.stores("sqlite")
-async def test_callers_leave_checkpoints_to_the_runtime_which_makes_them_while_idle(q, database, monkeypatch):
+async def test_callers_leave_checkpoints_to_the_runtime_which_makes_them_while_idle(database, monkeypatch):
     monkeypatch.setattr("queuety_async.store.sqlite.borrowing._WAL_RESET_BUG", True)
     monkeypatch.setattr("queuety_async.store.sqlite.setup.WAL_LIMIT", 5_000_000)
-    with closing(sqlite3.connect(database, isolation_level=None)) as own:
-        await q.result(await q.dispatch(ship.prepare(1), connection=own), timeout=30)
-        assert own.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
-        own.execute("CREATE TABLE big AS SELECT zeroblob(6000000)")
-        async with asyncio.timeout(20):
+    async with Queuety(database, worker=False) as idle, asyncio.timeout(20):
+        with closing(sqlite3.connect(database, isolation_level=None)) as own:
+            await idle.dispatch(LISTENER, connection=own)
+            assert own.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
+            own.execute("CREATE TABLE big AS SELECT zeroblob(6000000)")
             while os.path.getsize(database) < 6_000_000:
                 await asyncio.sleep(0.02)
 

@@ -74,22 +74,26 @@ async def test_connection_to_another_database_is_refused(q, store, connect, requ
 
 
 KILLED = """
-    import asyncio, os, signal, sys
+    import asyncio, contextlib, os, signal, sys
     from queuety_async import Queuety
-    from support.connections import Own
+    from support.connections import Own, is_postgres
     import django.db.backends.postgresql.base, django.db.backends.sqlite3.base, queuety_async.store.postgres
     import sqlalchemy.dialects.postgresql, sqlalchemy.dialects.sqlite
 
-    async def main(kind):
-        async with Queuety(sys.argv[1], worker=False) as q, Own(kind, sys.argv[1], q) as own, own.transaction():
-            await own.order(run := await own.call("dispatch", "connections.job"))
-            await own.call("signal", int(sys.argv[2]), "paid", {"by": "the dead"})
-            print(run)
+    async def main(kinds):
+        async with Queuety(sys.argv[1], worker=False) as q, contextlib.AsyncExitStack() as stack:
+            for kind in kinds:
+                own = await stack.enter_async_context(Own(kind, sys.argv[1], q))
+                await own.begin()
+                await own.order(run := await own.call("dispatch", "connections.job"))
+                await own.call("signal", int(sys.argv[2]), "paid", {"by": "the dead"})
+                print(run)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    for kind in sys.argv[3:]:
+    # SQLite has one open transaction at a time.
+    for kinds in [sys.argv[3:]] if is_postgres(sys.argv[1]) else [[kind] for kind in sys.argv[3:]]:
         if not os.fork():
-            asyncio.run(main(kind))
+            asyncio.run(main(kinds))
         assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
 """
 

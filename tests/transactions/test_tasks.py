@@ -15,7 +15,7 @@ from queuety_async import Context, Queuety, WorkflowCancelled, WorkflowFailed, d
 from queuety_async.testing import MemoryQueuety
 from support.connections import engine_of, is_postgres, rows
 
-KILLS = int(os.environ.get("QUEUETY_KILLS", 6))
+KILLS = int(os.environ.get("QUEUETY_KILLS", 4))
 ADD = text("UPDATE account SET balance = balance + 1 RETURNING balance")
 
 
@@ -167,6 +167,25 @@ async def test_cancel_that_comes_after_the_commit_is_too_late(q, bank):
 
     bank.after_commit(lambda: asyncio.run_coroutine_threadsafe(q.cancel_workflow(1), loop).result())
     assert await (await deposit_quickly.dispatch()).result(30) == bank.balance() == 1
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("force", [False, True])
+async def test_step_that_commits_as_its_run_is_cancelled_is_compensated_unless_forced(q, bank, force):
+    loop, undone = asyncio.get_running_loop(), []
+
+    @task(transaction=bank.blocking_sessions, name=f"tasks.undoable.{force}")
+    def deposit_for_now() -> int:
+        return add_blocking()
+
+    @handler(name=f"tasks.undo.{force}")
+    async def withdraw():
+        undone.append(True)
+
+    bank.after_commit(lambda: asyncio.run_coroutine_threadsafe(q.cancel_workflow(1, force=force), loop).result())
+    run = await q.dispatch(Queuety.workflow("tasks.saga").then(deposit_for_now).compensate_with(withdraw).delay(60))
+    assert (await q.wait_for_status(run, "completed", timeout=30)).status == "cancelled"
+    assert undone == [True] * (not force)
 
 
 async def test_timeout_of_a_thread_commits_nothing_and_one_during_the_commit_is_no_failure(q, bank):

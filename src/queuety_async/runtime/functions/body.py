@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from queuety_async.core.model import codec
-from queuety_async.core.model.errors import AttemptError, Cause
+from queuety_async.core.model.errors import AttemptError
 from queuety_async.core.model.functions import (
     ACCEPTED,
     AGAIN,
@@ -29,7 +29,6 @@ from queuety_async.core.model.functions import (
     Input,
     Operation,
     OperationKind,
-    Raised,
     Restarted,
     Returned,
     Start,
@@ -42,23 +41,18 @@ from queuety_async.core.steps.function import turns
 from queuety_async.definition.handlers import REGISTRY, Handler
 from queuety_async.errors import (
     BudgetExceeded,
-    ErrorInfo,
     InvalidPayload,
     NotDurable,
     ReplayDiverged,
     TaskFailed,
-    WorkflowCancelled,
-    WorkflowFailed,
-    WorkflowNotFound,
 )
-from queuety_async.runtime.functions import matching
+from queuety_async.runtime.functions import matching, raising
 from queuety_async.runtime.functions.loop import BodyLoop, Patient
 from queuety_async.runtime.handlers import exceptions
 from queuety_async.runtime.settings import Settings
 from queuety_async.values import Encoded, storable
 
 _decode_start = codec.decoder(Start)
-_decode_raised = codec.decoder(Raised)
 
 
 def running_body(what: str) -> Body:
@@ -371,7 +365,9 @@ class Body:
         """Begin an operation, and return its value as `read` gives it or raise its error."""
         given = await self.outcome(self.begin(operation, place, extra), operation.kind, commits=commits)
         if given.kind != "result":
-            self._raise(operation, given)
+            raised = raising.error_of(operation, given, lambda: self._classes)
+            self._reached[id(raised)] = (raised, self.position)
+            raise raised
         try:
             return read(unwrap(given.value))
         except InvalidPayload as error:
@@ -379,28 +375,6 @@ class Body:
                 f"a result of {matching.describe(operation)}", f"cannot read that ({place or self._place()}): {error}"
             )
             return await self.loop.create_future()
-
-    def _raise(self, operation: Operation, given: Input) -> NoReturn:
-        error: BaseException
-        raised: Raised | None = _decode_raised(unwrap(given.value)) if given.kind == "error" else None
-        if raised is None:
-            error = WorkflowCancelled(int(operation.name)) if operation.kind == "await" else asyncio.CancelledError()
-        elif operation.kind == "await" and raised.type == "WorkflowNotFound" and raised.step is None:
-            error = WorkflowNotFound(int(operation.name))
-        elif operation.kind == "await":
-            error = WorkflowFailed(
-                int(operation.name), ErrorInfo(type=raised.type, message=raised.message, step=raised.step)
-            )
-        elif operation.kind == "command" and raised.exception:
-            error = exceptions.rebuild(raised.exception, self._classes)
-        else:
-            known = BudgetExceeded if raised.cause is Cause.BUDGET_EXCEEDED else TaskFailed
-            error = exceptions.rebuild(
-                raised.exception or exceptions.store(known(raised.message)), self._classes, TaskFailed
-            )
-            vars(error).update(type=raised.type, message=raised.message)
-        self._reached[id(error)] = (error, self.position)
-        raise error
 
     def restart(self, arguments: Encoded) -> NoReturn:
         if not self.closed:

@@ -45,6 +45,7 @@ class SqliteStore(Store):
         """The highest id as last seen; `commit` finds out if another process has moved on."""
         self._ids_given = 0
         self._ids: Ids | None = None
+        self._wal_grew = False
         self._next_wal_check = 0.0
         self._notifications = Notifications()
 
@@ -168,8 +169,9 @@ class SqliteStore(Store):
 
     async def take_notification(self) -> bool:
         others_wrote = await self._notifications.take(self._writer)
-        if others_wrote and self._locks and time.monotonic() > self._next_wal_check:
-            self._next_wal_check = time.monotonic() + _WAL_CHECK
+        self._wal_grew |= others_wrote
+        if self._wal_grew and self._locks and time.monotonic() > self._next_wal_check:
+            self._wal_grew, self._next_wal_check = False, time.monotonic() + _WAL_CHECK
             with contextlib.suppress(OSError, StoreUnavailable):
                 # Callers' connections leave checkpoints to us, and ours follow a commit. See `borrowing`.
                 if os.path.getsize(f"{_OPEN[self][0]}-wal") > setup.WAL_LIMIT:
