@@ -142,6 +142,12 @@ async def _call(
     if (transaction := attempt.transaction) and not transaction.session:
         inside = functools.partial(_call, attempt, handler, context, around, child)
         return await transaction.around(inside, functools.partial(_encode, attempt, handler))
+    if (
+        isinstance(handler.signature, Parameters)
+        and _returns(attempt)
+        and (attempt.task.call or not attempt.run.origin.from_state)
+    ):
+        handler.signature.refuse_unknown(attempt.state.keys() - {"result"})  # A fork of a job that had ended has that.
     if child:
         return await child.call(attempt.state, attempt.arguments)
     args, kwargs = bind(handler, attempt.state, attempt.arguments, context)
