@@ -21,8 +21,8 @@ from queuety_async.client.admin.webhooks import Webhooks
 from queuety_async.client.binding import STARTED, also_on_class, delegate, factory, usable
 from queuety_async.client.blocking.portal import Portal
 from queuety_async.client.functions import checking, run
-from queuety_async.client.history import exports, recent, restarts, timeline
-from queuety_async.client.runs import artifacts, bulk, deleting, inspecting, outline, steering, workers
+from queuety_async.client.history import calls, digest, exports, output, recent, restarts, timeline
+from queuety_async.client.runs import artifacts, bulk, costs, deleting, inspecting, outline, steering, workers
 from queuety_async.client.streams import reader
 from queuety_async.definition.arguments import COUNT, NAME, PERIOD, SECONDS, Duration, check
 from queuety_async.definition.builder import WorkflowBuilder
@@ -225,6 +225,8 @@ class Queuety:
     workflow_outline = delegate(outline.workflow_outline)
     open_gates = delegate(outline.open_gates)
     count_gated_workflows = delegate(outline.count_gated_workflows)
+    count_open_gates = delegate(outline.count_open_gates)
+    tree_costs = delegate(costs.tree_costs)
     workflow_children = delegate(inspecting.workflow_children)
     workflow_artifacts = delegate(artifacts.workflow_artifacts)
     workflow_artifact = delegate(artifacts.workflow_artifact)
@@ -245,6 +247,9 @@ class Queuety:
     workflow_timeline = delegate(timeline.workflow_timeline)
     workflow_state_at = delegate(timeline.workflow_state_at)
     recent_events = delegate(recent.recent_events)
+    workflow_digest = delegate(digest.workflow_digest)
+    workflow_output = delegate(output.workflow_output)
+    workflow_calls = delegate(calls.workflow_calls)
     state_excerpt = delegate(recent.state_excerpt)
     rewind_workflow = delegate(restarts.rewind_workflow)
     fork_workflow = delegate(restarts.fork_workflow)

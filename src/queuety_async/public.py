@@ -14,6 +14,9 @@ from queuety_async.client.functions.decorators import task, workflow
 from queuety_async.client.functions.run import Run
 from queuety_async.client.functions.sync_run import SyncRun
 from queuety_async.client.functions.targets import Task, Workflow
+from queuety_async.client.history.calls import CallInfo
+from queuety_async.client.history.digest import WorkflowDigest
+from queuety_async.client.history.output import AttemptOutput, WorkflowOutput
 from queuety_async.client.history.recent import RecentEvents
 from queuety_async.client.history.timeline import TimelineEvent
 from queuety_async.client.jobs import BatchInfo
@@ -21,6 +24,7 @@ from queuety_async.client.machines import MachineInfo
 from queuety_async.client.options import LimitOptions, Prepared
 from queuety_async.client.runs.artifacts import Artifact, ArtifactInfo
 from queuety_async.client.runs.bulk import BulkProgress
+from queuety_async.client.runs.costs import TreeCost
 from queuety_async.client.runs.filters import RunFilter
 from queuety_async.client.runs.info import WorkflowInfo
 from queuety_async.client.runs.inspecting import Family
@@ -81,10 +85,12 @@ __all__ = [
     "AlreadyStarted",
     "Artifact",
     "ArtifactInfo",
+    "AttemptOutput",
     "BatchInfo",
     "BudgetExceeded",
     "BudgetInfo",
     "BulkProgress",
+    "CallInfo",
     "Capacity",
     "Chunk",
     "ClaimLost",
@@ -143,6 +149,7 @@ __all__ = [
     "Task",
     "TaskFailed",
     "TimelineEvent",
+    "TreeCost",
     "UnknownBudget",
     "Usage",
     "WaitMode",
@@ -152,11 +159,13 @@ __all__ = [
     "Workflow",
     "WorkflowBuilder",
     "WorkflowCancelled",
+    "WorkflowDigest",
     "WorkflowFailed",
     "WorkflowFinished",
     "WorkflowInfo",
     "WorkflowNotFound",
     "WorkflowOutline",
+    "WorkflowOutput",
     "WorkflowStatus",
     "durable",
     "handler",

@@ -14,6 +14,7 @@ EXPORTS = """
     WorkflowBuilder WorkflowCancelled WorkflowFailed WorkflowFinished WorkflowInfo WorkflowNotFound WorkflowOutline
     WorkflowStatus handler is_handler NotDurable Prepared Run Task TaskFailed Workflow durable task
     BulkProgress FailureGroup RunFilter
+    AttemptOutput CallInfo TreeCost WorkflowDigest WorkflowOutput
     Health ScheduleNotFound
     BudgetInfo Money UnknownBudget Usage usd workflow
     ProcessDied SyncQueuety SyncRun SyncStream
@@ -23,6 +24,7 @@ EXPORTS = """
 RUNTIME = """
     approve_workflow backup batch_status cancel_workflow chain cleanup_ctx configure count_gated_workflows
     count_workflows create_batch dispatch dispatch_many
+    count_open_gates tree_costs workflow_calls workflow_digest workflow_output
     check_workflows get_run budgets usage export_workflow fork_workflow handler_activity lifespan
     list_workflows machine machine_event machine_status open_gates pause_workflow purge queues recent_events
     reject_workflow replay_workflow result resume_workflow retry_workflow rewind_workflow schedules set_limits

@@ -59,6 +59,8 @@ async def test_activity_falls_in_the_bucket_of_its_time():
         activity = await q.handler_activity(3600)
         assert [bucket.succeeded for bucket in activity.overall.buckets] == [0] * 56 + [5, 1, 0, 2, 0]
         assert (activity.since, activity.until) == (MIDNIGHT - timedelta(minutes=56), MIDNIGHT + timedelta(minutes=5))
+        brief = (await q.handler_activity(3600, buckets_of=[])).handlers["activity.count"]
+        assert (brief.attempts[-5:], brief.buckets, brief.total) == ([5, 1, 0, 2, 0], [], activity.overall.total)
         assert (await q.handler_activity(180)).overall.total.succeeded == 2
 
 

@@ -9,7 +9,17 @@ from unittest import mock
 
 import click
 
-from queuety_async.core.commands import control, debouncing, dispatch, effects, posting, purging, schedules, signals
+from queuety_async.core.commands import (
+    control,
+    debouncing,
+    dispatch,
+    effects,
+    posting,
+    purging,
+    restarts,
+    schedules,
+    signals,
+)
 from queuety_async.core.lifecycle import deliveries, doubts, tags, tasks
 from queuety_async.core.model import hidden, lanes, state
 from queuety_async.core.model.data import Data
@@ -57,6 +67,11 @@ def _repeat_first_step(result, kind, tx, run, step, task, output):
         tasks.start(tx, run, "step", step.call)
     else:
         result(kind, tx, run, step, task, output)
+
+
+def _forget_original(begin_at, point, *rest):
+    point.original = None
+    return begin_at(point, *rest)
 
 
 def _double_children(read_items, tx, run, key):
@@ -142,6 +157,7 @@ _BODIES, _LIMITED = "generated_functions", "limited_workflows"
 FAULTS = {
     "lost-signal": Fault(signals, "send", _drop_early_signals, " 0 times"),
     "repeated-step": Fault(ThenKind, "result", _repeat_first_step, "claimed again after it had committed"),
+    "unlinked-fork": Fault(restarts, "begin_at", _forget_original, "The links between", "fork_and_replay"),
     "doubled-children": Fault(state, "read_items", _double_children, "children for"),
     "forgotten-once": Fault(Replay, "check", _forget, "was paid for again"),
     "no-takeover": Fault(Poller, "_check_workers", _never_take_over, "never ended"),

@@ -64,6 +64,8 @@ async def test_runs_in_every_state_open_whole_and_finish(database, release, rece
     for run, parts in reported["runs"].items():
         for part, value in parts.items():
             assert found["runs"][run][part] == value, (parts["status"]["name"], part)
+    for queue in reported["queues"]:  # The calls of the worker that was killed wait for another.
+        queue["ready"], queue["running"] = queue["ready"] + queue["running"], 0
     assert found == reported
 
     runs = {(each := run["status"])["idempotency_key"] or each["name"]: each for run in reported["runs"].values()}

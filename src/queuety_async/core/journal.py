@@ -15,6 +15,7 @@ from queuety_async.core.model import codec, hidden
 from queuety_async.core.model.codec import RunRow
 from queuety_async.core.model.errors import RunError
 from queuety_async.core.model.events import DataChanged, Ended, Event, Op, decode_entry
+from queuety_async.core.model.kinds import queue_of_failure
 from queuety_async.core.model.records import POLICY, UNREADABLE, Record
 from queuety_async.core.model.run import Origin, Run, decode_header, decode_origin
 from queuety_async.core.model.selection import indexed_type
@@ -60,8 +61,8 @@ class Changes:
     """Idempotency keys, which must not exist yet."""
     tags: list[tuple[int, str, str]] = field(default_factory=list)
     """Run, name and value, to insert or replace."""
-    failures: list[tuple[int, str, str, str, float]] = field(default_factory=list)
-    """Run, error type, workflow, step and time, to insert or replace."""
+    failures: list[tuple[int, str, str, str, float, str]] = field(default_factory=list)
+    """Run, error type, workflow, step, time and queue, to insert or replace."""
     failures_over: list[int] = field(default_factory=list)
     """The runs that are no longer failed."""
     artifacts: list[ArtifactRow] = field(default_factory=list)
@@ -111,9 +112,8 @@ def _collect_damaged(changes: Changes, run: DamagedRun, now: float) -> None:
 
 def _collect_failure(changes: Changes, run: Run, error: RunError) -> None:
     if failed := [event for event in run.events if type(event) is Ended]:
-        changes.failures.append(
-            (run.id, indexed_type(error.type), run.definition.name, error.step or "", failed[-1].at)
-        )
+        kind, queue = indexed_type(error.type), queue_of_failure(run, error)
+        changes.failures.append((run.id, kind, run.definition.name, error.step or "", failed[-1].at, queue))
 
 
 def collect(tx: Tx) -> Changes:

@@ -59,7 +59,8 @@ FOR_FINDING: Final = (
         error_type {text} NOT NULL,
         name {text} NOT NULL,
         step {text} NOT NULL,
-        failed_at {float} NOT NULL
+        failed_at {float} NOT NULL,
+        queue {text} NOT NULL
     )""",
     "CREATE INDEX queuety_failures_by_type ON queuety_failures (error_type, run)",
 )

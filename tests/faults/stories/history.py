@@ -19,6 +19,8 @@ async def fork_and_replay(q, world):
     fork = await q.fork_workflow(run_id, at_step="b", state={"copy": {}})
     wanted = await q.workflow_state_at(run_id, 1) | {"copy": {}}
     expect(await q.workflow_state_at(fork, 0), wanted, "The first state of a fork")
+    links = (await q.workflow_digest(fork)).forked_from, (await q.workflow_digest(run_id)).forks
+    expect(links, (run_id, [fork]), "The links between a run and its fork")
     export = await q.export_workflow(run_id)
     export["state"]["copy"] = dict(export["budget"])
     replay = await q.workflow_status(await q.replay_workflow(export))

@@ -152,14 +152,19 @@ class Budgets(Area):
         )
 
     @in_any_handler
-    async def list(self, prefix: str = "") -> builtins.list[BudgetInfo]:
+    async def list(self, prefix: str = "", *, limit: int | None = None) -> builtins.list[BudgetInfo]:
         """By name, the patterns, the budgets that have been set, and those from a pattern that have been used."""
         reader, now = self._engine.reader, self._engine.settings.clock()
-        policy = await reader.policy()
-        found = [_info(name, None, policy, now) for name in policy.patterns if name.startswith(prefix)]
+        policy, most = await reader.policy(), None if limit is None else check(COUNT, limit, "limit")
+        found: builtins.list[BudgetInfo] = []
         async for page in reader.record_pages(BUDGET, prefix):
-            found += [_info(record.name.removeprefix(BUDGET.name), record.value, policy, now) for record in page]
-        return sorted(filter(None, found), key=lambda info: info.name)
+            found += filter(
+                None, (_info(each.name.removeprefix(BUDGET.name), each.value, policy, now) for each in page)
+            )
+            if most and len(found) >= most:
+                break
+        found += filter(None, (_info(name, None, policy, now) for name in policy.patterns if name.startswith(prefix)))
+        return sorted(found, key=lambda info: info.name)[:most]
 
 
 def _seconds(value: date | datetime | None, zone: tzinfo, otherwise: float) -> float:

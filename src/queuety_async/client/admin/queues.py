@@ -8,6 +8,7 @@ from pydantic import Field
 
 from queuety_async.client.binding import Area, in_any_handler
 from queuety_async.client.model import Model
+from queuety_async.client.runs.workers import workers
 from queuety_async.core.commands import queues
 from queuety_async.core.model import lanes
 from queuety_async.core.model.kinds import call_of, queue_of
@@ -31,11 +32,11 @@ class QueueStats(Model):
     ready: int = 0
     """Calls that wait for a slot, a shared limit or the end of a pause. A fan-out counts as one."""
     running: int = 0
-    """Calls that a worker holds."""
+    """Calls that a live worker holds. Those of a dead one are `ready`."""
     waiting: int = 0
     """Runs that are delayed, backing off, paused, or waiting for a signal or other runs."""
     failed: int = 0
-    """Failed runs that are still stored."""
+    """Failed runs that are still stored, each under the queue of the call that failed it."""
     budget: CostBudget | None = None
     capped: list[str] = Field(default_factory=list)
     """The counts that may be higher than they say, because `cap` was reached."""
@@ -103,9 +104,12 @@ class Queues(Area):
             for queue, count in await queries.backing_off(reader.fetch):
                 of(queue).waiting += count
         claimed = await reader.runs(await reader.claimed(), {}, data=False)
+        live = {worker.id for worker in await workers(self._engine)} if claimed else set()
         for run in filter(None, claimed.values()):
             for task in run.claimed.values():
-                of(task.queue or queue_of(run, call_of(run, task))).running += 1
+                stats = of(task.queue or queue_of(run, call_of(run, task)))
+                stats.running += task.worker in live
+                stats.ready += task.worker not in live
         policy = await reader.policy()
         for queue in policy.paused:
             of(queue).paused = True

@@ -60,13 +60,13 @@ async def _backwards(reader: Loader, run_id: int, last: int) -> AsyncGenerator[t
         page = max(1, min(page * 4, 1000, _PAGE_BYTES * len(rows) // (taken + 1)))
 
 
-def _beginning(text: str | bytes, length: int) -> Any:
+def beginning(text: str | bytes, length: int) -> Any:
     """As much of a JSON value as its first characters hold."""
     return from_json(text[:length], allow_partial="trailing-strings")
 
 
 def _excerpt(text: str) -> str:
-    return text if len(text) <= EXCERPT else to_json(_beginning(text, EXCERPT)).decode()
+    return text if len(text) <= EXCERPT else to_json(beginning(text, EXCERPT)).decode()
 
 
 def _shortened(op: Op) -> Op:
@@ -138,4 +138,4 @@ async def _read(reader: Loader, run: Run, end: past.Position, limit: int, chunks
 async def state_excerpt(engine: Engine, workflow_id: int, *, limit: int = 100) -> dict[str, tuple[Any, int]]:
     """The first keys of the public state, each with the first 10,000 bytes of its value and its whole size."""
     entries = islice(public((await find(engine, workflow_id)).state).items(), check(COUNT, limit, "limit"))
-    return {key: (_beginning(value, _STATE_EXCERPT), len(value)) for key, value in entries}
+    return {key: (beginning(value, _STATE_EXCERPT), len(value)) for key, value in entries}

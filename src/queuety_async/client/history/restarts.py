@@ -87,6 +87,7 @@ async def fork_workflow(
         run.data.ids(AFTER),
     )
     point = restarts.StartingPoint(step, restarts.carried(data), acted=at_step is None and machine.is_at_rest(data))
+    point.original = run.id
     point.body = run.body and BodyState(run.body.seen, run.body.operations, over=True)
     what = f"a fork of workflow {run.id} at {at_step!r} with {fingerprint(join(overrides))}"
     return (await start_runs(engine, [new], None, partial(restarts.begin_at, point), what))[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,6 +14,7 @@ from queuety_async.core.model.kinds import call_of
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import REQUESTS
 from queuety_async.core.model.waits import HUMAN_GATES, BodyGate, HandlerWait, RunsWait, Wait
+from queuety_async.core.waiting import inbox
 from queuety_async.definition.arguments import COUNT, UNITS, check, run_id
 from queuety_async.runtime.engine import Engine
 from queuety_async.store.queries import lanes as queries
@@ -74,6 +76,10 @@ class WorkflowOutline(Model):
     gates: int
     """How many gates are open; `open_gates` describes them."""
     compensated: bool
+    budgets: list[str]
+    """The named budgets that it draws on."""
+    kept_signals: dict[str, int]
+    """How many signals of each name it has been sent and has yet to consume."""
 
 
 def _gate_of(run: Run, wait: Wait) -> GateInfo:
@@ -127,12 +133,27 @@ def _outline(run: Run, info: WorkflowInfo) -> WorkflowOutline:
             "total": run.fan.total,
         }
     gates = sum(wait.gate in HUMAN_GATES for wait in run.waits)
-    return WorkflowOutline(info=info, steps=steps, pending=_pending(run), gates=gates, compensated=run.compensated)
+    return WorkflowOutline(
+        info=info,
+        steps=steps,
+        pending=_pending(run),
+        gates=gates,
+        compensated=run.compensated,
+        budgets=run.origin.budgets or [],
+        kept_signals=Counter(name for _, name, _ in inbox.everything(run)),
+    )
 
 
 async def count_gated_workflows(engine: Engine, *, cap: int = 10_000) -> int:
     """How many runs have a human gate open. Counting stops at `cap`."""
     return await queries.count_gated(engine.reader.fetch, check(COUNT, cap, "cap"))
+
+
+async def count_open_gates(engine: Engine, *, cap: int = 100) -> int:
+    """How many human gates are open. Counting stops at `cap`. A run may have several, so it reads each run."""
+    ids = await queries.gated(engine.reader.fetch, check(COUNT, cap, "cap"))
+    runs = filter(None, (await engine.reader.runs(ids, {}, data=False)).values())
+    return min(cap, sum(wait.gate in HUMAN_GATES for run in runs for wait in run.waits))
 
 
 async def open_gates(
@@ -158,6 +179,6 @@ async def workflow_outline(engine: Engine, workflow_id: int) -> WorkflowOutline:
     """The run's status, step graph and unfinished work, without its state. Raises `WorkflowNotFound`."""
     run = await find(engine, workflow_id, data=False)
     calling = any(task.call for task in (*run.claimed.values(), *run.ready, *run.idle))  # The record names those.
-    if calling or (run.state_bytes + run.journal_bytes <= _SMALL_RUN and not run.fan):
+    if calling or run.unconsumed_signals or (run.state_bytes + run.journal_bytes <= _SMALL_RUN and not run.fan):
         run = await find(engine, workflow_id)
     return _outline(run, await status_of(engine, run))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Final
 
 from msgspec import structs
 
@@ -12,7 +13,7 @@ from queuety_async.core.lifecycle import cleanup, endings, retries, starts, task
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import state
 from queuety_async.core.model.data import Data
-from queuety_async.core.model.events import Paused, Rewound
+from queuety_async.core.model.events import Forked, Paused, Rewound
 from queuety_async.core.model.functions import BodyState
 from queuety_async.core.model.spaces import COPIED, FORKED, REWOUND, STATE
 from queuety_async.core.model.tx import Tx, refusing
@@ -20,6 +21,9 @@ from queuety_async.core.spending import budgets
 from queuety_async.core.steps import machine
 from queuety_async.errors import WorkflowFinished
 from queuety_async.values import Encoded
+
+FORK_KEY: Final = "\x1ffork:"
+"""Begins the key by which a run's forks are found, so that the original need not change."""
 
 
 @dataclass(slots=True)
@@ -33,6 +37,8 @@ class StartingPoint:
     body: BodyState | None = None
     used: Mapping[str, int] = field(default_factory=dict)
     """What it has already used of its budgets, by the names in a status's `budget`."""
+    original: int | None = None
+    """Of a fork."""
 
 
 def carried(data: Data) -> dict[str, Encoded]:
@@ -83,6 +89,9 @@ def begin_at(point: StartingPoint, tx: Tx, new_runs: Sequence[NewRun], parent_id
     if run.tree:
         run.tree.spent = point.used.get("tree_cost_units", run.cost.spent)
     starts.launch(tx, [run], ids, parent)
+    if point.original:
+        tx.log(run, Forked, point.original)
+        tx.new_keys.append((f"{FORK_KEY}{point.original}:{run.id}", run.id))
     if run.paused:
         tx.log(run, Paused)
     elif run.step == len(run.definition.steps):

@@ -160,6 +160,10 @@ class Rewound(Event, tag="rewound"):
     step: int
 
 
+class Forked(Event, tag="forked"):
+    original: int
+
+
 class Ended(Event, tag="ended"):
     status: Outcome
     error: RunError | None

@@ -9,7 +9,9 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from queuety_async.core.model import lanes
-from queuety_async.core.model.functions import CALLS
+from queuety_async.core.model.errors import RunError
+from queuety_async.core.model.events import Attempted
+from queuety_async.core.model.functions import CALLS, OPERATIONS
 from queuety_async.core.model.run import Run, Task
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.model.waits import Wait
@@ -103,3 +105,15 @@ def queue_of(run: Run, call: Call) -> str:
     if run.definition.form == "named_job" and not run.origin.queue:
         return lanes.ANY_QUEUE
     return run.origin.queue or call.queue or run.definition.queue
+
+
+def queue_of_failure(run: Run, error: RunError) -> str:
+    """That of the call whose failure has just failed the run, or else the run's own."""
+    for event in reversed(run.events):
+        if type(event) is Attempted and event.role != "turn" and event.error and event.error.message in error.message:
+            operation = run.data.get(OPERATIONS, str(event.branch))
+            task = Task(0, event.role, event.step, event.visit, event.branch or 0)
+            task.call = operation.call if operation else ""
+            if task.call or event.role in ("step", "branch", "reducer"):
+                return queue_of(run, call_of(run, task)) or run.queue
+    return run.queue

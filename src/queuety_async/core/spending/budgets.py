@@ -16,7 +16,7 @@ from queuety_async.core.model.accounts import Account, Hold, NamedAccount
 from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Charged
 from queuety_async.core.model.kinds import call_of
-from queuety_async.core.model.run import Origin, Run, Task
+from queuety_async.core.model.run import Header, Origin, Run, Task
 from queuety_async.core.model.state import reported_bytes
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.spending import funds, named, usage
@@ -33,7 +33,7 @@ def _pinned(account: Account) -> int:
     return min(account.pinned, account.held)
 
 
-def unsettled(run: Run) -> int:
+def unsettled(run: Header) -> int:
     """What cancelled handlers still have reserved. It is reported as spent until they say what they used."""
     return sum(task.reserved for task in run.revoked.values()) if run.revoked else 0
 

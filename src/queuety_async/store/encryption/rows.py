@@ -93,8 +93,11 @@ def encrypted(keys: Keyring, changes: Changes) -> Changes:
 def run(keys: Keyring, row: RunRow) -> RunRow:
     if not (is_encrypted(row.head) or is_encrypted(row.origin)):
         return row
-    head, origin = keys.decrypt(row.head, f"head:{row.id}"), keys.decrypt(row.origin, f"origin:{row.id}")
-    return row._replace(head=head, origin=origin)
+    return row._replace(head=head(keys, row.id, row.head), origin=keys.decrypt(row.origin, f"origin:{row.id}"))
+
+
+def head(keys: Keyring, run_id: int, stored: str) -> str:
+    return keys.decrypt(stored, f"head:{run_id}") if is_encrypted(stored) else stored
 
 
 def entry(keys: Keyring, run_id: int, seq: int, stored: str) -> str:

@@ -117,7 +117,7 @@ MIGRATION: Final = Migration(
         schema.USAGE,
         "DROP INDEX queuety_runs_by_name",
         *schema.FOR_FINDING,
-        """INSERT INTO queuety_failures SELECT id, 'DamagedData', name, '', coalesce(ended_at, updated_at)
+        """INSERT INTO queuety_failures SELECT id, 'DamagedData', name, '', coalesce(ended_at, updated_at), queue
         FROM queuety_runs WHERE status = 'failed'""",
         _KEYS_OF_DELIVERIES,
     ],

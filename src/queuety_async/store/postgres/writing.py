@@ -104,7 +104,7 @@ _WRITES = (
     _Part("lanes_added", "tii", "INSERT INTO queuety_lanes SELECT * FROM {rows}"),
     _insert("record_puts", "titff", "queuety_records", _replacing("name", "stamp", "value", "due", "closed_until")),
     _insert("tags", "itt", "queuety_tags", _replacing("run, name", "value")),
-    _insert("failures", "itttf", "queuety_failures", _replacing("run", "error_type", "step", "failed_at")),
+    _insert("failures", "itttft", "queuety_failures", _replacing("run", "error_type", "step", "failed_at", "queue")),
     _Part("failures_over", "i", "DELETE FROM queuety_failures WHERE run = ANY(failures_over_1)"),
     _Part("record_deletes", "t", "DELETE FROM queuety_records WHERE name = ANY(record_deletes_1)"),
     _Part(

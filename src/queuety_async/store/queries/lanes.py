@@ -57,8 +57,11 @@ _FIRST_OF_EACH_PRIORITY = ", ".join(
 _FRONTS = f"SELECT lane, {_FIRST_OF_EACH_PRIORITY} FROM ({_FIRST_RANKS}) ranks WHERE {_WANTING_A_SLOT}"
 _IN_LINE = "SELECT run FROM queuety_lanes WHERE lane = $1 AND rank >= $2 ORDER BY rank, run LIMIT $3"
 _STOPPED = " UNION ALL ".join(
-    f"SELECT '{status}', queue, count(*) FROM {_newest(status, 'queue')} GROUP BY queue"
-    for status in ("failed", *_WAITING)
+    [
+        """SELECT 'failed', queue, count(*)
+        FROM (SELECT queue FROM queuety_failures ORDER BY run DESC LIMIT $1) few GROUP BY queue""",
+        *(f"SELECT '{status}', queue, count(*) FROM {_newest(status, 'queue')} GROUP BY queue" for status in _WAITING),
+    ]
 )
 _RUNNING = f"SELECT count(*) FROM {_newest('running', 'id')}"
 _BACKING_OFF = f"""

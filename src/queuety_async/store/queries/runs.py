@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from queuety_async.core.commands.restarts import FORK_KEY
 from queuety_async.core.lifecycle import deliveries
 from queuety_async.core.model.codec import RunRow
 from queuety_async.definition.enums import WorkflowStatus
+from queuety_async.store.encryption import rows as decrypted
 from queuety_async.store.interface import Fetch, Row
-from queuety_async.store.queries.loader import MOVED_RUNS, RUN_COLUMNS
+from queuety_async.store.queries.loader import MOVED_RUNS, RUN_COLUMNS, Loader
 
 # A range and an order, where an equality would do, keep PostgreSQL on the index whatever its statistics say.
 _COUNTS = "SELECT " + ", ".join(
@@ -36,11 +38,13 @@ _CHILDREN = f"""
     SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE r.parent = $1 AND r.id > $2 ORDER BY r.parent, r.id LIMIT $3"""
 _CHILDREN_OF_ANY = f"""
     SELECT {RUN_COLUMNS} FROM queuety_runs r WHERE r.parent IN_INTS($1) ORDER BY r.parent, r.id LIMIT $2"""
+_HEADS_OF_CHILDREN = _CHILDREN_OF_ANY.replace(RUN_COLUMNS, "r.id, r.parent, r.head")
 _PARENTS = "SELECT id, parent FROM queuety_runs WHERE id IN_INTS($1)"
 _PARENTS_BETWEEN = "SELECT id, parent FROM queuety_runs WHERE id >= $1 AND id <= $2 ORDER BY id LIMIT 250"
-_MESSAGES = f"""
+_KEYED = """
     SELECT k.run FROM PAIRS($1) p CROSS JOIN queuety_workflow_dispatch_keys k
-    WHERE k.dispatch_key > '{deliveries.KEY}' || p.id || ':' AND k.dispatch_key < '{deliveries.KEY}' || p.id || ';'"""
+    WHERE k.dispatch_key > '{0}' || p.id || ':' AND k.dispatch_key < '{0}' || p.id || ';'"""
+_MESSAGES, _FORKS = map(_KEYED.format, (deliveries.KEY, FORK_KEY))
 _ARTIFACT = "key, kind, format, length(content), metadata, created_at"
 
 
@@ -78,6 +82,16 @@ async def children_of_any(fetch: Fetch, ids: list[int], limit: int) -> list[RunR
 async def messages_about(fetch: Fetch, ids: Sequence[int]) -> list[int]:
     """The webhook deliveries that tell of these runs."""
     return [row[0] for row in await fetch(_MESSAGES, dict.fromkeys(ids, 0))]
+
+
+async def forks(fetch: Fetch, run_id: int) -> list[int]:
+    return sorted(row[0] for row in await fetch(_FORKS, {run_id: 0}))
+
+
+async def heads_of_children(loader: Loader, ids: list[int], limit: int) -> list[tuple[int, int, str]]:
+    """`(id, parent, head)`, in order of parent."""
+    rows = await loader.fetch(_HEADS_OF_CHILDREN, ids, limit)
+    return [(run_id, parent, decrypted.head(loader.keys, run_id, head)) for run_id, parent, head in rows]
 
 
 async def parents(fetch: Fetch, ids: list[int]) -> dict[int, int | None]:
