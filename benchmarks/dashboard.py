@@ -6,6 +6,7 @@ DATABASE it takes a temporary SQLite file.
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import random
@@ -18,8 +19,11 @@ import time
 import click
 import httpx
 
-from queuety_async import NonRetryable, Queuety, handler
-from queuety_async.core.commands import metrics
+from queuety_async import NonRetryable, Queuety, handler, task, usd
+from queuety_async import workflow as function
+from queuety_async.core.commands import funding, metrics
+from queuety_async.core.model.accounts import Terms
+from queuety_async.core.spending import usage
 
 from .growth import count, double, workflow
 from .scale import PARKED, chat
@@ -29,7 +33,9 @@ from .trial import check
 COMMAND = (sys.executable, "-m", "queuety_async.cli")
 BATCH = 1000
 NAMES = 100
-HANDLERS = 20
+HANDLERS = 100
+TENANTS = 100
+MODELS = 3
 WINDOWS = ("5m", "1h", "24h", "7d")
 
 
@@ -43,6 +49,16 @@ async def attach(state, ctx):
     await asyncio.gather(*(ctx.put_artifact(f"page-{n}", "text " * 2000) for n in range(1000)))
 
 
+@task
+async def add(n: int) -> int:
+    return n + 1
+
+
+@function(name="2,000 calls")
+async def calling() -> int:
+    return sum([await add(n) for n in range(2000)])
+
+
 REFUSED = workflow("refused").then(refuse)
 GATED = workflow("gated").wait_for_approval()
 CHILD = workflow("child").then(count)
@@ -53,6 +69,7 @@ LARGE = {
         workflow("2,000 children").start_agents("tasks", CHILD, inherit_state=False).wait_for_agents(),
         {"tasks": [{}] * 2000},
     ),
+    "2,000 calls": (calling, {}),
     "100,000 chunks": (workflow("100,000 chunks").then(tokens), {"count": 100_000}),
     "1,000 artifacts": (workflow("1,000 artifacts").then(attach), {}),
 }
@@ -68,7 +85,8 @@ async def fill(database, runs):
         for number in range(runs // BATCH):
             ending = workflow(f"job-{number % NAMES}").then(count)
             builder = [*[ending] * 14, REFUSED, PARKED, PARKED, GATED, CHILD, CHILD][number % 20]
-            ids = await q.dispatch_many(builder, [{}] * BATCH, queue="unserved" if builder is CHILD else "default")
+            queue, tags = "unserved" if builder is CHILD else "default", {"tenant": number // 20 % TENANTS}
+            ids = await q.dispatch_many(builder, [{}] * BATCH, queue=queue, tags=tags)
             if builder in (ending, REFUSED):
                 await q.wait_for_status(ids[-1])
         for builder, payload in LARGE.values():
@@ -94,6 +112,20 @@ async def fill_week(q):
     check(all(bucket.succeeded for bucket in week.buckets[:-1]), True)
 
 
+def made_up_usage(tx):
+    """For a month, each tenant spends on each model in one of every three hours."""
+    now = int(tx.now // usage.QUARTER_HOUR)
+    for quarter, tenant, model in itertools.product(range(now - 30 * 96, now, 12), range(TENANTS), range(MODELS)):
+        tx.usage[f"tenant:{tenant}", quarter, "chat", f"model-{model}", 1] = [900, 0, 0, 500, 50, 1]
+    funding.set_terms(tx, "tenant:*", Terms(usd(50), "month", "UTC", False, True))  # Usage alone is never committed.
+
+
+async def fill_month(q):
+    if not await q.usage(by="model", budget="tenant:0"):
+        await asyncio.gather(*(q.budgets.set(f"tenant:{n}", usd(50), per="month") for n in range(TENANTS)))
+        await q._engine.writer.call(None, made_up_usage)
+
+
 async def pages(database):
     """Each page's label, address and a piece of text that it must show."""
     async with Queuety(database, worker=False) as q:
@@ -101,6 +133,7 @@ async def pages(database):
         failed = (await q.list_workflows("failed", limit=1))[0].workflow_id
         await q.schedules.add("nightly", count, cron="0 0 29 2 *")
         await fill_week(q)
+        await fill_month(q)
     newest = max(large.values())
     print(f"{newest:,} runs")
     filters = {
@@ -113,6 +146,21 @@ async def pages(database):
         "?name=job-3": "#",
         "?name=job-3&status=failed": "No run matches",
         "?name=unheard-of": "No run matches",
+        "?name=2,000 children": "2,000 children",
+        "?tag=tenant=0": "#",
+        "?tag=tenant=0&status=failed": "refused",
+        "?queue=unserved": "child",
+        "?error_type=NonRetryable": "refused",
+        "?key_prefix=order": "No run matches",
+        "?since=2020-01-01T00:00": "1,000 artifacts",
+        "?queue=default&since=2020-01-01T00:00": "1,000 artifacts",
+        "failures": "The card was declined.",
+        "failures?tag=tenant=0": "The card was declined.",
+        "bulk/retry?error_type=NonRetryable": "Retry",
+        "bulk/delete?tag=tenant=0": "Delete",
+        "spending": "model-0",
+        "spending?days=30": "model-0",
+        "spending?budget=tenant:7": "model-0",
         "inbox": "Approval needed",
         "inbox?skip=900": "Approval needed",
         **{f"metrics?window={window}": f"task-{HANDLERS - 1}" for window in WINDOWS},
@@ -123,7 +171,7 @@ async def pages(database):
     listed = [(f"/{address}", f"/{address}", text) for address, text in filters.items()]
     listed.append(("a failed run", f"/runs/{failed}", "The card was declined."))
     for name, run in large.items():
-        tabs = ("", "/history", "/state", "/output", "/artifacts")
+        tabs = ("", "/history", "/state", "/output", "/artifacts", *["/calls"] * ("calls" in name))
         listed += [(f"a run of {name}{tab}", f"/runs/{run}{tab}", name) for tab in tabs]
     return listed
 
@@ -134,7 +182,7 @@ def timed(label, call, times):
         began = time.perf_counter()
         call()
         durations.append((time.perf_counter() - began) * 1000)
-    print(f"{label:42} {statistics.median(durations):7.1f} {min(durations):7.1f} {max(durations):7.1f}", flush=True)
+    print(f"{label:42} {statistics.median(durations):7.1f} {min(durations):7.1f} {durations[0]:7.1f}", flush=True)
 
 
 @contextlib.contextmanager
@@ -160,7 +208,7 @@ def main(database, runs, times):
         asyncio.run(fill(database, runs))
         listed = asyncio.run(pages(database))
         environment = os.environ | {"QUEUETY_DATABASE": database}
-        print(f"{'ms':42} {'median':>7} {'least':>7} {'most':>7}")
+        print(f"{'ms':42} {'median':>7} {'least':>7} {'first':>7}")
         with signed_in(environment) as client:
             for label, address, text in listed:
 

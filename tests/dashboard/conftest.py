@@ -2,15 +2,11 @@ import asyncio
 import contextlib
 import io
 import re
-import shutil
 
 import httpx
 import pytest
-from playwright.async_api import async_playwright, expect
 
 from queuety_async.dashboard import create_app, serve
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
@@ -47,19 +43,3 @@ async def served(q):
     server.cancel()
     with pytest.raises(asyncio.CancelledError):
         await server
-
-
-@pytest.fixture
-async def page(served):
-    """A signed-in page. A script error, a breach of the content policy or a request elsewhere fails the test."""
-    origin, faults = served.split("/?")[0], []
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = await browser.new_page(base_url=origin, color_scheme="light")
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
-        await page.goto(served)
-        yield page
-        await browser.close()
-    assert not faults

@@ -75,6 +75,30 @@ async def test_actions_are_accepted_only_as_posts_from_our_own_pages(q, client_o
     assert ((await q.workflow_status(run_id)).status == "cancelled") is accepted
 
 
+async def test_a_viewer_is_offered_no_action_and_cannot_delete(q, client_of):
+    run_id = await q.dispatch(PARKED, tags={"tenant": "acme"})
+    await q.budgets.set("b", 5)
+    await q.schedules.add("s", PARKED, every=9999)
+    paths = ["/?name=parked", "/inbox", f"/runs/{run_id}", "/queues", "/schedules", "/spending", "/spending?budget=b"]
+
+    def authorize(request):
+        if request.method == "POST" and request.cookies["role"] == "challenged":
+            raise HTTPException(403)
+        return request.cookies["role"] == "operator" or request.method != "POST"
+
+    async with client_of(create_app(q, authorize=authorize)) as web:
+        for role in ("viewer", "challenged", "operator"):
+            web.cookies["role"] = role
+            for path in paths:
+                page = (await web.get(path)).raise_for_status().text
+                assert bool(re.search('method="post"|/bulk/', page)) is (role == "operator"), (role, path)
+        web.cookies["role"] = "viewer"
+        assert (await web.get("/bulk/delete?name=parked")).status_code == 403
+        for path in (f"/runs/{run_id}/actions/delete", "/bulk/actions/delete?name=parked"):
+            assert (await web.post(path, data={"cancel": "on", "count": 1})).status_code == 403
+    assert (await q.workflow_status(run_id)).status == "waiting_for_signal"
+
+
 async def test_pages_allow_no_inline_or_foreign_code(web):
     for path in ("/", "/runs/404"):
         policy = (await web.get(path)).headers["content-security-policy"]
@@ -106,7 +130,8 @@ async def test_serve_is_on_loopback_and_needs_its_token(served):
     address = re.fullmatch(r"(http://127\.0\.0\.1:\d+/)\?token=[\w-]{43}", served)[1]
     async with httpx.AsyncClient(trust_env=False) as web:
         for query in ("", "?token=", "?token=wrong", "?token=é"):
-            assert (await web.get(address + query)).status_code == 403
+            refusal = await web.get(address + query)
+            assert (refusal.status_code, refusal.text[:13]) == (403, "Sign in again")
         response = await web.get(served)
         assert response.headers["location"] == address
         assert "HttpOnly" in response.headers["set-cookie"]

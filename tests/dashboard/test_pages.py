@@ -1,35 +1,21 @@
 import asyncio
-import html
+import base64
+import contextlib
 import re
+import sqlite3
 
 import pytest
 
+from dashboard.visiting import act, listed, read, settled
 from queuety_async import Queuety, handler
 from queuety_async.dashboard import create_app
 
-TABS = ("", "/history", "/state", "/output", "/artifacts")
+TABS = ("", "/history", "/calls", "/state", "/output", "/artifacts")
 
 
 @handler(name="pages.work", cost_units=3)
 async def work(state):
     return {"worked": state.get("input", True)}
-
-
-async def settled(q, target, payload=None):
-    run_id = await q.dispatch(target, payload)
-    await q.wait_for_status(run_id, "waiting_for_signal", "waiting_for_timer")
-    return run_id
-
-
-async def read(web, path):
-    """The page's words."""
-    response = await web.get(path)
-    assert response.status_code == 200, response.text
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
-
-
-async def act(web, run_id, action, **form):
-    return await web.post(f"/runs/{run_id}/actions/{action}", data=form, headers={"Accept": "text/plain"})
 
 
 async def token_on(web, path):
@@ -40,18 +26,10 @@ async def test_runs_are_filtered_and_paged_without_gap_or_repeat(q, web):
     parked = await q.dispatch_many(Queuety.workflow("a & b").wait_for_signal("go"), [{}] * 60)
     done = await settled(q, work)
 
-    async def listed(path):
-        ids = []
-        while path:
-            page = (await web.get(path)).text
-            ids += map(int, re.findall(r'<tr id="run-(\d+)"', page))
-            path = (link := re.search(r'href="([^"]*)" rel="next"', page)) and html.unescape(link[1])
-        return ids
-
-    assert await listed("/?name=&status=") == [done, *reversed(parked)]
-    assert await listed("/?name=a+%26+b") == await listed("/?status=waiting_for_signal") == parked[::-1]
-    assert await listed("/?status=completed") == [done]
-    assert await listed("/?status=completed&name=a+%26+b") == []
+    assert await listed(web, "/?name=&status=") == [done, *reversed(parked)]
+    assert await listed(web, "/?name=a+%26+b") == await listed(web, "/?status=waiting_for_signal") == parked[::-1]
+    assert await listed(web, "/?status=completed") == [done]
+    assert await listed(web, "/?status=completed&name=a+%26+b") == []
     assert "Awaiting signal 60" in await read(web, "/")
 
 
@@ -71,7 +49,7 @@ async def test_a_run_shows_its_attempts_changes_budgets_and_tree(q, web):
     assert "Cost 21 of 50 Tree cost 30 of 90" in page
     assert re.search(r"plan failed .*Traceback .*OSError: the line dropped plan attempt 2 .*? 21 From", page)
     assert '= items [{"leaves":[1,2]}]' in page
-    assert "3 runs · 9 cost units" in page
+    assert "Started runs 3 runs" in page
     assert re.search(r"middle #\d+ Completed .*? 3 9 leaf #\d+ Completed .*? 3 3 leaf", page)
 
 
@@ -107,7 +85,7 @@ async def test_every_page_renders_every_kind_of_run(q, web):
         for tab in TABS:
             assert f"#{run_id}" in await read(web, f"/runs/{run_id}{tab}")
     assert "No live worker has the handler 'pages.nobody_has_this'" in await read(web, f"/runs/{ids[1]}")
-    assert "Nothing is waiting for you" in await read(web, "/inbox")
+    assert "No gate is open" in await read(web, "/inbox")
     assert "pages.work" in await read(web, "/metrics?window=5m&handler=pages.work")
     assert "No attempts in this window" in await read(web, "/metrics?handler=unknown")
     release.set()
@@ -146,17 +124,6 @@ async def test_a_run_shows_its_progress_and_failed_cleanups(q, web):
     assert "Cleanup failed pages.undo OSError: no refund" in await read(web, f"/runs/{saga}")
 
 
-async def test_queues_workers_and_schedules_are_shown_and_a_queue_can_be_paused(q, web):
-    await q.schedules.add("nightly", work, cron="30 6 29 2 *", timezone="Europe/Berlin")
-    assert "nightly pages.work 30 6 29 2 * Europe/Berlin" in await read(web, "/schedules")
-    assert "pages.work" in await read(web, "/workers")
-    await web.post("/queues/actions/pause?name=a/b")
-    run_id = await q.dispatch(work, queue="a/b")
-    assert "a/b Paused 1 0 0 0" in await read(web, "/queues")
-    await web.post(html.unescape(re.search(r'action="([^"]*)"><button>', (await web.get("/queues")).text)[1]))
-    assert await q.result(run_id) == {"worked": True}
-
-
 async def test_output_and_artifacts_are_shown_and_downloads_are_never_rendered(q, web):
     contents = {"page.html": "<p>é</p>", 'a/"b"': b"\x00\xff", "data": {"n": 1}}
 
@@ -170,7 +137,9 @@ async def test_output_and_artifacts_are_shown_and_downloads_are_never_rendered(q
             await ctx.put_artifact(key, content)
 
     run_id = await settled(q, produce, {"shown": 1, "_private": "hunter2"})
-    assert 'Hello {"tool":"search"} Cu Whole' in await read(web, f"/runs/{run_id}/output")
+    assert 'Hello {"tool":"search"} This response was cut off, and asked for again: Cu Whole' in await read(
+        web, f"/runs/{run_id}/output"
+    )
     assert "<p>é</p>" in await read(web, f"/runs/{run_id}/artifacts?key=page.html")
     for key, content in zip(contents, ("<p>é</p>".encode(), b"\x00\xff", b'{"n":1}'), strict=True):
         response = await web.get(f"/runs/{run_id}/artifact", params={"key": key})
@@ -190,20 +159,35 @@ async def test_users_text_is_never_markup_or_an_escape(q, web):
         if "fail" in state:
             raise OSError(text)
         await ctx.emit(text)
+        await ctx.charge(1, model=name)
         await ctx.put_artifact(name, text, kind=name, metadata={text: text})
         await ctx.wait_for_decision("k", {text: text})
 
     flow = Queuety.workflow(name).version(name).on_queue(name).idempotency_key(name).then(hostile)
-    ids = [await settled(q, flow, {name: text}), await settled(q, hostile, {"fail": 1})]
+    await q.budgets.set(name, 99)
+    ids = [await settled(q, flow, {name: text}, tags={name: name}, budgets=[name])]
+    ids.append(await settled(q, hostile, {"fail": 1}))
     await q.signal(ids[0], name, text)
     await q.schedules.add(name, hostile, every=9999)
     paths = [f"/runs/{run_id}{tab}" for run_id in ids for tab in TABS if run_id == ids[0] or tab in TABS[:2]]
-    for path in ("/", "/inbox", "/metrics", "/queues", "/workers", "/schedules", *paths):
+    for path in (
+        "/",
+        "/failures",
+        "/bulk/cancel",
+        "/spending",
+        "/inbox",
+        "/metrics",
+        "/queues",
+        "/workers",
+        "/schedules",
+        *paths,
+    ):
         page = (await web.get(path, params={"key": name, "name": name, "handler": name})).text
         assert "&lt;blink&gt;" in page, path
         assert not re.search("<blink|[\x1b\u202e\x00]", page), path
 
 
+@pytest.mark.stores("sqlite")
 @pytest.mark.parametrize(
     ("gate", "action", "form", "stored"),
     [
@@ -214,11 +198,12 @@ async def test_users_text_is_never_markup_or_an_escape(q, web):
 )
 async def test_gates_are_answered_from_the_inbox(q, web, gate, action, form, stored):
     run_id = await settled(q, getattr(Queuety.workflow("w").then(work), f"wait_for_{gate}")(), {"input": "Draft one"})
-    assert '= worked "Draft one"' in await read(web, "/inbox")
+    assert 'worked "Draft one"' in await read(web, "/inbox")
     assert (await act(web, run_id, action, gate=await token_on(web, "/inbox"), **form)).status_code == 200
     assert (await q.result(run_id))[gate] == stored
 
 
+@pytest.mark.stores("sqlite")
 async def test_an_old_tab_cannot_approve_a_later_gate(q, web):
     run_id = await settled(q, Queuety.workflow("w").wait_for_approval().wait_for_approval())
     token = await token_on(web, f"/runs/{run_id}")
@@ -238,6 +223,7 @@ async def test_a_run_is_retried_with_a_raised_budget_and_forked(q, web):
     assert (await q.workflow_status(fork)).budget["cost_units"] == 3
 
 
+@pytest.mark.stores("sqlite")
 async def test_a_run_is_paused_signalled_resumed_and_cancelled_with_its_children(q, web):
     flow = Queuety.workflow("w").start_workflows("items", Queuety.workflow("c").delay(600))
     run_id = await settled(q, flow.wait_for_signal("go", "got").wait_for_approval(), {"items": [1]})
@@ -252,6 +238,7 @@ async def test_a_run_is_paused_signalled_resumed_and_cancelled_with_its_children
     assert (await q.wait_for_status(run.state["started_workflow_ids"][0])).status == "cancelled"
 
 
+@pytest.mark.stores("sqlite")
 async def test_bad_input_is_refused_with_its_cause_and_changes_nothing(q, web):
     run_id = await settled(q, Queuety.workflow("w").wait_for_signal("go"))
     before = await q.workflow_status(run_id)
@@ -267,6 +254,8 @@ async def test_bad_input_is_refused_with_its_cause_and_changes_nothing(q, web):
         ("retry", {}, 409, "only a failed run"),
         ("fork", {"step": "9"}, 400, "no step 9"),
         ("fork", {"data": "[]"}, 400, "JSON object"),
+        ("limits", {"max_cost_units": "NaN", "unit": "usd"}, 400, "dollars"),
+        ("delete", {}, 409, "has not finished"),
         ("explode", {}, 404, "no such action"),
     ]:
         response = await act(web, run_id, action, **form)
@@ -276,7 +265,19 @@ async def test_bad_input_is_refused_with_its_cause_and_changes_nothing(q, web):
         "/?name=%00": 400,
         "/?before=x": 400,
         f"/?before={10**30}": 200,
-        "/find?id=x": 400,
+        "/find": 400,
+        "/find?id=%00": 400,
+        "/?tag=tenant": 400,
+        "/?tag=a=1&tag=a=2": 400,
+        "/?since=yesterday": 400,
+        "/?since=0001-01-01T00:00%2B05:00": 400,
+        "/?did=anything": 400,
+        "/bulk/delete": 400,
+        "/bulk/explode?name=w": 404,
+        "/spending?days=0": 400,
+        "/spending?budget=none": 200,
+        f"/runs/{run_id}/output?after=x": 400,
+        f"/runs/{run_id}/output?after=999-0": 200,
         "/inbox?skip=-1": 400,
         "/metrics?window=1y": 400,
         "/assets/secret": 404,
@@ -296,7 +297,21 @@ async def test_a_stopped_runtime_is_unavailable(client_of):
     assert (response.status_code, "not started" in response.text) == (503, True)
 
 
+@pytest.mark.stores("sqlite")
 async def test_signal_form_sends_a_machine_its_event(q, web):
     machine = await settled(q, Queuety.machine("m").state("a").on("go", "b").state("b", terminal="completed"))
     await act(web, machine, "signal", name="go", data='{"by": "form"}')
     assert await q.result(machine, timeout=30) == {"by": "form"}
+
+
+async def test_an_encrypted_tree_is_shown_although_a_child_is_damaged(tmp_path, client_of):
+    path, keys = tmp_path / "queuety.db", [base64.urlsafe_b64encode(bytes(range(32)))]
+    flow = Queuety.workflow("root").start_agents("items", Queuety.workflow("leaf").then(work)).wait_for_agents()
+    async with Queuety(path, encryption_keys=keys) as q:
+        root = await settled(q, flow, {"items": [{}, {}]})
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE queuety_runs SET head = '[' WHERE id = ?", [root + 1])
+    async with Queuety(path, encryption_keys=keys) as q, client_of(create_app(q, authorize=lambda _: True)) as web:
+        assert "root Completed 2/2 default 3 +" in await read(web, "/")
+        assert "Tree cost 3 +" in await read(web, f"/runs/{root}")
+        assert "damaged" in await read(web, f"/runs/{root + 1}")

@@ -30,6 +30,8 @@ def create_app(q: Queuety, *, authorize: Authorize) -> Starlette:
 
     `authorize(request)`, plain or async, is asked before every request. It returns `True` to let the request
     in, `False` or `None` to refuse it, or a response to send instead. Only `POST` requests change anything.
+    For each page it is also asked about a `POST` by the same person, with `request.state.asking_role` set. Actions
+    are offered only if it would allow that.
     """
     if not callable(authorize):
         raise TypeError("authorize is a function that takes the request and returns whether to let it in.")

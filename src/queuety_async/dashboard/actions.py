@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from pydantic import TypeAdapter
@@ -15,13 +15,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
-from queuety_async import LimitOptions, Queuety
+from queuety_async import LimitOptions, Queuety, usd
 from queuety_async.dashboard import rendering
+from queuety_async.dashboard.rendering import address
 
+T = TypeVar("T")
 Action = Callable[[Queuety, Request, dict[str, str], str | None], Awaitable[str]]
 
 _LARGEST_FORM = 2**20
 _REMEMBERED = 10_000
+_LOOKS_AT_A_SIGNAL = 10
 _NUMBERS = TypeAdapter(dict[str, int])
 
 
@@ -64,16 +67,45 @@ def _data(form: dict[str, str]) -> Any:
         raise ValueError(f"That is not JSON: {error}. Text needs double quotes.") from None
 
 
-def _required(form: dict[str, str], name: str) -> str:
+def required(form: dict[str, str], name: str) -> str:
     if name not in form:
         raise ValueError(f"The form needs a {name}.")
     return form[name]
 
 
+def amount(form: dict[str, str], name: str, *, in_usd: bool = False) -> int:
+    typed = required(form, name)
+    return usd(typed) if in_usd else _NUMBERS.validate_python({name: typed})[name]
+
+
+def chosen(request: Request, actions: Mapping[str, T]) -> T:
+    if request.path_params["action"] not in actions:
+        raise HTTPException(404, "There is no such action.")
+    return actions[request.path_params["action"]]
+
+
 def _limits(form: dict[str, str]) -> dict[str, Any]:
+    in_usd = form.pop("unit", None) == "usd"
     if unknown := form.keys() - LimitOptions.__annotations__:
         raise ValueError(f"There is no limit {min(unknown)!r:.80}.")
-    return _NUMBERS.validate_python(form)
+    return {name: amount(form, name, in_usd=in_usd and name.endswith("cost_units")) for name in form}
+
+
+async def _signal(q: Queuety, run_id: int, name: str, data: Any, key: str | None) -> str:
+    """Send it, and say what became of it."""
+    machine = await q.machine_status(run_id)
+    if machine and name in machine.available_events:
+        await q.machine_event(run_id, name, data, idempotency_key=key)
+        return "event"
+    before = await q.workflow_outline(run_id)
+    await q.signal(run_id, name, data, idempotency_key=key)
+    # A function takes a signal in its next turn, which may be another process's.
+    awaited = before.steps[0].kind == "function" and any(name in each.names for each in before.pending)
+    for look in range(_LOOKS_AT_A_SIGNAL if awaited else 1):
+        await asyncio.sleep(0.02 * look)
+        if (await q.workflow_outline(run_id)).kept_signals.get(name, 0) <= before.kept_signals.get(name, 0):
+            return "consumed"
+    return "kept"
 
 
 async def submit(action: Action, q: Queuety, request: Request) -> Response:
@@ -84,8 +116,8 @@ async def submit(action: Action, q: Queuety, request: Request) -> Response:
         sent = (ticket, request.url.path, request.url.query, sorted(form.items()))
         key = f"dashboard:{hashlib.sha256(repr(sent).encode()).hexdigest()[:32]}"
     act = partial(action, q, request, form, key)
-    address = rendering.link(request, await (request.app.state.submissions.once(key, act) if key else act()))
-    return PlainTextResponse(address) if rendering.wants_text(request) else RedirectResponse(address, 303)
+    place = rendering.link(request, await (request.app.state.submissions.once(key, act) if key else act()))
+    return PlainTextResponse(place) if rendering.wants_text(request) else RedirectResponse(place, 303)
 
 
 async def on_run(q: Queuety, request: Request, form: dict[str, str], key: str | None) -> str:
@@ -96,17 +128,19 @@ async def on_run(q: Queuety, request: Request, form: dict[str, str], key: str | 
             if action == "input" and not form.get("data", "").strip():
                 raise ValueError("Type an answer. To answer with nothing, send null as JSON.")
             # Never without the token, or an old tab could approve a draft that it has not shown.
-            await answers[action](run_id, _data(form), token=_required(form, "gate"))
+            await answers[action](run_id, _data(form), token=required(form, "gate"))
         case "signal":
-            name, machine = _required(form, "name"), await q.machine_status(run_id)
-            send = q.machine_event if machine and name in machine.available_events else q.signal
-            await send(run_id, name, _data(form), idempotency_key=key)
+            return address(f"/runs/{run_id}", did=await _signal(q, run_id, required(form, "name"), _data(form), key))
         case "retry":
-            await q.retry_workflow(run_id, **_limits(form))
+            names = [form.pop("accept", ""), *form.pop("accept_changes", "").split(",")]
+            accepted, after_cleanup = [*filter(None, map(str.strip, names))], bool(form.pop("after_cleanup", ""))
+            await q.retry_workflow(run_id, accept_changes=accepted, after_cleanup=after_cleanup, **_limits(form))
         case "limits":
             await q.set_limits(run_id, **_limits(form))
         case "cancel":
-            await q.cancel_workflow(run_id, cascade="cascade" in form)
+            await q.cancel_workflow(run_id, cascade="cascade" in form, force="force" in form)
+        case "delete":
+            return address("/", did="delete", n=await q.delete_workflow(run_id, cancel="cancel" in form))
         case "pause":
             await q.pause_workflow(run_id)
         case "resume":
@@ -115,7 +149,7 @@ async def on_run(q: Queuety, request: Request, form: dict[str, str], key: str | 
             state = _data(form)
             if not isinstance(state, dict | None):
                 raise ValueError('The state to merge is a JSON object, as in {"key": "value"}.')
-            step = _NUMBERS.validate_python({"step": form["step"]})["step"] if "step" in form else None
+            step = amount(form, "step") if "step" in form else None
             run_id = await q.fork_workflow(run_id, at_step=step, state=state)
         case _:
             raise HTTPException(404, "There is no such action.")
@@ -123,8 +157,14 @@ async def on_run(q: Queuety, request: Request, form: dict[str, str], key: str | 
 
 
 async def on_queue(q: Queuety, request: Request, form: dict[str, str], key: str | None) -> str:
-    action = {"pause": q.queues.pause, "resume": q.queues.resume}.get(request.path_params["action"])
-    if action is None:
-        raise HTTPException(404, "There is no such action.")
-    await action(request.query_params.get("name", ""))
+    action = chosen(request, {"pause": q.queues.pause, "resume": q.queues.resume})
+    await action(request.query_params.get("name") or required(form, "name"))
     return "/queues"
+
+
+async def on_schedule(q: Queuety, request: Request, form: dict[str, str], key: str | None) -> str:
+    name = request.query_params.get("name", "")
+    if request.path_params["action"] == "trigger":
+        return f"/runs/{await q.schedules.trigger(name)}"
+    await chosen(request, {"pause": q.schedules.pause, "resume": q.schedules.resume})(name)
+    return "/schedules"

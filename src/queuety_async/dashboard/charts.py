@@ -1,12 +1,14 @@
-"""Lays out the charts of handler activity, in percent of the plot."""
+"""Lays out the charts of handler activity and of spend, in percent of the plot."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import date
+from functools import partial
 
-from queuety_async import Activity, HandlerActivity
+from queuety_async import Activity, HandlerActivity, Usage
 from queuety_async.dashboard import text
 
 
@@ -34,45 +36,54 @@ def _ceiling(value: float) -> float:
     return next(step * power for step in (1, 2, 4, 6, 8, 10) if step * power >= value)
 
 
-def of(activity: Activity, handler: HandlerActivity) -> list[Chart]:
-    period = activity.until - activity.since
-    width = period / len(handler.buckets)
-    seconds = period.total_seconds()
+def _chart(
+    moments: Sequence[str],
+    times: list[str],
+    title: str,
+    unit: str,
+    legend: list[tuple[str, str]],
+    values: Sequence[Sequence[float]],
+    shown: Callable[[float], str],
+    least: float,
+) -> Chart:
+    top = _ceiling(max(least, *map(max, values)))
+    columns = [
+        Column(
+            f"{moment} UTC: "
+            + ", ".join(f"{name} {shown(value)}" for (name, _), value in zip(legend, column, strict=True)),
+            [round(100 * value / top, 1) for value in column],
+        )
+        for moment, column in zip(moments, values, strict=True)
+    ]
+    return Chart(title, unit, legend, columns, [shown(top), shown(top / 2), "0"], times)
+
+
+def of(activity: Activity, handler: HandlerActivity, in_usd: bool) -> list[Chart]:
+    period, buckets = activity.until - activity.since, handler.buckets
+    width, seconds = period / len(buckets), period.total_seconds()
     form = "%b %d %H:%M" if seconds > 43200 else "%H:%M" if seconds > 900 else "%H:%M:%S"
-    times = [f"{activity.since + period * half / 2:{form}}" for half in range(3)]
-
-    def chart(
-        title: str,
-        unit: str,
-        legend: list[tuple[str, str]],
-        values: Sequence[Sequence[float]],
-        shown: Callable[[float], str],
-        least: float,
-    ) -> Chart:
-        top = _ceiling(max(least, *map(max, values)))
-        columns = [
-            Column(
-                f"{activity.since + width * index:{form}} UTC: "
-                + ", ".join(f"{name} {shown(value)}" for (name, _), value in zip(legend, column, strict=True)),
-                [round(100 * value / top, 1) for value in column],
-            )
-            for index, column in enumerate(values)
-        ]
-        return Chart(title, unit, legend, columns, [shown(top), shown(top / 2), "0"], times)
-
-    buckets, each = handler.buckets, f"per {text.span(width)}"
+    moments = [f"{activity.since + width * index:{form}}" for index in range(len(buckets))]
+    chart = partial(_chart, moments, [f"{activity.since + period * half / 2:{form}}" for half in range(3)])
+    each = f"per {text.span(width)}"
     attempts = [(bucket.succeeded + bucket.failed, bucket.failed) for bucket in buckets]
     latency = [(bucket.p95 or 0, bucket.median or 0) for bucket in buckets]
     cost = [(bucket.cost_units,) for bucket in buckets]
     return [
         chart("Throughput", each, [("attempts", "completed"), ("failed", "failed")], attempts, text.number, 2),
         chart("Latency", "of an attempt", [("p95", "faint"), ("median", "running")], latency, text.span, 0.001),
-        chart("Cost", each, [("cost units", "accent")], cost, text.number, 2),
+        chart("Cost", each, [("cost", "accent")], cost, partial(text.cost, in_usd=in_usd), 2),
     ]
+
+
+def of_days(days: Sequence[date], usage: Sequence[Usage], in_usd: bool) -> Chart:
+    spent = {row.day: (row.cost_units, row.estimated) for row in usage}
+    names = [f"{day:%b %d}" for day in days]
+    times, legend = [names[0], names[len(days) // 2], names[-1]], [("spent", "accent"), ("estimated", "waiting")]
+    values = [spent.get(day, (0, 0)) for day in days]
+    return _chart(names, times, "By day", "UTC", legend, values, partial(text.cost, in_usd=in_usd), 2)
 
 
 def sparkline(handler: HandlerActivity) -> str:
     """A path of upright strokes, one unit apart and up to 20 high, for the attempts in each bucket."""
-    counts = [bucket.succeeded + bucket.failed for bucket in handler.buckets]
-    top = max(counts)
-    return "".join(f"M{x}.5 20v-{20 * count / top:.1f}" for x, count in enumerate(counts) if count)
+    top = max(handler.attempts)
+    return "".join(f"M{x}.5 20v-{20 * count // top or 1}" for x, count in enumerate(handler.attempts) if count)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import Final
 
-from queuety_async import TimelineEvent, WorkflowOutline
+from queuety_async import WorkflowOutline
 from queuety_async.dashboard.text import tone
 
 NODE_WIDTH: Final = 204
@@ -58,12 +58,12 @@ def _jump(source: int, target: int, x: int) -> str:
     return f"M{NODE_WIDTH} {start}H{x - 6}q6 0 6 {turn}V{end - turn}q0 {turn} -6 {turn}H{NODE_WIDTH + 2}"
 
 
-def draw(outline: WorkflowOutline, events: Sequence[TimelineEvent]) -> Graph:
-    """What was visited is known from `events` only, which also show the jumps that handlers chose."""
+def draw(outline: WorkflowOutline, moves: Mapping[tuple[int, int], int]) -> Graph:
+    """`moves` are those that the run has made, which also show the jumps that handlers chose."""
     run, end = outline.info, len(outline.steps)
-    positions: dict[str | None, int] = {step.name: index for index, step in enumerate(outline.steps)}
-    moves = [(positions[each.step], positions.get(each.details["next"], end)) for each in events if each.kind == "step"]
-    visits = Counter(source for source, _ in moves)
+    visits: Counter[int] = Counter()
+    for (source, _), times in moves.items():
+        visits[source] += times
 
     def node(index: int, name: str, kind: str) -> Node:
         style = tone(run.status) if index == run.current_step else "completed" if visits[index] else "idle"

@@ -2,64 +2,85 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from queuety_async import GateInfo, Queuety, RecentEvents, WorkflowNotFound
-from queuety_async.dashboard import charts, queries, rendering
+from queuety_async import QueueStats, Queuety, WorkflowNotFound
+from queuety_async.dashboard import charts, gates, queries, rendering, spending
 from queuety_async.dashboard.rendering import page
 
 RUNS_A_PAGE = 50
-GATES_A_PAGE = 10
 
 
 async def runs(q: Queuety, request: Request) -> Response:
     query = queries.RunsQuery.of(request)
-    found = await q.list_workflows(query.status, query.name, RUNS_A_PAGE + 1, query.before, brief=True)
+    found = await q.list_workflows(limit=RUNS_A_PAGE + 1, before=query.before, brief=True, **query.filters())
+    costs = await q.tree_costs(run.workflow_id for run in found[:RUNS_A_PAGE])
+    of_any_status = query.model_copy(update={"status": None}).filters()
     return await page(
         q,
         request,
         "runs.html",
         query=query,
-        runs=found[:RUNS_A_PAGE],
+        runs=[run for run in found if run.workflow_id in costs],
+        costs=costs,
         more=len(found) > RUNS_A_PAGE,
-        counts=await q.count_workflows(cap=rendering.COUNT_CAP),
+        counts=await q.count_workflows(cap=rendering.COUNT_CAP, **of_any_status),
         names=await q.workflow_names(),
     )
 
 
+async def failures(q: Queuety, request: Request) -> Response:
+    query = queries.Search.of(request).model_copy(update={"status": None})
+    groups = await q.failure_groups(limit=RUNS_A_PAGE + 1, **query.filters())
+    more, names = len(groups) > RUNS_A_PAGE, await q.workflow_names()
+    return await page(q, request, "failures.html", query=query, groups=groups[:RUNS_A_PAGE], more=more, names=names)
+
+
+async def _place_of(q: Queuety, typed: str) -> str:
+    """The run with this id, or else with this key, or else the runs whose keys begin so."""
+    if number := re.fullmatch(r"#?([0-9]{1,19})", typed):
+        with contextlib.suppress(WorkflowNotFound):
+            return f"/runs/{(await q.workflow_outline(int(number[1]))).info.workflow_id}"
+    if run := await q.find(typed):
+        return f"/runs/{run.id}"
+    return f"/runs/{number[1]}" if number else rendering.address("/", key_prefix=typed)
+
+
 async def find(q: Queuety, request: Request) -> Response:
-    run_id = int(queries.FindQuery.of(request).id.strip().removeprefix("#"))
-    return RedirectResponse(rendering.link(request, f"/runs/{run_id}"), 303)
-
-
-async def lead_up(q: Queuety, gate: GateInfo) -> RecentEvents | None:
-    """The transition just before a gate step, which is usually what there is to decide about."""
-    if gate.request is not None:
-        return None
-    try:
-        recent = await q.recent_events(gate.workflow_id, limit=2)
-    except WorkflowNotFound:
-        return None
-    events = recent.events
-    # Checked against the token: the run may have moved on to another draft since the gate was read.
-    is_ours = len(events) == 2 and events[1].details.get("token") == gate.token
-    return recent if is_ours and (events[0].changes or events[0].appended) else None
+    place = await _place_of(q, queries.FindQuery.of(request).id.strip())
+    return RedirectResponse(rendering.link(request, place), 303)
 
 
 async def inbox(q: Queuety, request: Request) -> Response:
     skip = queries.InboxQuery.of(request).skip
-    found = await q.open_gates(limit=GATES_A_PAGE + 1, skip=skip)
-    gates = [(gate, await lead_up(q, gate)) for gate in found[:GATES_A_PAGE]]
-    more = len(found) > GATES_A_PAGE
-    return await page(q, request, "inbox.html", gates=gates, skip=skip, more=more, deepest=queries.DEEPEST_GATE)
+    found = await q.open_gates(limit=gates.A_PAGE + 1, skip=skip)
+    if skip and not found:  # Those of this page have been answered, but earlier ones may not.
+        skip, found = 0, await q.open_gates(limit=gates.A_PAGE + 1)
+    signalled = await q.count_workflows(cap=rendering.COUNT_CAP, status="waiting_for_signal") if not found else {}
+    return await page(
+        q,
+        request,
+        "inbox.html",
+        cards=[await gates.card(q, gate) for gate in found[: gates.A_PAGE]],
+        skip=skip,
+        more=len(found) > gates.A_PAGE,
+        deepest=queries.DEEPEST_GATE,
+        counted_to=rendering.GATES_COUNTED,
+        gated_runs=await q.count_gated_workflows(cap=rendering.COUNT_CAP),
+        signalled=sum(signalled.values()),
+    )
 
 
 async def metrics(q: Queuety, request: Request) -> Response:
     query = queries.MetricsQuery.of(request)
-    activity = await q.handler_activity(queries.WINDOWS[query.window])
+    activity = await q.handler_activity(queries.WINDOWS[query.window], buckets_of=[*filter(None, [query.handler])])
     chosen = activity.handlers.get(query.handler) if query.handler else activity.overall
+    in_usd = spending.shown_in_usd(query.unit, await spending.units_in_use(q))
     busiest = sorted(activity.handlers.items(), key=lambda item: -item[1].total.succeeded - item[1].total.failed)
     return await page(
         q,
@@ -69,13 +90,17 @@ async def metrics(q: Queuety, request: Request) -> Response:
         windows=queries.WINDOWS,
         activity=activity,
         total=chosen and chosen.total,
-        charts=charts.of(activity, chosen) if chosen and activity.handlers else [],
+        in_usd=in_usd,
+        charts=charts.of(activity, chosen, in_usd) if chosen and activity.handlers else [],
         handlers=[(name, each.total, charts.sparkline(each)) for name, each in busiest[:100]],
     )
 
 
 async def queues(q: Queuety, request: Request) -> Response:
-    return await page(q, request, "queues.html", queues=await q.queues.stats(cap=rendering.COUNT_CAP))
+    served = {"default", *(name for worker in await q.workers() for name in worker.queues or ())}
+    stats = {each.name: each for each in await q.queues.stats(cap=rendering.COUNT_CAP)}
+    idle = {name: QueueStats(name=name) for name in sorted({*served, *stats})}
+    return await page(q, request, "queues.html", queues=[*(idle | stats).values()], idle=idle)
 
 
 async def workers(q: Queuety, request: Request) -> Response:

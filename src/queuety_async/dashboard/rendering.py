@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import secrets
@@ -14,10 +15,11 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
-from queuety_async import Queuety
-from queuety_async.dashboard import text
+from queuety_async import Queuety, QueuetyError
+from queuety_async.dashboard import guard, queries, text
 
 COUNT_CAP: Final = 10_000
+GATES_COUNTED: Final = 100
 
 ASSETS: Final = {
     name: (resources.files(__package__).joinpath("static", name).read_bytes(), media_type)
@@ -35,7 +37,10 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     each.__name__: each
-    for each in (text.tone, text.clip, text.pretty, text.number, text.capped, text.size, text.span, text.relative)
+    for each in (
+        *(text.tone, text.clip, text.pretty, text.number, text.capped, text.size, text.span, text.relative),
+        *(text.cost, text.dollars, text.in_zone, text.counted, text.around_runs),
+    )
 }
 _TEMPLATES.globals |= {
     "labels": text.STATUS_LABELS,
@@ -52,10 +57,15 @@ def compile_templates() -> None:
         _TEMPLATES.get_template(name)
 
 
+def address(path: str, /, **query: object) -> str:
+    """Empty parameters are left out."""
+    given = urlencode({name: value for name, value in query.items() if value not in (None, "")}, doseq=True)
+    return path + (f"?{given}" if given else "")
+
+
 def link(request: Request, path: str, /, **query: object) -> str:
-    """An address in the dashboard, wherever it is mounted. Empty parameters are left out."""
-    given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
-    return quote(request.scope.get("root_path", "")).rstrip("/") + path + (f"?{given}" if given else "")
+    """An address in the dashboard, wherever it is mounted."""
+    return quote(request.scope.get("root_path", "")).rstrip("/") + address(path, **query)
 
 
 def _render(request: Request, template: str, status: int, context: dict[str, Any]) -> Response:
@@ -66,7 +76,12 @@ def _render(request: Request, template: str, status: int, context: dict[str, Any
 
 
 async def page(q: Queuety, request: Request, template: str, /, **context: Any) -> Response:
-    return _render(request, template, 200, context | {"gated": await q.count_gated_workflows(cap=COUNT_CAP)})
+    shared = {
+        "gated": await q.count_open_gates(cap=GATES_COUNTED),
+        "can_act": await guard.may_act(request),
+        "done": queries.DoneQuery.of(request),
+    }
+    return _render(request, template, 200, context | shared)
 
 
 def wants_text(request: Request) -> bool:
@@ -74,7 +89,11 @@ def wants_text(request: Request) -> bool:
     return request.headers.get("accept") == "text/plain"
 
 
-def problem(request: Request, status: int, message: str) -> Response:
+async def problem(q: Queuety, request: Request, status: int, message: str) -> Response:
     if wants_text(request):
         return PlainTextResponse(str(text.visible(message)), status)
-    return _render(request, "problem.html", status, {"status": status, "message": message, "gated": 0})
+    context = {"status": status, "message": message, "gated": 0, "done": queries.DoneQuery()}
+    if status != 503:
+        with contextlib.suppress(QueuetyError):
+            context["gated"] = await q.count_open_gates(cap=GATES_COUNTED)
+    return _render(request, "problem.html", status, context)

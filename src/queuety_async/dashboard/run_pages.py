@@ -12,16 +12,33 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from queuety_async import Artifact, Queuety, WorkflowNotFound, WorkflowOutline
-from queuety_async.dashboard import graph, pages, tree, waterfall
-from queuety_async.dashboard.queries import RunQuery
+from queuety_async.dashboard import causes, gates, graph, transcript, tree, waterfall
+from queuety_async.dashboard.queries import CallsQuery, OutputQuery, RunQuery
 from queuety_async.dashboard.rendering import page
 
-_CHUNKS = 1000
 _ROWS = 100
+_CALLS = 50
 
 
 async def _run_page(q: Queuety, request: Request, outline: WorkflowOutline, tab: str, /, **context: Any) -> Response:
-    return await page(q, request, f"run_{tab}.html", outline=outline, run=outline.info, tab=tab, **context)
+    run = outline.info
+    if "digest" not in context:
+        context["digest"] = await causes.digest_of(q, run.workflow_id)
+        context["costs"] = await q.tree_costs([run.workflow_id], cap=1)
+    if run.workflow_id not in context["costs"]:
+        raise WorkflowNotFound(run.workflow_id)
+    return await page(
+        q,
+        request,
+        f"run_{tab}.html",
+        outline=outline,
+        run=run,
+        tab=tab,
+        is_function=outline.steps[0].kind == "function",
+        in_usd=context["costs"][run.workflow_id].in_usd,
+        mismatch=causes.mismatch(run.stalled_reason),
+        **context,
+    )
 
 
 async def _outline(q: Queuety, request: Request) -> WorkflowOutline:
@@ -30,13 +47,13 @@ async def _outline(q: Queuety, request: Request) -> WorkflowOutline:
 
 async def overview(q: Queuety, request: Request) -> Response:
     query, outline = RunQuery.of(request), await _outline(q, request)
-    run = outline.info
-    recent = await q.recent_events(run.workflow_id, before=query.before, limit=_ROWS)
-    gates = await q.open_gates(run.workflow_id, limit=pages.GATES_A_PAGE) if outline.gates else []
-    family = await q.workflow_children(run.workflow_id, after=query.after)
-    errors = [event.details["error"] for event in recent.events if event.kind == "attempt" and event.details["error"]]
-    # A run that failed on a budget or a wait has no traceback, whatever its attempts raised before.
-    traceback = errors[-1]["traceback"] if errors and run.error and errors[-1]["message"] in run.error.message else None
+    run, run_id = outline.info, outline.info.workflow_id
+    recent = await q.recent_events(run_id, before=query.before, limit=_ROWS)
+    digest = await causes.digest_of(q, run_id)
+    opened = await q.open_gates(run_id, limit=gates.A_PAGE) if outline.gates else []
+    family = await q.workflow_children(run_id, after=query.after)
+    costs = await q.tree_costs([run_id, *(each.workflow_id for each in family.runs)])
+    pending = [] if query.before else outline.pending
     return await _run_page(
         q,
         request,
@@ -44,13 +61,22 @@ async def overview(q: Queuety, request: Request) -> Response:
         "overview",
         query=query,
         recent=recent,
-        gates=[(gate, await pages.lead_up(q, gate)) for gate in gates],
-        traceback=traceback,
-        graph=graph.draw(outline, recent.events),
-        waterfall=waterfall.draw(recent.events, [] if query.before else outline.pending, run, datetime.now(UTC)),
+        digest=digest,
+        costs=costs,
+        cards=[await gates.card(q, gate) for gate in opened],
+        fatal=causes.fatal_attempts(run, digest),
+        failed_children=await causes.among_children(q, run_id) if family.runs else [],
+        graph=graph.draw(outline, digest.moves if digest else {}),
+        waterfall=waterfall.draw(recent.events, pending, outline, digest, datetime.now(UTC)),
         family=family,
-        branches=tree.arrange(run.workflow_id, family.runs),
+        branches=tree.arrange(run_id, [each for each in family.runs if each.workflow_id in costs]),
     )
+
+
+async def calls(q: Queuety, request: Request) -> Response:
+    query, outline = CallsQuery.of(request), await _outline(q, request)
+    found = await q.workflow_calls(outline.info.workflow_id, before=query.before, limit=_CALLS + 1)
+    return await _run_page(q, request, outline, "calls", query=query, calls=found[-_CALLS:], more=len(found) > _CALLS)
 
 
 async def history(q: Queuety, request: Request) -> Response:
@@ -66,33 +92,10 @@ async def state(q: Queuety, request: Request) -> Response:
 
 
 async def output(q: Queuety, request: Request) -> Response:
-    query, outline = RunQuery.of(request), await _outline(q, request)
-    recent = await q.recent_events(outline.info.workflow_id, before=query.before, limit=_CHUNKS, chunks=True)
-    streams: dict[tuple[Any, ...], list[Any]] = {}
-    for event in recent.events:
-        place = tuple(event.details[name] for name in ("step", "visit", "branch", "attempt"))
-        streams.setdefault(place, []).extend(event.details["chunks"])
-    texts = {place: _joined(chunks) for place, chunks in streams.items()}
-    return await _run_page(q, request, outline, "output", query=query, recent=recent, streams=texts)
-
-
-def _joined(chunks: list[Any]) -> str:
-    """Text runs on, and so does each response of a `DurableAgent`. Any other chunk gets a line of its own."""
-    lines: list[list[str]] = []
-    last: object = None
-    for chunk in chunks:
-        match chunk:
-            case str(text):
-                source: object = str
-            case {"request": str(source), "index": int(index), "text": str(text)} if len(chunk) == 3:
-                last = last if index else None
-            case _:
-                source, text = object(), to_json(chunk).decode()
-        if source != last:
-            lines.append([])
-        lines[-1].append(text)
-        last = source
-    return "\n".join(map("".join, lines))
+    query, outline = OutputQuery.of(request), await _outline(q, request)
+    found = await q.workflow_output(outline.info.workflow_id, after=query.after)
+    attempts = [(each, transcript.passages(each.chunks)) for each in found.attempts]
+    return await _run_page(q, request, outline, "output", query=query, attempts=attempts, after=found.after)
 
 
 async def _artifact(q: Queuety, run_id: int, key: str) -> Artifact:

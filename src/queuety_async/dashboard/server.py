@@ -36,7 +36,9 @@ def _by_token(token: str, port: int) -> guard.Authorize:
             return response
         if matches(request.cookies.get(cookie, "")):
             return True
-        return PlainTextResponse("Open the address, with its token, that the dashboard printed when it started.", 403)
+        return PlainTextResponse(
+            "Sign in again: open the address, with its token, that the dashboard printed when it last started.", 403
+        )
 
     return authorize
 

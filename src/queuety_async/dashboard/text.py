@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final
+from zoneinfo import ZoneInfo
 
 from pydantic_core import to_json
 
@@ -14,7 +15,7 @@ STATUS_LABELS: Final = {
     "waiting_for_signal": "Awaiting signal",
     "waiting_for_workflows": "Awaiting runs",
     "waiting_for_timer": "Sleeping",
-    "waiting_for_budget": "Waiting for budget",
+    "waiting_for_budget": "Awaiting budget",
     "completed": "Completed",
     "failed": "Failed",
     "cancelled": "Cancelled",
@@ -53,6 +54,35 @@ def pretty(value: Any, length: int = 4000) -> str:
 
 def number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def dollars(units: int) -> str:
+    """Exactly, as a form takes it."""
+    return f"{units // 10**6}.{units % 10**6:06}".rstrip("0").rstrip(".")
+
+
+def cost(units: float, in_usd: bool = False) -> str:
+    """Money is shown to the cent, or below a dollar to three digits: a model's call may cost far less than a cent."""
+    if not in_usd:
+        return number(units)
+    places = 2 if units >= 10**6 else min(6, 9 - len(str(round(units))))
+    whole, fraction = f"{units / 10**6:,.{places}f}".split(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def around_runs(message: str) -> list[str]:
+    """Its parts, of which every second is the id of a run that it names."""
+    return re.split(r"(?<=workflow )([0-9]{1,18})(?= is )", message)
+
+
+def in_zone(moment: datetime, zone: str) -> str:
+    """`zone` is a schedule's: a name, or an offset."""
+    found = datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
+    return f"{moment.astimezone(found):%a %Y-%m-%d %H:%M:%S %Z}"
 
 
 def capped(count: int, cap: int) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
-from queuety_async import Pending, TimelineEvent, WorkflowInfo
+from queuety_async import Pending, TimelineEvent, WorkflowDigest, WorkflowOutline
 
 _MOST_PENDING = 20
 _OUTCOMES = {"ok": "completed", "failed": "failed", "crashed": "failed", "parked": "waiting"}
@@ -46,30 +46,29 @@ class Waterfall:
     """Unfinished attempts and waits that have no bar."""
 
 
-def _ended(events: Sequence[TimelineEvent]) -> list[Bar]:
+def _ended(events: Sequence[TimelineEvent], charged: Mapping[str, int], is_function: bool) -> list[Bar]:
     bars: list[Bar] = []
-    charged: Counter[tuple[int, int | None]] = Counter()
     for event in events:
         details = event.details
-        if event.kind == "charge":
-            charged[details["visit"], details["branch"]] += details["cost_units"]
-        elif event.kind == "attempt":
+        if event.kind == "attempt":
             outcome = details["outcome"]
             bar = Bar(event.cursor, event.step, _OUTCOMES.get(outcome, "cancelled"), event.at, event.at)
             bar.start = min(details["started_at"] or event.at, event.at)
             notes = [
-                "" if details["role"] in ("step", "branch") else details["role"],
+                "" if details["role"] in ("step", "branch", "call") else details["role"],
                 "" if details["attempt"] == 1 else f"attempt {details['attempt']}",
                 "" if outcome == "ok" else outcome,
             ]
             bar.note, bar.branch, bar.details = ", ".join(filter(None, notes)), details["branch"], details
-            bar.cost = details["cost_units"] + charged.pop((details["visit"], bar.branch), 0)
+            bar.cost = details["cost_units"] + charged.get(event.cursor, 0)
+            if details["role"] == "call":
+                bar.step = details["handler"]
             bars.append(bar)
         elif event.kind == "woke":
             note = "waited" if details["outcome"] == "done" else details["outcome"]
             start, tone = min(details["since"], event.at), "failed" if note == "failed" else "waiting"
             bars.append(Bar(event.cursor, event.step, tone, start, event.at, note, is_wait=True, details=details))
-        elif event.kind == "step":
+        elif event.kind == "step" and not is_function:  # There it only counts a call, which has its own bar.
             if not bars or bars[-1].details["visit"] != details["visit"] or bars[-1].branch is not None:
                 bars.append(Bar(event.cursor, event.step, "completed", event.at, event.at, details=details))
             bars[-1].transition = event
@@ -112,14 +111,25 @@ def _axis(bars: Sequence[Bar]) -> tuple[list[datetime], list[float], bool]:
     return moments, [100 * place / (places[-1] or 1) for place in places], squeezed
 
 
-def draw(events: Sequence[TimelineEvent], pending: Sequence[Pending], run: WorkflowInfo, now: datetime) -> Waterfall:
-    bars = _ended(events)
+def draw(
+    events: Sequence[TimelineEvent],
+    pending: Sequence[Pending],
+    outline: WorkflowOutline,
+    digest: WorkflowDigest | None,
+    now: datetime,
+) -> Waterfall:
+    """Costs come from the digest, since an attempt's charges may lie before these events."""
+    run, is_function = outline.info, outline.steps[0].kind == "function"
+    bars = _ended(events, digest.charged if digest else {}, is_function)
     # When an unfinished attempt was claimed is not stored; its bar begins where the step last moved.
     moved = [
         event.at for event in events if event.kind in ("dispatched", "step", "attempt", "woke", "retried", "rewound")
     ]
     began = moved[-1] if moved else run.updated_at
-    bars += [_open(n, each, run.current_step_name, began, now) for n, each in enumerate(pending[:_MOST_PENDING])]
+    for number, each in enumerate(pending[:_MOST_PENDING]):
+        step = each.names[0] if is_function and each.branch is not None else run.current_step_name
+        bars.append(_open(number, each, step, began, now))
+        bars[-1].cost = digest.charging.get(each.branch, 0) if digest and each.kind == "running" else 0
     if not bars:
         return Waterfall([], [], False, 0)
     moments, places, squeezed = _axis(bars)

@@ -67,7 +67,7 @@ function morphChildren(parent, fresh, how) {
     if (wanted.has(key)) continue;
     // What someone is working in or aiming at stays, marked as out of date.
     const stays = isInUse(child) || (how.keep && hasControls(child));
-    if (stays || !change(() => child.remove())) child.classList?.add("gone");
+    if (stays || !change(() => child.remove())) markGone(child);
   }
   // Moving a node drops its focus, so those in use stay put and the others are placed around them.
   let previous = null;
@@ -83,6 +83,16 @@ function morphChildren(parent, fresh, how) {
     }
     if (!isNew && !change(() => morph(child, next, how))) change(() => morph(child, next, { ...how, still: true }));
     if (child.parentNode) previous = child;
+  }
+}
+
+// No row keeps figures that have ceased to be true. Its template says what is true once it is no longer listed, and
+// the style sheet blanks the figures of a row that has none.
+function markGone(node) {
+  node.classList?.add("gone");
+  for (const template of node.querySelectorAll?.("tr > template") ?? []) {
+    template.parentNode.classList.add("settled");
+    morphChildren(template.parentNode, template.content, {});
   }
 }
 
@@ -127,20 +137,29 @@ function showState(state) {
   const button = document.getElementById("live");
   button.textContent = state;
   button.dataset.state = state.toLowerCase();
+  const notice = document.getElementById("signed-out");
+  notice.hidden = state !== "Signed out";
+  notice.querySelector("a").href = location.pathname + location.search;
 }
+
+// The host's sign-in answers in our place: with a refusal, a redirect or a page of its own.
+const isTurnedAway = (response) => response.type === "opaqueredirect" || [401, 403].includes(response.status);
 
 async function refresh(asked = false) {
   clearTimeout(timer);
   const turn = ++latest;
   const began = performance.now();
   try {
-    const response = await fetch(location.href, { redirect: "error", signal: AbortSignal.timeout(30000) });
-    if (!response.ok) throw new Error(response.statusText);
+    const response = await fetch(location.href, { redirect: "manual", signal: AbortSignal.timeout(30000) });
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
     if (turn !== latest) return;
-    // Not in the middle of a click.
-    if (asked || !document.querySelector("main :active")) show(fresh.body, asked);
-    showState(paused ? "Paused" : "Live");
+    if (isTurnedAway(response) || (response.ok && !fresh.body.dataset.every)) showState("Signed out");
+    else if (!response.ok && response.status !== 404) showState("Offline");
+    else {
+      // Not in the middle of a click.
+      if (asked || !document.querySelector("main :active")) show(fresh.body, asked || !response.ok);
+      showState(paused ? "Paused" : "Live");
+    }
   } catch {
     if (turn !== latest) return;
     showState("Offline");
@@ -170,13 +189,18 @@ async function send(form, submitter) {
     method: "POST",
     headers: { Accept: "text/plain" },
     body: new URLSearchParams(new FormData(form)),
-    redirect: "error",
+    redirect: "manual",
   }).catch(() => null);
   if (!response) {
     refusal.textContent = "No answer came. Check whether it went through before you try again.";
     return;
   }
   const text = await response.text();
+  const isOurs = response.headers.get("content-type")?.startsWith("text/plain");
+  if (isTurnedAway(response) || (response.ok && !isOurs)) {
+    refusal.textContent = "Nothing was changed. Sign in again, or ask for the operator's role.";
+    return;
+  }
   refusal.textContent = response.ok ? "" : text;
   if (!response.ok) return;
   if (text !== location.pathname) return location.assign(text);
@@ -201,7 +225,11 @@ document.addEventListener("submit", (event) => {
   event.preventDefault();
   if (sending.has(form)) return;
   sending.add(form);
-  send(form, event.submitter).finally(() => sending.delete(form));
+  form.ariaBusy = "true";
+  send(form, event.submitter).finally(() => {
+    sending.delete(form);
+    form.ariaBusy = null;
+  });
 });
 
 // One gesture, one action. The second half of a double click lands on whatever the first half put there: the page

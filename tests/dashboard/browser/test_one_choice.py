@@ -1,16 +1,13 @@
 """The dashboard acts only on what the person chose, and only once."""
 
 import asyncio
-import html
-import re
 
 import pytest
 from playwright.async_api import expect
 
 from queuety_async import Queuety, handler
-from queuety_async.dashboard import create_app
 
-in_browser = pytest.mark.stores("sqlite")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 APPROVAL = Queuety.workflow("approval").wait_for_approval()
 # Seconds between the clicks, and how the browser counts the second: a slow one looks like a click of its own.
 double_clicks = pytest.mark.parametrize(("gap", "count"), [(0, 2), (0.6, 1)])
@@ -49,7 +46,6 @@ async def double_click(page, target, gap, count):
         await asyncio.sleep(pause)
 
 
-@in_browser
 @pytest.mark.parametrize(("name", "gap", "count"), [("Approve", 0, 2), ("Approve", 0.6, 1), ("Reject", 0.3, 2)])
 async def test_a_double_click_answers_only_the_card_that_was_shown(q, page, name, gap, count):
     decision = Queuety.workflow("decision").wait_for_decision()
@@ -61,7 +57,6 @@ async def test_a_double_click_answers_only_the_card_that_was_shown(q, page, name
     await expect(button(page, name)).to_be_disabled()
 
 
-@in_browser
 async def test_an_input_gate_is_answered_only_with_what_was_typed_for_it(q, page):
     run_id = await parked(q, Queuety.workflow("w").wait_for_input().wait_for_input())
     posts = posts_of(page)
@@ -75,7 +70,6 @@ async def test_an_input_gate_is_answered_only_with_what_was_typed_for_it(q, page
     assert (posts, run.current_step, run.state["input"]) == (["input"], 1, "yes")
 
 
-@in_browser
 async def test_a_double_click_sends_each_dialog_once(q, page):
     run_id = await parked(q, Queuety.workflow("w").wait_for_signal("go").then(refuse))
     posts = posts_of(page)
@@ -87,6 +81,7 @@ async def test_a_double_click_sends_each_dialog_once(q, page):
     ):
         if opener == "Retry":
             await q.wait_for_status(run_id, "failed")
+            await expect(page.locator("#done")).to_contain_text("consumed")
             await page.reload()
         await double_click(page, button(page, opener), 0.1, 2)
         await page.locator(f":popover-open [name={field}]").fill(text, timeout=5000)
@@ -94,7 +89,6 @@ async def test_a_double_click_sends_each_dialog_once(q, page):
     assert posts == ["limits", "signal", "retry"]
 
 
-@in_browser
 @double_clicks
 async def test_a_double_click_pauses_forks_and_cancels_once(q, page, gap, count):
     run_id, posts = await parked(q), posts_of(page)
@@ -110,7 +104,6 @@ async def test_a_double_click_pauses_forks_and_cancels_once(q, page, gap, count)
     assert posts == ["pause?name=default", "pause", "resume", "fork", "cancel"]
 
 
-@in_browser
 async def test_a_held_or_stray_enter_changes_nothing_more(q, page):
     run_id, posts = await parked(q), posts_of(page)
     await q.dispatch("choice.nobody_has_this")
@@ -129,7 +122,6 @@ async def test_a_held_or_stray_enter_changes_nothing_more(q, page):
     assert posts == ["pause"]
 
 
-@in_browser
 @pytest.mark.parametrize("path", ["/", "/inbox", "/queues", "/runs/{}"])
 async def test_nothing_clickable_moves_under_the_pointer(q, page, path):
     first, _ = await parked(q, APPROVAL.wait_for_input()), await parked(q)
@@ -152,53 +144,3 @@ async def test_nothing_clickable_moves_under_the_pointer(q, page, path):
     await button(page, "Show updates").click()
     await expect(button(page, "Show updates")).to_have_count(0)
     assert await controls.evaluate(places) != before
-
-
-async def form_on(web, path, action):
-    """The address and hidden fields of a form, as the page has them."""
-    found = re.search(rf'action="([^"]*/actions/{action}[^"]*)"(.*?)</form>', (await web.get(path)).text, re.S)
-    return html.unescape(found[1]), dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', found[2]))
-
-
-async def test_a_form_that_is_sent_again_acts_once(q, web):
-    run_id = await q.dispatch(Queuety.workflow("w").wait_for_signal("go").then(refuse))
-    here = f"/runs/{run_id}"
-    address, form = await form_on(web, here, "fork")
-    answers = await asyncio.gather(*(web.post(address, data=form) for _ in range(3)))
-    assert len({answer.headers["location"] for answer in answers}) == 1
-    address, form = await form_on(web, here, "fork")
-    await web.post(address, data=form)
-    assert len(await q.list_workflows()) == 3
-
-    address, form = await form_on(web, here, "pause")
-    await web.post(address, data=form)
-    await q.resume_workflow(run_id)
-    await web.post(address, data=form)
-    assert (await q.workflow_status(run_id)).status == "waiting_for_signal"
-
-    address, form = await form_on(web, here, "signal")
-    await web.post(address, data=form | {"name": "go"})
-    await q.wait_for_status(run_id, "failed")
-    address, form = await form_on(web, here, "retry")
-    for _ in range(2):
-        assert (await web.post(address, data=form)).status_code == 303
-        await q.wait_for_status(run_id, "failed")
-    assert [event.kind for event in await q.workflow_timeline(run_id)].count("retried") == 1
-
-
-async def test_a_signal_that_is_sent_again_to_another_server_is_delivered_once(q, web, client_of):
-    run_id = await parked(q, Queuety.workflow("w").wait_for_signal("go").wait_for_signal("go"))
-    address, form = await form_on(web, f"/runs/{run_id}", "signal")
-    async with client_of(create_app(q, authorize=lambda _: True)) as other:
-        for server in (web, other):
-            assert (await server.post(address, data=form | {"name": "go"})).status_code == 303
-    assert (await q.workflow_status(run_id)).current_step == 1
-
-
-async def test_an_input_gate_takes_null_only_when_it_is_typed(q, web):
-    run_id = await parked(q, Queuety.workflow("w").wait_for_input())
-    address, form = await form_on(web, "/inbox", "input")
-    for blank in ("", " \r\n"):
-        assert (await web.post(address, data=form | {"data": blank})).status_code == 400
-    await web.post(address, data=form | {"data": "null", "format": "json"})
-    assert (await q.result(run_id))["input"] is None

@@ -5,7 +5,7 @@ from playwright.async_api import expect
 
 from queuety_async import Queuety, durable, handler, workflow
 
-pytestmark = pytest.mark.stores("sqlite")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
 @handler(name="browser.work", cost_units=3)
@@ -60,6 +60,7 @@ async def test_live_updates_keep_typing_and_focus_and_never_swap_a_gate(q, page)
 async def test_a_failed_run_is_repaired_by_keyboard_alone(q, page):
     run_id = await gated(q, Queuety.workflow("tight").max_cost_units(4).then(work).then(work))
     await q.dispatch(work)
+    await page.goto("/")
     await page.keyboard.type("gi")
     await page.wait_for_url("/inbox")
     await page.keyboard.type("gr")
@@ -96,20 +97,31 @@ async def test_a_failed_run_is_repaired_by_keyboard_alone(q, page):
     await page.wait_for_url(f"/runs/{newest}")
 
 
-async def test_output_streams_in_and_the_theme_is_remembered(q, page):
-    words = asyncio.Queue()
+async def test_output_streams_in_whole_and_the_theme_is_remembered(q, page):
+    turns, long = asyncio.Queue(), [f"{n} " for n in range(1500)]
 
-    @handler
+    @handler(backoff=0)
     async def speak(ctx):
-        while word := await words.get():
-            await ctx.emit(word)
+        while words := await turns.get():
+            for word in words:
+                await ctx.emit(word)
+        if ctx.attempt == 1:
+            raise OSError("cut off")
 
     await page.goto(f"/runs/{await q.dispatch(speak)}/output")
-    for word, shown in (("Hello", "Hello"), (" <b>you</b>", "Hello <b>you</b>")):
-        words.put_nowait(word)
+    for words, shown in ((["Hello"], "Hello"), ([" <b>you</b>"], "Hello <b>you</b>")):
+        turns.put_nowait(words)
         await expect(page.locator(".stream")).to_have_text(shown)
-    words.put_nowait(None)
+    for words in (None, long, ["x" * 60_000], None):
+        turns.put_nowait(words)
     await expect(page.locator("#status")).to_have_text("Completed")
+    for _ in range(2):
+        await expect(page.locator(".void")).to_contain_text("This attempt failed")
+        assert await page.locator(".stream pre").all_text_contents() == [
+            "Hello <b>you</b>",
+            "".join(long) + "x" * 60_000,
+        ]
+        await page.reload()
 
     body, light, dark = page.locator("body"), "rgb(246, 247, 249)", "rgb(12, 14, 20)"
     await expect(body).to_have_css("background-color", light)
@@ -118,6 +130,7 @@ async def test_output_streams_in_and_the_theme_is_remembered(q, page):
     await page.keyboard.press("t")
     await page.reload()
     await expect(body).to_have_css("background-color", light)
+    await page.evaluate("localStorage.clear()")
 
     await q.stop()
     await expect(page.locator("#live")).to_have_text("Offline")
