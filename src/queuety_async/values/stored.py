@@ -47,7 +47,10 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
+_read_numbers, _write_sorted = json.JSONDecoder(parse_float=_number).decode, json.JSONEncoder(sort_keys=True).encode
+
+
 def fingerprint(encoded: bytes, prefix: bytes = b"") -> str:
     """A digest that equal values share, whatever the order of their keys. 10 and 10.0 are equal."""
-    canonical = json.dumps(json.loads(encoded, parse_float=_number), sort_keys=True)
+    canonical = _write_sorted(_read_numbers(encoded.decode()))
     return hashlib.sha256(prefix + canonical.encode()).hexdigest()

@@ -87,20 +87,13 @@ def full_cap(tx: Tx, run: Run, units: int) -> Run | None:
     return next((owner for owner in _tree_owners(tx, run) if owner.tree and owner.tree.room(tx.now) < units), None)
 
 
-def accounts(tx: Tx, run: Run) -> Sequence[Account]:
-    return [*_lasting(tx, run), *named.accounts(tx, run)] if run.origin.budgets else _lasting(tx, run)
-
-
-def _accounts_of(tx: Tx, run: Run, held: Hold | None) -> Sequence[Account]:
-    """Those in which a hold counts, and what is spent of it."""
-    return [*_lasting(tx, run), *named.current(tx, run, held)] if held else accounts(tx, run)
-
-
-def _lasting(tx: Tx, run: Run) -> Sequence[Account]:
-    """The run's own account, and those of the tree caps over it."""
-    if run.tree or run.origin.caps:
-        return [run.cost, *[owner.tree for owner in _tree_owners(tx, run) if owner.tree]]
-    return (run.cost,)
+def accounts(tx: Tx, run: Run, held: Hold | None = None) -> Sequence[Account]:
+    """The run's own, those of the tree caps over it, and its named budgets that are still in `held`'s period."""
+    origin = run.origin
+    if not (run.tree or origin.caps or origin.budgets):
+        return (run.cost,)
+    trees = [owner.tree for owner in _tree_owners(tx, run) if owner.tree] if run.tree or origin.caps else ()
+    return [run.cost, *trees, *(named.current(tx, run, held) if held else named.accounts(tx, run))]
 
 
 def require_caps(tx: Tx, origin: Origin, action: str) -> None:
@@ -114,7 +107,7 @@ def require_caps(tx: Tx, origin: Origin, action: str) -> None:
 
 def hold_declared(tx: Tx, run: Run, task: Task, units: int) -> None:
     task.declared = units
-    for account in accounts(tx, run):
+    for account in accounts(tx, run) if units else ():
         account.reserve(units)
         account.declared += units
     if run.origin.budgets:
@@ -136,7 +129,7 @@ def unreserve(tx: Tx, run: Run, task: Task, units: int, spent: int = 0, details:
     first = True
     holds: Sequence[Hold | None] = named.take(task, units) or [None]
     for held in holds:
-        for account in _accounts_of(tx, run, held):
+        for account in accounts(tx, run, held):
             account.release(held.units if held else units)
         if details and held and (drawn := min(spent, held.units)):
             charge(tx, run, drawn, details, held, with_request=first)
@@ -151,9 +144,10 @@ def unreserve(tx: Tx, run: Run, task: Task, units: int, spent: int = 0, details:
 def charge(
     tx: Tx, run: Run, units: int, details: usage.Details, held: Hold | None = None, *, with_request: bool = True
 ) -> None:
-    for account in _accounts_of(tx, run, held):
+    for account in accounts(tx, run, held):
         account.charge(units, tx.now)
-    _note_change(tx, run)
+        if account.awaited:
+            _note_change(tx, run)
     usage.note(tx, run, held.at if held else tx.now, units, details, with_request=with_request)
     for name in run.origin.budgets or ():
         named.alert(tx, run, name)
@@ -173,7 +167,7 @@ def release(tx: Tx, run: Run, task: Task, *, stopped: bool = True) -> None:
         forfeit(tx, run, task, task.reserved)
     if task.pinned:
         _pin(tx, run, task, 0)
-    for account in _accounts_of(tx, run, task.holds[0] if task.holds else None) if task.declared else ():
+    for account in accounts(tx, run, task.holds[0] if task.holds else None) if task.declared else ():
         account.release(task.declared)
         account.declared -= task.declared
         if account.awaited:

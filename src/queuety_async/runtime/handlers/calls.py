@@ -35,6 +35,8 @@ from queuety_async.values import decode, encode, encode_mapping, has_keys, stora
 
 log = logging.getLogger("queuety_async")
 
+_PLAIN = frozenset({dict, list, str, int, float, bool, type(None)})
+"""Results that need no closer look."""
 _FINAL = (NonRetryable, BudgetExceeded, InvalidPayload, WaitTimeout)
 
 
@@ -155,6 +157,8 @@ async def _call(
         result = handler.function(*args, **kwargs)
     else:
         result = await in_thread(attempt, functools.partial(call_blocking, hooks(around), handler, args, kwargs))
+    if type(result) in _PLAIN:
+        return result
     if inspect.isawaitable(result):
         result = await result
     # Only the result shows whether a decorator has consumed a generator or handed it on.
@@ -186,21 +190,25 @@ def _is_whole_value(attempt: Attempt) -> bool:
     return task.role == "branch" and attempt.run.definition.steps[task.step].kind == "for_each"
 
 
+def _refuse_what_never_ran(value: object) -> None:
+    """It would pass for true, or for a compensation that was carried out."""
+    if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
+        if inspect.iscoroutine(value):
+            value.close()
+        missing = "An `await`" if inspect.isawaitable(value) else "A loop"
+        raise NonRetryable(f"The handler returned a {type(value).__name__} that never ran. {missing} is missing.")
+    if isinstance(value, contextlib.ContextDecorator | contextlib.AsyncContextDecorator):
+        raise NonRetryable("The handler returned a context manager that never ran. A `with` is missing.")
+
+
 def _encode(attempt: Attempt, handler: Handler, value: Any) -> Any:
     role, capacity = attempt.task.role, attempt.process.settings.capacity
     if isinstance(handler.signature, Parameters) and (_returns(attempt) or _is_whole_value(attempt)):
         encoded = handler.signature.result.encode(value, capacity)
         return {"result": encoded} if role == "step" else encoded
     if role != "step":
-        # It would pass for true, or for a compensation that was carried out.
-        if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
-            if inspect.iscoroutine(value):
-                value.close()
-            kind = type(value).__name__
-            missing = "An `await`" if inspect.isawaitable(value) else "A loop"
-            raise NonRetryable(f"The handler returned a {kind} that never ran. {missing} is missing.")
-        if isinstance(value, contextlib.ContextDecorator | contextlib.AsyncContextDecorator):
-            raise NonRetryable("The handler returned a context manager that never ran. A `with` is missing.")
+        if type(value) not in _PLAIN:
+            _refuse_what_never_ran(value)
         if role in ("condition", "guard"):
             return b"true" if value else b"false"
         if role in ("undo", "hook"):

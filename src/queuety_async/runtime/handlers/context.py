@@ -62,8 +62,8 @@ class Context(Generic[Deps]):
         self._writer = attempt.process.writer
         self._capacity = attempt.process.settings.capacity
         self._keys: set[str] = set()
-        self._replay = attempt.part(Replay)
-        self._spending = Spending(attempt)
+        if attempt.memos:  # They are checked even if the handler no longer asks for any.
+            attempt.part(Replay)
         self._earlier = attempt.earlier_chunks
         self._continued: Sequence[str] = ()
         """The earlier chunks, once the handler has read them and so is taken to go on from them."""
@@ -71,12 +71,25 @@ class Context(Generic[Deps]):
         """Kept only for a generator, whose output they are, each with whether it was a repeat."""
         self._buffer: list[bytes] | None = None
         self._buffered_bytes = 0
-        self._flushed = asyncio.Event()
         self.workflow_id: int = attempt.claim.run
         self.step_name: str = attempt.step_name
         self.attempt: int = attempt.attempt
         """From 1. Crashes, shutdowns and waits use none."""
         self.deps: Deps = attempt.process.settings.deps
+
+    # Made at first use, since many handlers want only `deps`.
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        return self._attempt.part(Replay)
+
+    @functools.cached_property
+    def _spending(self) -> Spending:
+        return Spending(self._attempt)
+
+    @functools.cached_property
+    def _flushed(self) -> asyncio.Event:
+        return asyncio.Event()
 
     @staticmethod
     def current() -> Context[Any]:

@@ -93,7 +93,7 @@ class Replay:
         self.works: set[Work] = set()
         self.reached = 0
         self.activity = 0
-        self.ending: type[BaseException] | None = None
+        self.ending: type[BaseException] | None = None if attempt.coroutine else asyncio.CancelledError
         """Once the handler is parking or has returned, what anything new raises."""
         self.diverged: ReplayDiverged | None = None
         self._calls: defaultdict[str, list[int]] = defaultdict(lambda: [0])
