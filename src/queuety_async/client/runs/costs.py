@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from msgspec import DecodeError
 
 from queuety_async.client.model import Model
+from queuety_async.core.damage import DamagedRun
 from queuety_async.core.model.records import BUDGET
 from queuety_async.core.model.run import Header, Run, decode_header
 from queuety_async.core.spending import budgets, named
@@ -52,7 +53,7 @@ async def tree_costs(engine: Engine, workflow_ids: Iterable[int], *, cap: int = 
     runs = [*filter(None, (await reader.runs({*map(run_id, workflow_ids)}, {}, data=False)).values())]
     costs = Counter({run.id: _spent(run) for run in runs})
     parents: dict[int, int] = {}
-    partial: set[int] = set()
+    partial = {run.id for run in runs if isinstance(run, DamagedRun)}
     generation = [run.id for run in runs if not run.tree]
     for _ in range(_DEPTH):
         rows = await queries.heads_of_children(reader, generation, room + 1) if generation else []
