@@ -2,10 +2,13 @@
 
 import asyncio
 import itertools
+from unittest import mock
 
 from faults.stories.telling import ends, events, flow, give, story
+from faults.stories.transactions import Open, _as_it_is
 from faults.verdicts import expect, require
 from queuety_async import Debounce
+from queuety_async.client import transactions
 
 TWO_AT_ONCE = flow().then(give, cost_units=0, concurrency_limit=2)
 
@@ -51,3 +54,21 @@ async def debounced_calls(q, world):
             require(gap.total_seconds() >= -2 * world.skew, "Two debounced runs overlapped")
     pair = await q.dispatch_many(job, [{}, {}], debounce=debounce)
     expect(pair[0], pair[1], "The run of two calls at once")
+
+
+@story
+async def debounced_in_transactions(q, world):
+    """Calls that commit with their callers' rows join the others afterwards, and each ends as its run does."""
+    random, job = world.random, flow("debounced").then(give)
+    debounce, ids, obstacle = Debounce(random.random().hex(), 0.5), [], random.choice((None, "always"))
+    with mock.patch.object(transactions, "caller_of", _as_it_is):
+        for number in range(5):
+            own = Open(q) if random.random() < 0.7 else None
+            payload = {"give": {"number": number}, "obstacle": obstacle}
+            ids.append(await q.dispatch(job, payload, debounce=debounce, connection=own))
+            if own:
+                own.end()
+            await asyncio.sleep(random.choice((0.05, 0.05, 0.7)))
+    await ends(q, ids, "NonRetryable" if obstacle else "completed", "A debounced call")
+    for number, run_id in () if obstacle else enumerate(ids):
+        require((await q.result(run_id))["number"] >= number, "A debounced call was answered with an earlier payload")
