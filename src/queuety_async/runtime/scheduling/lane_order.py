@@ -104,6 +104,8 @@ class LaneOrder:
         self._unserved: set[str] = set()
         self._main = _Line()
         self._limits: dict[str, _Line] = {}
+        self._changed: dict[str, None] = {}
+        """The limits whose entries in the main line are out of date."""
         self._closed: dict[str, float] = {}
         self._openings: list[tuple[float, str]] = []
         self._paused: Sequence[str] = ()
@@ -124,35 +126,38 @@ class LaneOrder:
             if route.queue in self._paused or not self._serves(route):
                 self._unserved.add(lane)
                 rank = None
+        if self._changed and not limited:
+            self._enter_limits()  # So that keys join their ring in the order in which they came.
         line = self._limits.get(route.limit) if limited else self._main
         if rank is not None:
             (line or self._limits.setdefault(route.limit, _Line())).put(lane, route.key, rank)
         elif line:
             line.entries.pop(lane, None)
         if limited:
-            self._enter(route.limit)
+            self._changed[route.limit] = None
 
-    def _enter(self, limit: str) -> None:
-        """Bring the limit's entry in the main line up to date."""
-        line = self._limits.get(limit)
-        if line and not line.entries:
-            del self._limits[limit]
-        if line and line.entries and limit not in self._closed:
-            rank, key = line.head()
-            self._main.put(limit, _MIXED + limit if key is None else key, rank)
-        else:
-            self._main.entries.pop(limit, None)
+    def _enter_limits(self) -> None:
+        changed, self._changed = self._changed, {}
+        for limit in changed:
+            line = self._limits.get(limit)
+            if line and not line.entries:
+                del self._limits[limit]
+            if line and line.entries and limit not in self._closed:
+                rank, key = line.head()
+                self._main.put(limit, _MIXED + limit if key is None else key, rank)
+            else:
+                self._main.entries.pop(limit, None)
 
     def close(self, limit: str, until: float) -> None:
         if self._closed.get(limit) != until:
             self._closed[limit] = until
-            self._enter(limit)
+            self._changed[limit] = None
             if until < NEVER:
                 heapq.heappush(self._openings, (until, limit))
 
     def open(self, limit: str) -> None:
         if self._closed.pop(limit, None) is not None:
-            self._enter(limit)
+            self._changed[limit] = None
 
     def pause(self, queues: Sequence[str]) -> None:
         if queues != self._paused:
@@ -186,6 +191,7 @@ class LaneOrder:
     def refresh(self, now: float) -> None:
         """Before a transaction."""
         self.next_opening(now)
+        self._enter_limits()
         self._main.tidy()
         if self._handlers != len(REGISTRY):
             self._handlers = len(REGISTRY)
@@ -193,10 +199,12 @@ class LaneOrder:
 
     def head(self) -> tuple[int, str | None]:
         """As `Slots.backlog` and `Slots.backlog_key`."""
+        self._enter_limits()
         return self._main.head()
 
     def next_turns(self, slots: int, most_at: Callable[[str], int]) -> list[Turn]:
         """The turns that could fill so many slots, with no more at one limit than it is likely to admit."""
+        self._enter_limits()
         turns: list[Turn] = []
         for turn in self._main.first(slots, min(slots, _LANES_PER_ROUND)):
             if self._limits and not self._limits.keys().isdisjoint(turn.lanes):
@@ -220,9 +228,10 @@ class LaneOrder:
         route, priority = lanes.route(lane), rank // lanes.PRIORITY_SPAN
         key = route.key
         if line := self._limits.get(route.limit):
-            key = self._main.entries.get(route.limit, (_MIXED + route.limit,))[0]
+            self._main.had_turn(priority, _MIXED + route.limit)
+            key = self._main.entries.get(route.limit, (key,))[0]
             line.had_turn(priority, route.key)
-            self._enter(route.limit)
+            self._changed[route.limit] = None
         self._main.had_turn(priority, key)
 
 

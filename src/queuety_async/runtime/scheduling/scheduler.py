@@ -54,7 +54,7 @@ class Scheduler:
         self._written: dict[str, tuple[Any, ...]] = {}
         """The records written here since the last survey began, which that survey may have missed."""
         self._rows_to_ask: dict[str, int] = {}
-        """How many rows to ask at a limit: about twice what it admitted last time."""
+        """How many rows to ask at a limit: half as many again as it admitted last time."""
         self._asked: list[tuple[Row, Command]] = []
         """The rows that the transaction in hand is to claim from."""
         self._alarm: asyncio.TimerHandle | None = None
@@ -77,8 +77,8 @@ class Scheduler:
         if self.in_company:
             free = min(free, self._pace.room(self._slots.busy))
         slots = Slots(self._worker, free, self.serves, take_turn=self._take_turn)
+        self._order.refresh(now)
         if self._order.ranks:
-            self._order.refresh(now)
             slots.backlog, slots.backlog_key = self._order.head()
         return slots
 
@@ -137,15 +137,23 @@ class Scheduler:
     def _claims(self, tx: Tx, most: dict[str, int], rows: list[Row], free: int, *, contested: bool) -> list[Command]:
         taken: list[Row] = []
         unread = dict(most)
-        following = {}
-        for row in rows[: max(free, 0)]:
-            taken.append(row)
-            unread[lane := row[0]] -= 1
+        following, left = {}, []
+        at_limit: Counter[str] = Counter()
+        full = free <= 0
+        for row in rows:
+            lane = row[0]
+            if lane[0] == lanes.LIMITED and not full:
+                at_limit[limit := lanes.route(lane).limit] += 1
+                if at_limit[limit] > self._most_at(limit):
+                    left.append(row)
+                    continue
+            (left if full else taken).append(row)
+            unread[lane] -= 1
             if not unread[lane]:
                 following[lane] = row
-                if lane[0] == lanes.READY:  # What stands behind it in its lane may come before the next row.
-                    break
-        following |= {row[0]: row for row in reversed(rows[len(taken) :])}
+            # What stands behind the last row that was read of a lane may come before the next row.
+            full = full or len(taken) == free or (not unread[lane] and lane[0] == lanes.READY)
+        following |= {row[0]: row for row in reversed(left)}
         for lane in most:
             self._order.move(*following.get(lane, (lane, None)))
         tx.slots.backlog, tx.slots.backlog_key = self._order.head()
@@ -154,8 +162,8 @@ class Scheduler:
         claims: dict[int, Command] = {}
         for (lane, _, run), up_to in zip(taken, nexts, strict=False):
             if run not in claims:
-                limit = lanes.route(lane).limit if lane[0] != lanes.READY else None
-                claims[run] = Command(workers.claim, (run, 1, up_to), run, record=limit)
+                record = lanes.route(lane).limit if lane[0] != lanes.READY else None
+                claims[run] = Command(workers.claim, (run, 1, up_to), run, record=record)
         self._asked = [(row, claims[row[2]]) for row in taken]
         again = [*claims] if len(claims) < free else []
         return [*claims.values(), *(Command(workers.claim, (run, free), run) for run in again)]
@@ -222,7 +230,7 @@ class Scheduler:
                 admitted[name] += len(claimed.intersection(runs))
         if len(self._rows_to_ask) > _ROUND:
             self._rows_to_ask.clear()
-        self._rows_to_ask |= {name: _FEWEST_ROWS + 2 * count for name, count in admitted.items()}
+        self._rows_to_ask |= {name: _FEWEST_ROWS + count + count // 2 for name, count in admitted.items()}
         # A key goes to the back with its last call, so only that one counts.
         for lane, rank in reversed({row[0]: row[1] for row, _ in reversed(asked) if row[2] in claimed}.items()):
             self._order.served(lane, rank)
