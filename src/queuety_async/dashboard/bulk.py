@@ -58,7 +58,7 @@ async def confirm(q: Queuety, request: Request) -> Response:
     # So that what is dispatched while the person reads is left out.
     if newest := await q.list_workflows(limit=20, brief=True, **asked.filters()):
         search.until = max(run.created_at for run in newest) + timedelta(microseconds=1)
-    counts = await _affected(q, action, search)
+    counts = await _affected(q, action, asked)  # Without that time, an index alone can count them.
     total = sum(counts.values())
     changed = await change(dry_run=True, **search.filters()) if 0 < total <= _TRIED_OUT else None
     return await page(
