@@ -99,7 +99,7 @@ class KeyConflict(QueuetyError):
 
 
 class InvalidTransition(QueuetyError):
-    """The run's present state does not allow the call. Nothing was changed."""
+    """The run's present state does not allow the call. Nothing was changed, unless the message says so."""
 
 
 class WorkflowFinished(InvalidTransition):

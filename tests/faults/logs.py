@@ -12,7 +12,7 @@ EXPLAINED_BY = {
     "is blocking the event loop": "starved",
     "is encrypted with the key": "lacked a key",
     "answered 410 Gone": "gone",
-    "cleanup have not finished": "deleting",
+    "cleanup have not finished": "forced deletion",
     "sent in a transaction, was dropped": "signalled too late",
     "cannot tell yet whether the transaction": "unreliable bank",
     "Could not clear the receipts": "unreliable bank",

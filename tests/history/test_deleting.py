@@ -162,16 +162,65 @@ async def test_cancel_lets_compensations_and_a_function_clean_up_first(q, deps):
     assert deps.log == ["undone", "tidied"]
 
 
-async def test_cleanup_that_no_worker_runs_is_given_up_after_the_grace_and_logged(database, deps, caplog):
+async def test_cleanup_that_no_worker_runs_is_given_up_only_by_force_and_logged(database, deps, caplog):
     async with Queuety(database, deps=deps) as q:
         ids = [await parked(q, flow().then(work).compensate_with(undo).wait_for_signal("go")), await parked(q, tidy)]
         waiter = await q.dispatch(flow().wait_for_workflows(ids, mode="any"))
     async with Queuety(database, worker=False) as client:
         for run in ids:
-            assert await client.delete_workflow(run, cancel=True, grace=0.01) == 1
+            with pytest.raises(InvalidTransition, match=rf"Cancelled workflow {run}, whose.*force=True"):
+                await client.delete_workflow(run, cancel=True, grace=0.01)
+            with pytest.raises(ValueError, match="needs cancel"):
+                await client.delete_workflow(run, force=True)
+            assert await client.delete_workflow(run, cancel=True, grace=0.01, force=True) == 1
             assert f"Deleting workflows {run} although" in caplog.text
         assert (await failure_of(client, waiter)).type == "DependencyFailed"
     assert deps.log == []
+
+
+async def test_cleanup_that_outlasts_the_grace_still_runs_and_the_next_call_deletes(q, deps):
+    run = await parked(q, flow().then(work).compensate_with(undo).wait_for_signal("go"), tags={"tenant": "acme"})
+    await q.queues.pause("default")
+    with pytest.raises(InvalidTransition, match="force=True"):
+        await q.delete_workflows(tags={"tenant": "acme"}, cancel=True, grace=0)
+    assert ((await q.workflow_status(run)).status, deps.log) == ("cancelled", [])
+    await q.queues.resume("default")
+    assert await q.delete_workflows(tags={"tenant": "acme"}, cancel=True) == 1
+    assert deps.log == ["undone"]
+
+
+async def test_id_of_a_chain_stands_for_the_links_that_it_made(q):
+    others = {await q.dispatch(work), (await tidy.options(unique="taken").dispatch()).id}
+    done = await q.chain([work, work, work])
+    await q.result(done)
+    assert await q.delete_workflow(done) == 3
+    shared = tidy.options(unique="taken")
+    assert await q.delete_workflow(await q.chain([work, shared, HELD, work]), cancel=True) == 3
+    assert await stored(q) == others
+
+
+async def test_chain_across_batches_is_counted_once_and_found_again_after_an_interruption():
+    async with FakeQueuety() as q:
+        await q.chain([work] * 300, tags={"tenant": "acme"}, idempotency_key="acme:1")
+        for filters in ({"tags": {"tenant": "acme"}}, {"key_prefix": "acme:"}):
+            assert await q.delete_workflows(cancel=True, dry_run=True, **filters) == 300
+        deleting = asyncio.create_task(q.delete_workflow((await q.find("acme:1")).id, cancel=True))
+        while sum((await q.count_workflows()).values()) == 300:
+            await asyncio.sleep(0)
+        deleting.cancel()
+        await asyncio.wait([deleting])
+        assert 0 < await q.delete_workflows(key_prefix="acme:") < 300
+        assert await stored(q) == set()
+
+
+async def test_bulk_deletion_refuses_an_unfinished_descendant_before_it_deletes_anything():
+    async with MemoryQueuety() as q:
+        family = flow().start_workflows("kids", HELD)
+        await q.result((await q.dispatch_many(family, [{"kids": []}] * 110 + [{"kids": [{}]}]))[-1])
+        before = await stored(q)
+        with pytest.raises(InvalidTransition, match=f"Workflow {max(before)} has not finished"):
+            await q.delete_workflows(name="deleting")
+        assert await stored(q) == before
 
 
 async def test_handler_that_ignores_the_cancel_gives_up_its_holds_and_can_store_nothing_more(q, deps):
@@ -242,6 +291,7 @@ async def test_whatever_waits_for_a_deleted_run_ends_with_an_error_that_names_it
         assert f"orkflow {target} " in (await failure_of(q, waiter)).message
         await q.retry_workflow(waiter)
         assert f"orkflow {target} " in (await failure_of(q, waiter)).message
+    assert "it was deleted" in (await failure_of(q, waiters[1])).message
 
 
 async def test_parent_of_a_deleted_child_ends_and_can_be_retried(q):
@@ -254,8 +304,11 @@ async def test_parent_of_a_deleted_child_ends_and_can_be_retried(q):
 
     function = (await parent.dispatch()).id
     await q.wait_for_status(function, "waiting_for_workflows")
-    await q.delete_workflow(max(await stored(q)), cancel=True)
-    assert (await q.wait_for_status(function, timeout=30)).status == "cancelled"
+    await q.delete_workflow(child := max(await stored(q)), cancel=True)
+    error = await failure_of(q, function)
+    assert (error.type, error.message) == ("WorkflowNotFound", f"Workflow {child} was cancelled and deleted.")
+    await q.retry_workflow(function)
+    assert f"orkflow {child} " in (await failure_of(q, function)).message
 
 
 @handler(name="deleting.eraser", backoff=0)
@@ -301,7 +354,7 @@ async def test_bulk_deletion_takes_one_tenant_with_its_descendants_and_messages(
     reports = []
     assert await q.delete_workflows(tags={"tenant": "acme"}, progress=reports.append) == 220
     assert await stored(q) == others
-    assert (reports[0].total, reports[-1].changed) == (220, 220)
+    assert (reports[0].total, reports[0].checking, reports[-1].changed, reports[-1].checking) == (220, True, 220, False)
 
 
 @pytest.mark.parametrize("filters", [{}, {"tags": {}}, {"key_prefix": ""}, {"name": None}])

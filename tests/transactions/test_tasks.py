@@ -11,7 +11,17 @@ from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import sessionmaker
 from sqlalchemy.pool import NullPool
 
-from queuety_async import Context, Queuety, WorkflowCancelled, WorkflowFailed, durable, handler, task, workflow
+from queuety_async import (
+    Context,
+    InvalidTransition,
+    Queuety,
+    WorkflowCancelled,
+    WorkflowFailed,
+    durable,
+    handler,
+    task,
+    workflow,
+)
 from queuety_async.testing import MemoryQueuety
 from support.connections import engine_of, is_postgres, rows
 
@@ -186,6 +196,27 @@ async def test_step_that_commits_as_its_run_is_cancelled_is_compensated_unless_f
     run = await q.dispatch(Queuety.workflow("tasks.saga").then(deposit_for_now).compensate_with(withdraw).delay(60))
     assert (await q.wait_for_status(run, "completed", timeout=30)).status == "cancelled"
     assert undone == [True] * (not force)
+
+
+@pytest.mark.stores("sqlite")
+async def test_deletion_does_not_wait_for_ever_to_hear_of_a_commit(q, bank):
+    committed, release = threading.Event(), threading.Event()
+
+    @task(transaction=bank.blocking_sessions)
+    def deposit() -> int:
+        return add_blocking()
+
+    bank.after_commit(lambda: (committed.set(), release.wait(30)))
+    run = await deposit.dispatch()
+    await asyncio.to_thread(committed.wait, 30)
+    try:
+        async with asyncio.timeout(20):
+            with pytest.raises(InvalidTransition, match="force=True"):
+                await q.delete_workflow(run, cancel=True, grace=0.01)
+            assert await q.delete_workflow(run, cancel=True, grace=0.01, force=True) == 1
+    finally:
+        release.set()
+    await bank.cleared()
 
 
 async def test_timeout_of_a_thread_commits_nothing_and_one_during_the_commit_is_no_failure(q, bank):

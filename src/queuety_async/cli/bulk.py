@@ -76,7 +76,8 @@ def reporter() -> Callable[[BulkProgress], None]:
         nonlocal due
         if progress.total and (time.monotonic() >= due or progress.seen == progress.total):
             due = time.monotonic() + _REPORT_EVERY
-            output.note(f"{progress.seen:,} of {progress.total:,} runs ({progress.seen / progress.total:.0%})")
+            what = "runs checked" if progress.checking else "runs"
+            output.note(f"{progress.seen:,} of {progress.total:,} {what} ({progress.seen / progress.total:.0%})")
 
     return report
 

@@ -27,9 +27,10 @@ def _unfinished_options(function: F) -> F:
         default="10s",
         show_default=True,
         metavar="DURATION",
-        help="How long cancelled runs may take to clean up before they are deleted regardless.",
+        help="How long cancelled runs may take to clean up.",
     )
-    return cancel(grace(function))
+    force = click.option("--force", is_flag=True, help="After the grace, delete them although that loses cleanup.")
+    return cancel(grace(force(function)))
 
 
 @command("delete")

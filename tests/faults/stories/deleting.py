@@ -17,10 +17,11 @@ _SURVIVORS = """
 """A run's descendants and the messages about them, but not a user's fork of a message."""
 
 
-async def _delete(q, world, run_id, graces, tags):
+async def _delete(q, world, run_id, graces, force, tags):
     """First through a process that may die or lose the database half way, and then again."""
     random = world.random
     options = {"cancel": random.random() < 0.8, "grace": random.choice(graces)}
+    options["force"] = options["cancel"] and force
 
     def delete(q, *_):
         return q.delete_workflows(tags=tags, **options) if tags else q.delete_workflow(run_id, **options)
@@ -31,8 +32,9 @@ async def _delete(q, world, run_id, graces, tags):
     try:
         with contextlib.suppress(WorkflowNotFound):
             await delete(q)
-    except InvalidTransition:
-        require(not options["cancel"], "A deletion with cancel=True was refused")
+    except InvalidTransition as error:
+        owing = not options["force"] and "force=True" in str(error)
+        require(owing or not options["cancel"], "A deletion with cancel=True was refused")
     else:
         expect(await world.database.fetch(_SURVIVORS, run_id), [], f"What is left of run {run_id}")
 
@@ -52,6 +54,8 @@ async def deletion(q, world):
     world.note("deleting")
     if len(graces := random.choice(((0, 0.02, 5), (5,)))) > 1:
         world.note("short grace")
+    if force := random.random() < 0.5:
+        world.note("forced deletion")
     await world.subscribe(q, "deletion", events=["completed", "failed", "cancelled", "gate_opened"])
     for _ in range(4):
         await traffic.act(q, witness, random.choice((traffic.dispatch, traffic.function, traffic.jobs, traffic.burst)))
@@ -61,7 +65,9 @@ async def deletion(q, world):
     doomed = sorted(each for each in doomed if each <= family)
     waiters = [await q.dispatch(flow().wait_for_workflow(each, "theirs")) for each in doomed]
     steering = [_steer(q, world, witness)] if traffic.runs else []
-    await asyncio.gather(*steering, *(_delete(q, world, each, graces, each == family and tags) for each in doomed))
+    await asyncio.gather(
+        *steering, *(_delete(q, world, each, graces, force, each == family and tags) for each in doomed)
+    )
     for waiter, awaited in zip(waiters, doomed, strict=True):
         if not await q.workflow_status(awaited) and (await q.workflow_status(waiter)).status != "paused":
             require(await ending(q, waiter) in ("completed", "DependencyFailed"), "A waiter ended oddly")

@@ -33,6 +33,8 @@ class BulkProgress:
     """How many runs the filter selected at the start."""
     seen: int
     changed: int
+    checking: bool = False
+    """It is going through the runs a first time, to see whether any forbids the change."""
 
 
 OnProgress: TypeAlias = Callable[[BulkProgress], object]

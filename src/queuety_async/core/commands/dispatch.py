@@ -12,7 +12,7 @@ from queuety_async.core.model import hidden
 from queuety_async.core.model.events import DataChanged
 from queuety_async.core.model.records import DEBOUNCE_MARK, UNIQUE, Record
 from queuety_async.core.model.run import Origin, Run
-from queuety_async.core.model.spaces import CASCADED, GROUPS
+from queuety_async.core.model.spaces import CASCADED, EARLIER_LINKS, GROUPS, LAST_LINK
 from queuety_async.core.model.tx import Missing, Tx, refusing
 from queuety_async.core.spending import budgets
 from queuety_async.core.steps import batch
@@ -190,8 +190,17 @@ def create_chain(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None) -> l
     if owner := _admit(tx, new_runs, parent_id, new_runs[-1]):
         return [owner]
     previous: list[int] = []
+    links = []
     for new in new_runs:
+        unused = tx.ids[0]
         previous = dispatch(tx, [dataclasses.replace(new, after=previous)], parent_id)
+        if previous == [unused]:  # Otherwise a unique name has led to a run that is not the chain's own.
+            links.append(unused)
+    if links[1:] and previous == links[-1:]:
+        last = links.pop()
+        tx.run(last).data.put(EARLIER_LINKS, "", links)
+        for link in links:
+            tx.run(link).data.put(LAST_LINK, "", last)
     return previous
 
 

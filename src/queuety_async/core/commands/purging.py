@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from queuety_async.core.commands import workers
-from queuety_async.core.lifecycle import endings, starts
+from queuety_async.core.lifecycle import doubts, endings, starts
 from queuety_async.core.lifecycle.attempts import Claim, Report
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.selection import Selection
-from queuety_async.core.model.spaces import ADOPTED, GUARDIAN, HOOKS, UNDO, WATCHERS
+from queuety_async.core.model.spaces import ADOPTED, DELETING, EARLIER_LINKS, GUARDIAN, HOOKS, LAST_LINK, UNDO, WATCHERS
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import limits
 
@@ -97,11 +97,29 @@ class Standing(NamedTuple):
     version: int
     finished: bool
     at_rest: bool
+    order: float
+    """The highest goes first, so that no run outlasts the one through which it is found."""
+    last_link: int
+    """Of its chain, or 0."""
 
 
 def is_at_rest(run: Run) -> bool:
     """Whether it has finished and no handler of its own still runs, so that it holds nothing."""
     return run.finished and not run.revoked
+
+
+def is_stopping(run: Run) -> bool:
+    """Whether it has ended, or its cancel waits to hear of a transaction, and it is not yet at rest."""
+    return not is_at_rest(run) and bool(run.outcome or any(task.stopping == "cancel" for task in doubts.unsure(run)))
+
+
+def _earlier_links(run: Run) -> list[int]:
+    return run.data.get(EARLIER_LINKS) or []
+
+
+def _standing(run: Run) -> Standing:
+    order = min(links) - 0.5 if (links := _earlier_links(run)) else run.id
+    return Standing(run.version, run.finished, is_at_rest(run), order, run.data.get(LAST_LINK) or 0)
 
 
 def _existing(tx: Tx, run_ids: Sequence[int]) -> list[Run]:
@@ -114,25 +132,31 @@ def require(tx: Tx, run_id: int) -> None:
 
 
 def examine(tx: Tx, run_ids: Sequence[int], where: Selection) -> tuple[dict[int, Standing], list[int]]:
-    """How those of the runs stand that exist and are still selected, and their nearest descendants."""
+    """How those of the runs stand that exist and are still selected, and their nearest descendants and links."""
     runs = [run for run in _existing(tx, run_ids) if where.still_holds(run)]
-    standings = {run.id: Standing(run.version, run.finished, is_at_rest(run)) for run in runs}
-    return standings, [child for run in runs for child in starts.offspring(run)]
+    following = [each for run in runs for each in (*starts.offspring(run), *_earlier_links(run))]
+    return {run.id: _standing(run) for run in runs}, following
 
 
 def call_off(tx: Tx, run_ids: Sequence[int]) -> None:
     """Cancel those that have not ended."""
     for run in _existing(tx, run_ids):
+        if run.parent and not run.outcome:
+            run.data.flag(DELETING)
         tx.then(endings.cancel, run.id, False, False)
 
 
-def cut_short(tx: Tx, run_ids: Sequence[int]) -> list[int]:
-    """Bring ended runs to rest with no more of their code. Returns those that had yet to clean up.
+def cut_short(tx: Tx, run_ids: Sequence[int], force: bool) -> list[int]:
+    """Bring stopping runs to rest with no more of their code. Returns those that had yet to clean up.
 
-    A handler that is still running counts as dead: it gives up its places, and what it has reserved is spent.
+    Only `force` includes those. A handler that is still running counts as dead: it gives up its places, and what it
+    has reserved is spent.
     """
-    runs = [run for run in _existing(tx, run_ids) if run.outcome and not is_at_rest(run)]
+    runs = [run for run in _existing(tx, run_ids) if is_stopping(run) and (force or run.finished)]
     for run in runs:
+        if not run.outcome:
+            doubts.give_up(run)
+            tx.then(endings.cancel, run.id, False, False)
         tx.then(_cut_short, run)
     return [run.id for run in runs if not run.finished]
 

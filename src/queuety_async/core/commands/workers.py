@@ -40,6 +40,7 @@ def report(tx: Tx, claim: Claim, result: Report, frees_slot: bool = True) -> Non
     found = attempts.find(tx, claim)
     if not found and isinstance(run := tx.find(claim.run), DamagedRun) and not run.outcome:
         raise DamagedData(run.reason)  # The claim may stand again once the run is restored.
+    result.run_is_gone = not found and tx.find(claim.run) is None
     tx.slots.free += frees_slot
     if found:
         attempts.settle(tx, *found, result)

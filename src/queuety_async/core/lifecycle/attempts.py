@@ -55,6 +55,8 @@ class Report:
     """It is known whether any attempt has committed the task's transaction. If one has, the outcome is `ok`."""
     accepted: bool = False
     """Filled in: its result is the task's, so the task will not run again."""
+    run_is_gone: bool = False
+    """Filled in: the run was deleted, so nobody will ask for the result."""
 
 
 def find(tx: Tx, claim: Claim) -> tuple[Run, Task] | None:

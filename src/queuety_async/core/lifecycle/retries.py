@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from queuety_async.core.lifecycle import endings, places
 from queuety_async.core.model.events import LimitsChanged, Retried
 from queuety_async.core.model.run import Run
-from queuety_async.core.model.spaces import CALLED_OFF, CANCELLED_REMAINING, CHILDREN, HOOKS, UNDO, UNDONE
+from queuety_async.core.model.spaces import CALLED_OFF, CANCELLED_REMAINING, CHILDREN, DELETING, HOOKS, UNDO, UNDONE
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.spending import budgets, funds
 from queuety_async.core.waiting import dependencies
@@ -74,4 +74,5 @@ def reopen(tx: Tx, run: Run) -> None:
         task.superseded = True
     endings.revive(tx, run)
     run.data.drop(HOOKS)
+    run.data.drop(DELETING)
     run.outcome = run.error = None

@@ -113,6 +113,12 @@ COPIED: Final = declare("copied", int, "run")
 """Present in a fork or a replay. The runs older than it belong to the original, so it never cancels them."""
 CASCADED: Final = declare("cascaded", int, "run")
 """Present once the run was cancelled with its descendants, for the children that it does not know of yet."""
+DELETING: Final = declare("deleting", int, "run")
+"""Present in a child that was cancelled in order to be deleted."""
+EARLIER_LINKS: Final = declare("earlier_links", list[int], "run")
+"""In the last run of a chain, whose id stands for them all."""
+LAST_LINK: Final = declare("last_link", int, "run")
+"""In each of the others."""
 ENDING: Final = declare("ending", str, "run")
 """`cancelled` or `overdue`, while that waits to hear whether a task's transaction has committed."""
 WATCHERS: Final = declare("watchers", str, "run")

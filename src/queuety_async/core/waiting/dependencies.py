@@ -97,7 +97,8 @@ def failure(tx: Tx, run: Run, wait: RunsWait) -> Failure:
     for target_id, how in failed[:20]:
         target = tx.find(target_id)
         error = f" ({target.error.type}: {target.error.message:.300})" if target and target.error else ""
-        causes.append(f"workflow {target_id} is {how}{error if how == 'failed' else ''}")
+        detail = {"failed": error, "unknown": " (it was deleted, or never existed)"}.get(how, "")
+        causes.append(f"workflow {target_id} is {how}{detail}")
     if len(failed) > 20:
         causes.append(f"and {len(failed) - 20} more")
     listing = ": " + ", ".join(causes) if causes else ""

@@ -114,4 +114,4 @@ class Transaction:
         return value
 
     def reported(self, report: Report) -> None:
-        self._sessions.clear_soon(self._maker, [self._key] if report.accepted else ())
+        self._sessions.clear_soon(self._maker, [self._key] if report.accepted or report.run_is_gone else ())

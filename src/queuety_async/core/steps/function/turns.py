@@ -39,7 +39,7 @@ from queuety_async.core.model.functions import (
 )
 from queuety_async.core.model.kinds import queue_of
 from queuety_async.core.model.run import Run
-from queuety_async.core.model.spaces import REQUESTS, WATCHERS
+from queuety_async.core.model.spaces import DELETING, REQUESTS, WATCHERS
 from queuety_async.core.model.tx import Failure, Tx
 from queuety_async.core.model.waits import BodyGate, BodyRuns, BodySignals, TimerWait
 from queuety_async.core.steps.function import calls, cycles
@@ -291,6 +291,11 @@ def watch(tx: Tx, run: Run, life: int, number: int, target_id: int) -> None:
         cycles.check_soon(tx, run)
 
 
+def _needs_child(run: Run, number: int) -> bool:
+    """Whether the operation is a child that the body has not given up."""
+    return str(number) in run.data.raw(OWNED) and str(number) not in run.data.raw(CANCELLED) and not run.outcome
+
+
 def hear(tx: Tx, run: Run, target: Run) -> None:
     for number in run.data.get(AWAITING, str(target.id)) or ():
         if target.outcome == "completed":
@@ -302,6 +307,8 @@ def hear(tx: Tx, run: Run, target: Run) -> None:
             tell_error(
                 tx, run, number, Raised(error.type, error.message, fault.exception if fault else None, None, error.step)
             )
+        elif target.data.has(DELETING) and _needs_child(run, number):
+            tell_error(tx, run, number, Raised("WorkflowNotFound", f"Workflow {target.id} was cancelled and deleted."))
         else:
             tell(tx, run, "stopped", number)
     run.data.pop(AWAITING, str(target.id))
