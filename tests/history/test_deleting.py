@@ -8,6 +8,7 @@ import pytest
 from queuety_async import (
     Context,
     InvalidTransition,
+    KeyConflict,
     NonRetryable,
     Queuety,
     QueuetyError,
@@ -197,6 +198,17 @@ async def test_id_of_a_chain_stands_for_the_links_that_it_made(q):
     shared = tidy.options(unique="taken")
     assert await q.delete_workflow(await q.chain([work, shared, HELD, work]), cancel=True) == 3
     assert await stored(q) == others
+
+
+@pytest.mark.parametrize("start", [Queuety.chain, Queuety.create_batch], ids=["chain", "batch"])
+async def test_later_job_may_have_a_unique_name_and_a_conflict_over_it_stores_nothing(start):
+    async with FakeQueuety() as q:
+        first = await start([work, parent.options(unique="fresh")])
+        before = await stored(q)
+        with pytest.raises(KeyConflict):
+            await start([work, tidy.options(unique="fresh")])
+        assert await stored(q) == before
+        assert await q.delete_workflow(first, cancel=True) == len(before)
 
 
 async def test_chain_across_batches_is_counted_once_and_found_again_after_an_interruption():

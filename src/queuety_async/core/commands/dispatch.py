@@ -95,6 +95,22 @@ def _need_budgets(tx: Tx, new_runs: Sequence[NewRun]) -> None:
         tx.need_budgets(names)
 
 
+def _owners(tx: Tx, new_runs: Sequence[NewRun], parent: Run | None) -> tuple[list[int | None], Container[int]]:
+    """For each, the run that has its key or unique name and does the same work; and the callers, which do not count."""
+    callers: Container[int] = ()
+    if names := [UNIQUE.name + new.origin.unique for new in new_runs if new.origin.unique]:
+        hidden.need(tx, names)
+        callers = _callers(tx, parent)
+    owners = [_existing(tx, new.origin, callers) for new in new_runs]
+    if any(owners):
+        tx.need(filter(None, owners))
+        for new, owner in zip(new_runs, owners, strict=True):
+            if owner:
+                by_key = new.origin.key is not None and tx.key_owner(new.origin.key)
+                check_same_work(tx, new, owner, "idempotency key" if by_key else "unique name", parent)
+    return owners, callers
+
+
 def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -> list[int]:
     """Create a run for each of these, all or none, and return the ids.
 
@@ -105,18 +121,9 @@ def dispatch(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None = None) -
     lacking = [name for plain in names if (name := hidden.name(tx.policy, plain)) not in tx.known_records]
     if keys or lacking or len(tx.ids) < len(new_runs):
         raise Missing(runs=[parent_id] if parent_id else (), records=lacking, keys=keys, ids=len(new_runs))
-    if names:
-        hidden.need(tx, names)
     _need_budgets(tx, new_runs)
     parent = tx.find(parent_id) if parent_id else None
-    callers = _callers(tx, parent) if names else ()
-    owners = [_existing(tx, new.origin, callers) for new in new_runs]
-    if any(owners):
-        tx.need(filter(None, owners))
-        for new, owner in zip(new_runs, owners, strict=True):
-            if owner:
-                by_key = new.origin.key is not None and tx.key_owner(new.origin.key)
-                check_same_work(tx, new, owner, "idempotency key" if by_key else "unique name", parent)
+    owners, callers = _owners(tx, new_runs, parent)
     with refusing():
         prepared = [
             None if owner else starts.prepare(tx, new, parent) for new, owner in zip(new_runs, owners, strict=True)
@@ -169,6 +176,7 @@ def _admit(tx: Tx, new_runs: Sequence[NewRun], parent_id: int | None, keyed: New
     if len(tx.ids) < len(new_runs):
         raise Missing(ids=len(new_runs))
     _need_budgets(tx, new_runs)
+    _owners(tx, new_runs, parent)
     with refusing():
         for new in new_runs:
             starts.prepare(tx, new, parent)
