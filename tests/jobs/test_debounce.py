@@ -182,6 +182,21 @@ async def test_call_in_a_transaction_counts_once_it_commits_and_gets_the_result(
     assert ([await timed.get_run(each).result() for each in ids], ran) == (["e"] * 5, ["e"])
 
 
+async def test_signals_to_a_call_in_a_transaction_reach_the_run_that_it_joins(timed, own):
+    @workflow
+    async def listen() -> list[str]:
+        return [await durable.receive("word") for _ in range(2)]
+
+    quiet = listen.options(debounce=QUIET)
+    leader = await quiet.dispatch()
+    async with own.transaction():
+        follower = await own.call("dispatch", quiet.prepare())
+        await own.call("signal", follower, "word", "early")
+    await timed.advance(11)
+    await timed.signal(follower, "word", "late")
+    assert await leader.result(30) == await timed.get_run(follower).result(30) == ["early", "late"]
+
+
 @pytest.mark.parametrize("error", [WorkflowFailed, WorkflowCancelled])
 async def test_call_in_a_transaction_ends_as_the_run_does_with_no_hook_of_its_own(timed, own, ran, index, error):
     @handler

@@ -4,7 +4,7 @@ The first call makes a run that waits, and later ones replace its state and move
 latest such run. It is a digest of all that decides whose the run is and who pays, so no call reaches another tenant's.
 
 A caller's own transaction must not hold that run. So such a call makes a run of its own, which joins in after the
-commit. If another is waiting, it hands over its payload, follows that run, and ends as that one ends.
+commit. If another is waiting, it hands over its payload and its signals, follows that run, and ends as that one ends.
 """
 
 from __future__ import annotations
@@ -18,14 +18,16 @@ from msgspec.structs import replace
 from queuety_async.core.lifecycle import endings, starts
 from queuety_async.core.lifecycle.starts import NewRun
 from queuety_async.core.model import codec, state
-from queuety_async.core.model.events import Dispatched
+from queuety_async.core.model.events import Dispatched, Signalled
 from queuety_async.core.model.records import DEBOUNCE_MARK, UNIQUE, Record
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.spaces import AFTER, DEBOUNCED, HOOKS, Debounced
 from queuety_async.core.model.tx import Tx
 from queuety_async.core.model.waits import StartAt
+from queuety_async.core.waiting import inbox
 from queuety_async.definition.debounce import Debounce
 from queuety_async.definition.handlers import present_name
+from queuety_async.errors import InvalidPayload
 
 
 def _name(run: Run, key: str) -> str:
@@ -106,6 +108,18 @@ def _hand_over(tx: Tx, run: Run, calls: Debounced, *, is_latest: bool) -> Run | 
     return waiting
 
 
+def _pass_signals(tx: Tx, run: Run, leader: Run) -> None:
+    """The leader has not begun, so nothing listens yet."""
+    for arrival, name, data in inbox.everything(run):
+        inbox.consume(run, name, arrival)
+        try:
+            inbox.keep(tx, leader, name, data)
+        except InvalidPayload as error:
+            tx.refused_signals.append((leader.id, name, type(error).__name__))
+        else:
+            tx.log(leader, Signalled, name, data.decode())
+
+
 def time_up(tx: Tx, run: Run, turn: int) -> None:
     """The wait before a run's first step is over."""
     if run.turn != turn:
@@ -120,6 +134,7 @@ def time_up(tx: Tx, run: Run, turn: int) -> None:
         if waiting := _hand_over(tx, run, calls, is_latest=False):
             run.data.put(DEBOUNCED, "", replace(calls, follows=waiting.id))
             run.data.flag(AFTER, waiting.id)
+            _pass_signals(tx, run, waiting)
         else:
             _take_name(tx, run, replace(calls, first=tx.now))
     elif calls:

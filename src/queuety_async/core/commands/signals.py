@@ -10,7 +10,7 @@ from queuety_async.core.model.errors import Cause
 from queuety_async.core.model.events import Answered, Signalled
 from queuety_async.core.model.kinds import current
 from queuety_async.core.model.run import Run
-from queuety_async.core.model.spaces import SIGNAL_KEYS
+from queuety_async.core.model.spaces import DEBOUNCED, SIGNAL_KEYS
 from queuety_async.core.model.tx import Failure, Tx, refusing
 from queuety_async.core.model.waits import BodyGate, HandlerWait, SignalWait
 from queuety_async.core.spending import budgets
@@ -45,6 +45,10 @@ def send(tx: Tx, run_id: int, name: str, data: bytes, key: str | None, require_w
     run = tx.run(run_id)
     if key is not None and key in run.data.raw(SIGNAL_KEYS):
         return
+    if run.origin.unique and not run.outcome and (calls := run.data.get(DEBOUNCED, "")) and calls.follows:
+        run = tx.run(calls.follows)
+        if key is not None and key in run.data.raw(SIGNAL_KEYS):
+            return
     listening = [wait for wait in run.waits if not wait.gate and name in wait.names]
     # In a run that has ended, only a compensation or a hook can be listening.
     if run.outcome and (run.outcome != "failed" or run.compensated) and not listening:
