@@ -1,5 +1,6 @@
 """`connection=` with each library that it takes."""
 
+import asyncio
 import sys
 
 import pytest
@@ -46,6 +47,19 @@ async def test_order_and_run_are_both_there_or_both_gone(q, store, connect, orde
         assert await stored(q) == orders()
     assert len(orders()) == 2 * len(KINDS[store])
     assert given == sorted({*given})
+
+
+async def test_calls_gathered_on_one_connection_take_turns(q, store, connect):
+    given = set()
+    for kind in KINDS[store]:
+        if ("async" in kind or "aio" in kind) and "scoped" not in kind:  # A scoped session is another in each task.
+            own = await connect(kind)
+            async with own.transaction():
+                calls = [own.call("dispatch", job, idempotency_key=f"{kind} {n}") for n in (1, 1, 2)]
+                first, again, other = await asyncio.gather(*calls)
+            assert first == again != other
+            given |= {first, other}
+    assert await stored(q) == sorted(given) != []
 
 
 async def test_signal_follows_the_transaction(q, store, connect):

@@ -126,16 +126,19 @@ async def start_runs(
     A handler that starts again gets the same ids: for equal runs, or for the same `what` if that is given.
     """
     commit, attempt = engine.settings.commit_dispatch or commit_runs, engine.executor.caller()
-    session = None if connection is None else await transactions.session_of(engine, connection)
-    try:
-        if attempt is None:
-            return await commit(engine, new_runs, session, None, command)
-        send = functools.partial(commit, engine, new_runs, session, attempt.run)
+    if attempt:
         command = functools.partial(unless_cascaded, command, attempt.claim.task)
-        if session:
-            for new in new_runs:
-                new.origin.key = new.origin.key or transactions.handlers_key(engine, "a dispatch", _identity(new))
-            return await send(command)
+    try:
+        if connection is not None:
+            async with transactions.session_of(engine, connection) as session:
+                if session:
+                    for new in new_runs if attempt else ():
+                        key = new.origin.key or transactions.handlers_key(engine, "a dispatch", _identity(new))
+                        new.origin.key = key
+                    return await commit(engine, new_runs, session, attempt.run if attempt else None, command)
+        if attempt is None:
+            return await commit(engine, new_runs, None, None, command)
+        send = functools.partial(commit, engine, new_runs, None, attempt.run)
         details = [] if what else [*map(_identity, new_runs)]
         what = what or f"a dispatch of {new_runs[0].definition.name!r}"
         keyed = any(new.origin.key is not None for new in new_runs)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from queuety_async.core.commands import reencrypting
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.store import borrowed
-from queuety_async.store.callers.unwrapping import caller_of
+from queuety_async.store.callers.unwrapping import caller_of, one_at_a_time
 from queuety_async.store.calling_thread import calling_thread
 from queuety_async.store.encryption.enrolling import is_listed
 from queuety_async.store.interface import Session
@@ -17,13 +18,16 @@ from queuety_async.store.interface import Session
 R = TypeVar("R")
 
 
-async def session_of(engine: Engine, connection: Any) -> Session | None:
+@contextlib.asynccontextmanager
+async def session_of(engine: Engine, connection: Any) -> AsyncIterator[Session | None]:
     """`None` if there is no transaction to join, so that the call is made as without a connection."""
     if not engine.settings.joins_transactions:
-        return None
+        yield None
+        return
     # A handler's thread may have handed async code to the loop, through `ctx.once`.
     blocking = calling_thread() is not None and engine.executor.caller() is None
-    return await engine.store.borrow(await caller_of(connection, blocking=blocking))
+    async with one_at_a_time(connection):
+        yield await engine.store.borrow(await caller_of(connection, blocking=blocking))
 
 
 def handlers_key(engine: Engine, what: str, details: bytes) -> str | None:

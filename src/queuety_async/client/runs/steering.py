@@ -77,11 +77,13 @@ async def signal(
     name = check_key(name, "signal name", settings.capacity)
     key = checked_key(idempotency_key, settings)
     sent = encoded(data, f"signal {name!r}", settings.capacity)
-    if connection is not None and (session := await transactions.session_of(engine, connection)):
-        target = run_id(workflow_id)
-        key = key or transactions.handlers_key(engine, f"a signal {name!r} of workflow {target}", sent)
-        await transactions.commit(engine, session, posting.signal, target, name, sent, key, require_waiting)
-        return
+    if connection is not None:
+        async with transactions.session_of(engine, connection) as session:
+            if session:
+                target = run_id(workflow_id)
+                key = key or transactions.handlers_key(engine, f"a signal {name!r} of workflow {target}", sent)
+                await transactions.commit(engine, session, posting.signal, target, name, sent, key, require_waiting)
+                return
     details = sent if key is None else None
     await submit_once(
         engine, workflow_id, f"a signal {name!r}", details, signals.send, name, sent, key, require_waiting

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import gc
 import sys
+import weakref
 from typing import Any
 
 from queuety_async.store.callers import drivers
 from queuety_async.store.callers.drivers import Caller, PostgresCaller, is_a
 from queuety_async.store.calling_thread import on_callers_thread
+
+_TURNS: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 def _name(given: object) -> str:
@@ -36,8 +41,23 @@ def _lent_by_sqlalchemy(driver: object) -> bool:
     return any(is_a(holder, "sqlalchemy.engine", "AdaptedConnection") for holder in gc.get_referrers(driver))
 
 
+def _is_async_sqlalchemy(given: object) -> bool:
+    return is_a(given, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection", "async_scoped_session")
+
+
+def one_at_a_time(given: Any) -> contextlib.AbstractAsyncContextManager[Any]:
+    """Under `gather`, one call's rollback to its savepoint would take another's run back.
+
+    A blocking connection needs no turns, and Django's or a scoped session stands for another one in each thread.
+    """
+    if not (_is_async_sqlalchemy(given) or drivers.asynchronous(given)):
+        return contextlib.nullcontext()
+    scoped = is_a(given, "sqlalchemy.ext.asyncio", "async_scoped_session")
+    return _TURNS.setdefault(id(given() if scoped else given), asyncio.Lock())
+
+
 async def caller_of(given: Any, *, blocking: bool) -> Caller:
-    is_async = is_a(given, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection", "async_scoped_session")
+    is_async = _is_async_sqlalchemy(given)
     if blocking and (is_async or drivers.asynchronous(given)):
         raise TypeError(f"A blocking call cannot use a {_name(given)}. Await the call on a Queuety instead.")
     driver = given
