@@ -15,6 +15,7 @@ from queuety_async import (
     Context,
     InvalidTransition,
     Queuety,
+    SyncQueuety,
     WorkflowCancelled,
     WorkflowFailed,
     durable,
@@ -311,6 +312,62 @@ async def test_run_dispatched_on_the_tasks_session_commits_with_it(q, bank, stor
     assert len(await q.list_workflows()) == 2
     if store == "sqlite":
         assert "could never commit" in (await failure(await deposit_and_notify.dispatch(True))).message
+
+
+@pytest.mark.stores("sqlite")
+async def test_task_that_holds_the_runtimes_lock_never_waits_for_what_that_holds_up(q, bank):
+    @task
+    async def one() -> int:
+        return 1
+
+    @task(transaction=bank.sessions)
+    async def waits(run: int, streams: bool) -> int:
+        return len([each async for each in q.stream(run)]) if streams else await q.get_run(run).result()
+
+    @task(transaction=bank.sessions)
+    async def listens() -> list[int]:
+        return [await add(), await Context.current().wait_for_signal("key", "go")]
+
+    done, later = await one.dispatch(), await one.options(delay=3600).dispatch()
+    assert await done.result(30) == await (await waits.dispatch(done, False)).result(30)
+    for streams in (False, True):
+        assert "could never commit" in (await failure(await waits.dispatch(later, streams))).message
+    await q.queues.pause("default")
+    await (run := await listens.dispatch()).signal("go", 7)
+    await q.queues.resume("default")
+    assert (await run.result(30), bank.balance()) == ([1, 7], 1)
+
+
+@pytest.mark.stores("sqlite")
+async def test_task_that_holds_the_runtimes_lock_can_dispatch_to_another_database(q, bank, tmp_path):
+    @task(transaction=bank.blocking_sessions)
+    def forwards() -> int:
+        with SyncQueuety(tmp_path / "other.db") as other:
+            other.dispatch("elsewhere")
+            return len(other.list_workflows())
+
+    assert await (await forwards.dispatch()).result(30) == 1
+
+
+@pytest.mark.stores("sqlite")
+async def test_call_behind_a_tasks_own_lock_is_not_tried_for_ever(database, monkeypatch):
+    monkeypatch.setattr("queuety_async.store.writer.PATIENCE", 0.1)
+    monkeypatch.setattr("queuety_async.store.sqlite.connection.PATIENCE", 0.2)
+
+    @task(max_attempts=1)
+    def forgets(dispatches: bool) -> None:
+        with bank.blocking_sessions.begin() as session:
+            session.execute(ADD).all()
+            Context.current().progress(1, 2)
+            if dispatches:
+                forgets.dispatch_sync(False)
+
+    async with Queuety(database) as q:
+        bank = Bank(database)
+        await (await forgets.dispatch(False)).result(30)
+        assert "Pass that transaction as connection=" in (await failure(await forgets.dispatch(True))).message
+        assert (bank.balance(), len(await q.list_workflows())) == (1, 2)
+    bank.blocking_engine.dispose()
 
 
 async def test_receipt_and_posted_signal_are_encrypted(tmp_path):

@@ -30,7 +30,7 @@ class Process:
         self.worker = uuid.uuid4().hex[:12]
         self.reader = Loader(store.read, store.keys)
         self.cache = Cache(store, worker=settings.worker)
-        self.writer = Writer(store, self.cache, host)
+        self.writer = Writer(store, self.cache, host, settings.identity)
         self.slots = SlotPool(settings.concurrency, self.writer)
         # Our own limiter, because anyio's default one also serves the host's sync endpoints. Slots bound the use.
         self.threads = anyio.CapacityLimiter(math.inf)

@@ -18,6 +18,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from queuety_async.core.journal import Changes
+from queuety_async.errors import StoreUnavailable
 from queuety_async.store.callers.drivers import Caller
 from queuety_async.values.keyring import Keyring
 
@@ -46,6 +47,10 @@ class Conflict(Exception):
 
 class Blocked(Conflict):
     """Another transaction has held a row for too long. That may be a caller's, which can stay open for any time."""
+
+
+class Locked(StoreUnavailable):
+    """A connection of the application's holds SQLite's write lock. It may be that of the very code that waits."""
 
 
 class Session(Protocol):

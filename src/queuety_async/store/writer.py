@@ -31,7 +31,7 @@ from queuety_async.errors import (
 from queuety_async.store.cache import Cache
 from queuety_async.store.deciding import Command, PartlyApplied, decide
 from queuety_async.store.encryption.rows import encrypted
-from queuety_async.store.interface import PATIENCE, Blocked, Conflict, Store
+from queuety_async.store.interface import PATIENCE, Blocked, Conflict, Locked, Store
 from queuety_async.store.sidelines import Sidelines
 from queuety_async.values import storable
 
@@ -50,17 +50,8 @@ _REVIEW_EVERY = 60.0
 """Seconds between a worker's looks at whether the runs that were set aside can be read again."""
 
 
-HOLDS_THE_LOCK: ContextVar[bool] = ContextVar("queuety_holds_the_lock", default=False)
-"""True in a task whose transaction is on the runtime's own SQLite file."""
-
-
-def refuse_behind_own_lock() -> None:
-    if HOLDS_THE_LOCK.get():
-        raise NonRetryable(
-            "This task's transaction holds the write lock of the runtime's own SQLite file, so this call could never "
-            "commit. Give a dispatch or a signal connection=Context.current().session, or keep the runtime in a file "
-            "of its own."
-        )
+HOLDS_THE_LOCK: ContextVar[str | None] = ContextVar("queuety_holds_the_lock", default=None)
+"""In a task whose transaction is on the runtime's own SQLite file, that file."""
 
 
 class Host(Protocol):
@@ -83,7 +74,8 @@ class Host(Protocol):
 
 
 class Writer:
-    def __init__(self, store: Store, cache: Cache, host: Host) -> None:
+    def __init__(self, store: Store, cache: Cache, host: Host, database: str | None) -> None:
+        self._database = database
         self._store = store
         self._cache = cache
         self._host = host
@@ -104,6 +96,17 @@ class Writer:
     @property
     def idle(self) -> bool:
         return self._wake is not None and not self._wake.done()
+
+    def is_behind_own_lock(self) -> bool:
+        return (file := HOLDS_THE_LOCK.get()) is not None and file == self._database
+
+    def refuse_behind_own_lock(self) -> None:
+        if self.is_behind_own_lock():
+            raise NonRetryable(
+                "This task's transaction holds the write lock of the runtime's own SQLite file, so this call could "
+                "never commit, and no run that it waits for could move. Give a dispatch or a signal "
+                "connection=Context.current().session, or keep the runtime in a file of its own."
+            )
 
     def kick(self) -> None:
         wake = self._wake
@@ -135,7 +138,7 @@ class Writer:
         return self._promise(Command(function, args, run_id))
 
     def _promise(self, command: Command) -> asyncio.Future[Any]:
-        refuse_behind_own_lock()
+        self.refuse_behind_own_lock()
         future = asyncio.get_running_loop().create_future()
 
         def resolve(done: Command) -> None:
@@ -310,7 +313,8 @@ class Writer:
             return False
 
         self._batch = [command for command in self._batch if keep(command, type(fault))]
-        kept = [command for command in self._waiting if keep(command, StoreUnavailable)]
+        unsent = Locked if isinstance(fault, Locked) else StoreUnavailable
+        kept = [command for command in self._waiting if keep(command, unsent)]
         self._waiting.clear()
         self._waiting.extend(kept)
         await asyncio.sleep(pause)

@@ -192,6 +192,10 @@ async def workflow_names(engine: Engine, *, limit: int = 200) -> list[str]:
 async def _until(
     engine: Engine, workflow_id: int, look: Callable[[Run], T | None], timeout: float | None, *, for_end: bool = False
 ) -> T:
+    if engine.writer.is_behind_own_lock():
+        if (seen := look(await load(engine, workflow_id))) is not None:
+            return seen
+        engine.writer.refuse_behind_own_lock()
     if timeout is not None or CURRENT.get() is None:
         return await engine.until(workflow_id, look, timeout, for_end=for_end)
     async with unless_stuck(engine, [workflow_id]):

@@ -99,6 +99,7 @@ class Watcher:
         """Wait until a watched run moves. `None` stands for a run that was purged."""
         self._check_running()
         if not self._moved:
+            self._engine.writer.refuse_behind_own_lock()
             self._changed.clear()
             async with self._engine.executor.slot_lent(), unless_stuck(self._engine, self._watches):
                 await self._changed.wait()

@@ -19,7 +19,7 @@ from queuety_async.definition.arguments import CENTURY
 from queuety_async.definition.handlers import REGISTRY, Handler, Middleware
 from queuety_async.definition.parameters import Parameters
 from queuety_async.errors import BudgetExceeded, InvalidPayload, NonRetryable, RetryAfter, StoreUnavailable, WaitTimeout
-from queuety_async.runtime.handlers import earlier, exceptions
+from queuety_async.runtime.handlers import earlier, exceptions, own_lock
 from queuety_async.runtime.handlers.answers import Answers
 from queuety_async.runtime.handlers.attempt import Attempt
 from queuety_async.runtime.handlers.children import Child, Children
@@ -31,6 +31,7 @@ from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.suspects import Suspects
 from queuety_async.runtime.handlers.threads import in_thread
 from queuety_async.runtime.handlers.unpaid import Unpaid
+from queuety_async.store.interface import Locked
 from queuety_async.values import decode, encode, encode_mapping, has_keys, storable
 
 log = logging.getLogger("queuety_async")
@@ -118,6 +119,8 @@ async def perform(attempt: Attempt, coroutine: asyncio.Task[None], suspects: Sus
             timer.cancel()
         if attempt.task.crashes:
             suspects.clear(attempt)
+    if isinstance(error, Locked) and not attempt.interrupted:
+        error = await own_lock.blamed(attempt, error)
     if attempt.interrupted == "timeout" and not timeout_handled:
         cause, error = error, _timed_out(attempt)
         error.__cause__ = cause

@@ -28,13 +28,13 @@ from queuety_async.errors import ClaimLost, NonRetryable, NotDurable, WaitTimeou
 from queuety_async.runtime.handlers.answers import Answers
 from queuety_async.runtime.handlers.attempt import CURRENT, Attempt
 from queuety_async.runtime.handlers.concurrency import Parked, current_task
+from queuety_async.runtime.handlers.own_lock import unless_locked
 from queuety_async.runtime.handlers.parking import Parking
 from queuety_async.runtime.handlers.replay import Replay
 from queuety_async.runtime.handlers.spending import Spending
 from queuety_async.runtime.handlers.threads import from_any_thread, in_thread
 from queuety_async.runtime.handlers.unpaid import UNPAID, Unpaid
 from queuety_async.store.deciding import Command
-from queuety_async.store.writer import refuse_behind_own_lock
 from queuety_async.values import decode, encode
 
 Deps = TypeVar("Deps", default=Any)
@@ -329,7 +329,7 @@ class Context(Generic[Deps]):
         if repeated:
             return
         while self._buffer and (len(self._buffer) >= _BUFFERED_CHUNKS or self._buffered_bytes > _BUFFERED_BYTES):
-            refuse_behind_own_lock()
+            self._writer.refuse_behind_own_lock()
             self._flushed.clear()
             await self._flushed.wait()
         if self._attempt.report:
@@ -366,7 +366,8 @@ class Context(Generic[Deps]):
 
     @from_any_thread
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
-        """Show how far the handler has come in the run's status. On disk on return."""
+        """Show how far the handler has come in the run's status. On disk on return, unless SQLite is locked."""
         report = build(_Progress, "progress", done=done, total=total, message=message)
         value = encode(dict(report), "the progress", self._capacity)
-        await self._writer.call_with_retry(self.workflow_id, effects.progress, self._attempt.claim, value)
+        commit = self._writer.call_with_retry(self.workflow_id, effects.progress, self._attempt.claim, value)
+        await unless_locked(self._writer, commit)

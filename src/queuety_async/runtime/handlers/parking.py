@@ -110,7 +110,8 @@ class Parking:
                     if replay.line.moving or (activity != replay.activity and pause == _FIRST_PAUSE):
                         pause *= 1 + (not replay.line.moving)
                         continue
-                    if any(map(self._may_be_answered, waits)) and await self._ask(waits):
+                    can_ask = not self._attempt.process.writer.is_behind_own_lock()  # Parking lets go of the lock.
+                    if can_ask and any(map(self._may_be_answered, waits)) and await self._ask(waits):
                         pause = _FIRST_PAUSE
                         continue
                     survey = self._survey(handler, waits)

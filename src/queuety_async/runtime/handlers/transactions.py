@@ -98,7 +98,8 @@ class Transaction:
             if self._receipt or not await self._still_claimed():
                 raise _Overtaken("Another attempt has done this task, or has taken it over.")
             guard = await session.run(receipts.Guard)
-            self.session, holding = session.theirs, HOLDS_THE_LOCK.set(session.holds_our_lock)
+            self.session = session.theirs
+            holding = HOLDS_THE_LOCK.set(attempt.process.settings.identity if session.holds_our_lock else None)
             try:
                 value = await function()
             finally:

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _WAL_RESET_BUG = sqlite3.sqlite_version_info < (3, 51, 3)
 _LEGACY_TRANSACTIONS = -1
+TAKE_LOCK = "DELETE FROM queuety_meta WHERE 0"
 
 
 def leaving_checkpoints() -> tuple[str, ...]:
@@ -72,7 +73,7 @@ class Borrowed:
                 cursor.execute(setting).fetchall()
             legacy = getattr(connection, "autocommit", _LEGACY_TRANSACTIONS) == _LEGACY_TRANSACTIONS
             if connection.in_transaction:
-                cursor.execute("DELETE FROM queuety_meta WHERE 0")
+                cursor.execute(TAKE_LOCK)
             elif legacy and connection.isolation_level is not None:  # It begins one before each first write.
                 cursor.execute("BEGIN IMMEDIATE")
             return connection.in_transaction

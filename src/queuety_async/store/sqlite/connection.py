@@ -14,7 +14,7 @@ import anyio.to_thread
 from pydantic_core import to_json
 
 from queuety_async.errors import DamagedData, StoreUnavailable
-from queuety_async.store.interface import PATIENCE, Row
+from queuety_async.store.interface import PATIENCE, Locked, Row
 
 T = TypeVar("T")
 
@@ -103,7 +103,10 @@ class Connection:
         except (sqlite3.DatabaseError, OSError) as error:
             if type(error) in (sqlite3.DataError, sqlite3.ProgrammingError):
                 raise
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            if (code := getattr(error, "sqlite_errorcode", 0) & 0xFF) == sqlite3.SQLITE_BUSY:
+                advice = "If the calling code has a transaction open on it, pass that as connection=, or commit first."
+                raise Locked(f"{self._label}: {error}. {advice}") from error
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 advice = "Restore a backup, or rescue what is left with the sqlite3 shell's `.recover`."
                 raise DamagedFile(f"{self._label} is damaged: {error}. {advice}") from error
             raise StoreUnavailable(f"{self._label}: {error}.") from error
