@@ -153,6 +153,18 @@ async def test_body_and_schedule_debounce_with_other_callers(timed, ran, index):
     assert ran == ["tick", "tick"]
 
 
+async def test_run_that_waits_for_the_one_after_it_fails_instead_of_hanging():
+    @task
+    async def again() -> None:
+        await (await again.options(debounce=QUIET).dispatch()).result()
+
+    async with MemoryQueuety() as q:
+        run = await again.options(debounce=QUIET).dispatch()
+        await q.advance(10)
+        with pytest.raises(WorkflowFailed, match="starts only after this one"):
+            await run.result(5)
+
+
 async def test_fork_and_retry_have_the_latest_payload(timed, ran, index):
     flow = Queuety.workflow("w").then(index)
     for text in ("a", "bad"):

@@ -12,7 +12,7 @@ from queuety_async.client.runs.info import WorkflowInfo, describe, error_of
 from queuety_async.client.runs.workers import stalled_reasons
 from queuety_async.core.damage import DamagedRun
 from queuety_async.core.model.functions import PUBLISHED
-from queuety_async.core.model.records import SET_ASIDE
+from queuety_async.core.model.records import DEBOUNCE_MARK, SET_ASIDE
 from queuety_async.core.model.run import Run
 from queuety_async.core.model.selection import Selection
 from queuety_async.core.spending import budgets
@@ -21,7 +21,7 @@ from queuety_async.definition.enums import WorkflowStatus
 from queuety_async.definition.handlers import REGISTRY
 from queuety_async.definition.parameters import Parameters, Typed
 from queuety_async.definition.steps import Call
-from queuety_async.errors import DamagedData, WorkflowCancelled, WorkflowFailed, WorkflowNotFound
+from queuety_async.errors import DamagedData, NonRetryable, WorkflowCancelled, WorkflowFailed, WorkflowNotFound
 from queuety_async.runtime.engine import Engine
 from queuety_async.runtime.handlers.attempt import CURRENT
 from queuety_async.runtime.handlers.deadlocks import unless_stuck
@@ -101,6 +101,12 @@ async def _at_end(engine: Engine, workflow_id: int, look: Callable[[Run], T | No
     caller = engine.executor.caller()
     if caller and caller.claim.run == workflow_id:
         raise ValueError(f"A handler of workflow {workflow_id} cannot wait for its own run: that would never end.")
+    if caller and seconds is None and (name := caller.run.origin.unique or "").startswith(DEBOUNCE_MARK):
+        other = await find(engine, workflow_id, data=False)
+        if other.origin.unique == name and other.id > caller.claim.run and not other.outcome:
+            raise NonRetryable(
+                f"Workflow {other.id} has this run's debounce key, so it starts only after this one. Do not await it."
+            )
     return await _until(engine, run_id(workflow_id), look, seconds, for_end=True)
 
 
