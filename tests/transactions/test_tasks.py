@@ -399,6 +399,8 @@ async def test_wrong_uses_are_refused_with_the_fix(tmp_path):
         task(transaction=async_sessionmaker())(plain)
     with pytest.raises(TypeError, match="an option of @task"):
         handler(transaction=sessionmaker())(plain)
+    with pytest.raises(TypeError, match=r"Use one of: .*transaction"):
+        task(transactional=True)
 
     @task(transaction=sessionmaker(engine_of(str(tmp_path / "no" / "such.db"), "pysqlite")), max_attempts=1)
     def unreachable() -> int:

@@ -86,11 +86,8 @@ def registrar(
     **options: Any,
 ) -> Callable[[Any], Handler]:
     """Check the options of the decorator that is calling, and return what registers its function."""
-    only(
-        options,
-        ("name", "aliases", *CallOptions.__annotations__, "middleware", "on_failure", "retry_on", "process"),
-        f"{label} option",
-    )
+    own = ("middleware", "on_failure", "retry_on", "process", *(["transaction"] if label == "task" else []))
+    only(options, ("name", "aliases", *CallOptions.__annotations__, *own), f"{label} option")
     takes_state = reading is Signature
     retry_on = checked_retry_on(retry_on)
     if isinstance(aliases, str):
