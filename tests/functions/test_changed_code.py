@@ -524,13 +524,13 @@ async def test_slow_turn_is_logged_with_its_line_and_is_taken_once(database, cap
 
 
 async def test_older_task_does_not_run_without_an_argument_that_it_was_given(q):
-    @task(name="refund", max_attempts=1)
+    @task(name="changed.refund", max_attempts=1)
     async def refund(order: int, dry: bool = False) -> None: ...
 
     await q.queues.pause("default")
     run = await refund.dispatch(1, dry=True)
 
-    @task(name="refund", max_attempts=1)
+    @task(name="changed.refund", max_attempts=1)
     async def refund(order: int) -> None:
         CALLS.append(order)
 

@@ -30,7 +30,7 @@ GROW = f"""
     INSERT INTO queuety_workflow_dispatch_keys SELECT 'old' || id, id FROM generate_series(1001, {STORED}) id;
     INSERT INTO queuety_artifacts SELECT id, 'a', '', 'text', '{{}}', 0, '' FROM generate_series(1001, {STORED}) id;
     INSERT INTO queuety_tags SELECT id, 'tenant', 'old' FROM generate_series(1001, {STORED}) id;
-    INSERT INTO queuety_failures SELECT id, 'Old', 'old', '', 0 FROM generate_series(1001, {STORED}) id;
+    INSERT INTO queuety_failures SELECT id, 'Old', 'old', '', 0, 'default' FROM generate_series(1001, {STORED}) id;
     SELECT setval('queuety_ids', {STORED})"""
 
 

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from queuety_async import Queuety
 from queuety_async.core.journal import Changes
 from queuety_async.store.interface import Conflict, Wanted
 from queuety_async.store.postgres import PostgresStore
@@ -132,12 +133,15 @@ async def test_hints_reach_the_other_process_also_after_a_restart(pair, cluster,
         await asyncio.to_thread(cluster.restart)
 
 
-async def test_callers_commit_is_announced_to_every_process(pair, connect):
+async def test_callers_commit_is_announced_to_every_process(pair, connect, database):
     own = await connect()
+    client = Queuety(database, worker=False)
+    await client.start()
     async with own.transaction():
-        await pair[0].borrowing(own).commit(writing(1, 2))
+        await client.dispatch("job", connection=own)
         await asyncio.sleep(0.15)
         for store in pair:
             store.hinted.clear()
     for store in pair:
         await asyncio.wait_for(store.hinted.wait(), 30)
+    await client.stop()

@@ -122,7 +122,7 @@ def compute(state):
         pass
 
 async def main():
-    async with Queuety(sys.argv[1], lease=2) as q:
+    async with Queuety(sys.argv[1], lease=3) as q:
         await q.dispatch_many(compute, [{"n": n} for n in range(100)])
         print("running")
         await asyncio.Event().wait()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from queuety_async.core.model import lanes
-from queuety_async.core.model.records import BUDGET
+from queuety_async.core.model.records import BUDGET_LINE
 from queuety_async.store.queries import Loader
 from queuety_async.store.queries import lanes as queries
 
@@ -23,7 +23,7 @@ class Backlog(NamedTuple):
 def _queue_of(lane: str) -> str | None:
     """A run that waits for a named budget is parked, perhaps for a month, and no worker could help it."""
     route = lanes.route(lane)
-    return None if route.limit.startswith(BUDGET.name) else route.queue or "default"
+    return None if route.limit.startswith(BUDGET_LINE.name) else route.queue or "default"
 
 
 async def _oldest_age(reader: Loader, queue: str, fronts: Sequence[tuple[str, int]], now: float) -> float:
