@@ -84,6 +84,8 @@ class Store(ABC):
     """Set before `open`. Rows pass through `encryption.rows` on their way to `commit` and out of a `Loader`."""
 
     holds_the_writer = False
+    is_server = False
+    """It commits in another process, so this one can work meanwhile."""
 
     @abstractmethod
     async def open(self, *, create: bool, on_notification: Callable[[], None]) -> None:

@@ -41,6 +41,10 @@ R = TypeVar("R")
 log = logging.getLogger("queuety_async")
 
 _LARGEST_BATCH = 256
+_HALF = 16
+"""The smallest half of a batch that is worth a commit of its own."""
+_QUICK = 50e-6
+"""Seconds of a commit for each of its commands: about what this process itself spends on one."""
 _LOCKED_BATCHES = 16
 """After a conflict, this many batches take locks from the start."""
 _SHARED_KEPT = 32
@@ -83,6 +87,7 @@ class Writer:
         self._batch: list[Command] = []
         self._wake: asyncio.Future[None] | None = None
         self._locked_batches = 0
+        self._was_quick = False
         self._shared_runs: list[int] = []
         self._shared_records: list[str] = []
         self._closed = False
@@ -160,19 +165,29 @@ class Writer:
             self._waiting.append(Command(salvage.review, ()))
         return bool(self._waiting or self.halted) or self._host.has_due_work()
 
+    def _overlaps(self) -> bool:
+        """Whether to work in two halves. That costs twice the commits, so they must be quick and need no locks."""
+        return self._store.is_server and self._was_quick and not (self._locked_batches or self._host.has_due_work())
+
     async def serve(self) -> None:
         waiting, self.task = self._waiting, asyncio.current_task()
+        gathered = True
         try:
             while True:
                 while not self._has_work():
                     self._wake = asyncio.get_running_loop().create_future()
                     await self._wake
-                self._batch = [waiting.popleft() for _ in range(min(len(waiting), _LARGEST_BATCH))]
+                size = min(len(waiting), _LARGEST_BATCH)
+                if gathered and size >= 2 * _HALF and self._overlaps():
+                    size //= 2
+                self._batch = [waiting.popleft() for _ in range(size)]
                 self.committing = True
                 await self._commit()
                 self.committing = False
-                # Handlers that were just started get to finish, so that their results share the next commit.
-                await asyncio.sleep(0)
+                # Handlers that were just started get to finish, so that their results share the next commit. Or else
+                # there are two halves, and they run while the server commits the other.
+                if gathered := not (len(waiting) >= _HALF and self._overlaps()):
+                    await asyncio.sleep(0)
         finally:
             self._closed = True
             self._sidelines.close()
@@ -287,7 +302,9 @@ class Writer:
 
     async def _write(self, changes: Changes) -> None:
         try:
+            began = time.monotonic()
             await self._store.commit(encrypted(self._store.keys, changes))
+            self._was_quick = time.monotonic() - began < _QUICK * len(self._batch)
         except OutcomeUnknown as unknown:
             pause = 0.01
             while True:

@@ -153,7 +153,7 @@ def _judged(task: Task, call: Call, report: Report) -> Report:
 
 
 def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
-    if run.data.has(ENDING):  # Before a next step can begin.
+    if ENDING.name in run.data.spaces:  # Before a next step can begin.
         tx.then(endings.end_once_sure, run)
     if report.changes and may_store(run, task):
         memos.apply(run, task, report.changes)
@@ -180,8 +180,10 @@ def settle(tx: Tx, run: Run, task: Task, report: Report) -> None:
     if report.hung:
         run.revoked[task.id] = structs.replace(task, hung=True, superseded=True)
         task.limits = None
-    if run.fan or run.ready or outcome != "ok":
+    if outcome != "ok":
         tx.then(tasks.offer, run)
+    elif run.fan or run.ready:
+        tasks.offer_soon(tx, run)
     if run.waits and (report.error or outcome == "ok"):
         parking.close_waits(tx, run, task)
     if outcome != "ok":

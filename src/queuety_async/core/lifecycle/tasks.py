@@ -72,7 +72,7 @@ def offer(tx: Tx, run: Run, granted: int = 0, up_to: int = lanes.NO_RANK) -> Non
     """
     if not run.held_back:
         run.wake_at = None
-    if ending := run.data.has(ENDING):
+    if ending := ENDING.name in run.data.spaces:
         _set_aside_all_but_the_unsure(tx, run)
     waiting, run.ready = run.ready, []
     open_ = True
@@ -101,6 +101,20 @@ def offer(tx: Tx, run: Run, granted: int = 0, up_to: int = lanes.NO_RANK) -> Non
         kind.failure(tx, run, step, waiting.pop(0), failure)
     finally:
         run.ready += waiting
+
+
+def offer_soon(tx: Tx, run: Run) -> None:
+    """More of its calls may report in this batch, and one offer after them all does for each."""
+    if not run.claimed:
+        tx.then(offer, run)
+    elif run.id not in tx.offers_owed:
+        tx.offers_owed.add(run.id)
+        tx.deferred.append((Missing(), (_offer_owed, (run,))))
+
+
+def _offer_owed(tx: Tx, run: Run) -> None:
+    tx.offers_owed.discard(run.id)
+    offer(tx, run)
 
 
 def _set_aside_all_but_the_unsure(tx: Tx, run: Run) -> None:

@@ -51,7 +51,8 @@ def steer(run: Run, output: Encoded) -> tuple[Encoded, str | None]:
 
 def check(tx: Tx, run: Run, output: Encoded, *, counted: bool = True) -> state.Merge:
     """Check that completing the current step with this output passes no budget."""
-    budgets.check_transition(run)
+    if run.limits:
+        budgets.check_transition(run)
     return state.check(tx, run, output, counted)
 
 
@@ -59,14 +60,15 @@ def complete(tx: Tx, run: Run, merge: state.Merge, jump: str | None = None, *, u
     """Make one transition: everything about it commits together, before the next step begins."""
     if run.waits or run.fan or run.claimed or run.ready:
         endings.halt(tx, run, "done")
-    if run.data.has(COLLECTED):
+    spaces = run.data.spaces
+    if COLLECTED.name in spaces:
         _note_output(run, merge.output)
     state.apply(run, merge)
     run.transitions += 1
     if run.definition.steps[run.step].undo and undoable:
         cleanup.remember(run)
     following = successor(run, jump)
-    if run.data.has(LAPS):
+    if LAPS.name in spaces:
         _note_move(run, following)
     tx.log(run, Stepped, run.step, run.visit, run.transitions, following)
     enter(tx, run, following)

@@ -106,6 +106,8 @@ class Tx:
     """A run, a named budget that it has run low or empty, and which."""
     refused_signals: list[tuple[int, str, str]] = field(default_factory=list)
     """The run, the name and the error's type of each posted signal that was dropped."""
+    offers_owed: set[int] = field(default_factory=set)
+    """See `tasks.offer_soon`."""
     deleted: set[int] = field(default_factory=set)
     definitions_unused_since: float | None = None
     claims: list[tuple[Run, Task]] = field(default_factory=list)

@@ -63,6 +63,7 @@ _DEFINITIONS_KEPT = 2048
 class PostgresStore(Store):
     _schema: str
     _notifications: Notifications
+    is_server = True
 
     def __init__(self, url: str, lease: float) -> None:
         self._address = address.parse(url)

@@ -175,7 +175,7 @@ def _carry_out(tx: Tx, run: Run, body: BodyState, turn: Turn) -> None:
         cycles.check_soon(tx, run)
     if body.seen < data.count(INPUTS):
         tx.then(advance, run)
-    elif run.ready:
+    elif run.ready and run.id not in tx.offers_owed:
         tasks.offer(tx, run)
 
 
