@@ -30,35 +30,35 @@ WORKLOADS = {
         "Runs of 10 steps, 100 in flight",
         "steps/s",
         partial(chains, steps=10, in_flight=100),
-        {"sqlite": 20, "postgres": 12},
+        {"sqlite": 25, "postgres": 24},
     ),
     "serial": Workload(
         "workflows",
         "Runs of 10 steps, one at a time",
         "steps/s",
         partial(chains, steps=10, in_flight=1),
-        {"sqlite": 3.5, "postgres": 2.5},
+        {"sqlite": 4, "postgres": 3.5},
     ),
     "fan-out": Workload(
         "workflows",
         "One 1,000-item fan-out at a time",
         "items/s",
         partial(workflow_workloads.fan_out, items=1_000),
-        {"sqlite": 10, "postgres": 8},
+        {"sqlite": 16, "postgres": 16},
     ),
     "large-state": Workload(
         "workflows",
         "Runs of 20 steps carrying 200 kB, 10 in flight",
         "steps/s",
         partial(chains, steps=20, in_flight=10, text_bytes=200_000),
-        {"sqlite": 10, "postgres": 4},
+        {"sqlite": 14, "postgres": 8},
     ),
     "signal": Workload(
         "workflows",
         "Signal to result after one more step",
         "median ms",
         workflow_workloads.signal,
-        {"sqlite": 4, "postgres": 3},
+        {"sqlite": 4, "postgres": 4},
     ),
     "jobs": Workload(
         "jobs",
@@ -67,6 +67,10 @@ WORKLOADS = {
         job_workloads.throughput,
         {"sqlite": 2, "postgres": 2},
     ),
-    "backlog": Workload("jobs", "Working off a backlog", "jobs/s", job_workloads.backlog, {"sqlite": 2, "postgres": 2}),
-    "job-delay": Workload("jobs", "Enqueue to start in another process", "median ms", job_workloads.delay, {}),
+    "backlog": Workload(
+        "jobs", "Working off a backlog", "jobs/s", job_workloads.backlog, {"sqlite": 4, "postgres": 1.2}
+    ),
+    "job-delay": Workload(
+        "jobs", "Enqueue to start in another process", "median ms", job_workloads.delay, {"sqlite": 3, "postgres": 1.1}
+    ),
 }
