@@ -1,6 +1,7 @@
 """Fixtures for every test: an empty database on each store, a started runtime, and child processes."""
 
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,17 @@ from support.postgres import Cluster, ProgramMissing
 from support.processes import Spawner
 
 STORES = ("sqlite", "postgres", "pgbouncer")
+ABOVE_THE_STORE = {
+    "agents": "pydantic_ai pydantic_ai_metering pydantic_ai_replay "
+    "repeated_charges replay roles server_sent_events setbacks",
+    "application": "processes",
+    "cli": "workflow_commands",
+    "contract": "annotations callables failures handlers models outputs pruning telemetry web_examples",
+    "functions": "changed_code combinations tasks",
+    "jobs": "batches deadlocks fast_clock period_budgets schedules",
+    "language": "builder composition control machines",
+}
+"""These test logic that both stores share. To keep the suite short, they run on the first store chosen."""
 # Not CI, which hosted runners set whatever they have installed.
 NO_SKIPS = "QUEUETY_NO_SKIPS"
 
@@ -18,6 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # In a shell's background job SIGINT is ignored, and the children that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if unknown := set(_chosen_stores(config)) - set(STORES):
         raise pytest.UsageError(f"--stores takes {','.join(STORES)}, not {', '.join(sorted(unknown))!r}.")
     config.addinivalue_line("markers", "stores(*names): run this test on these stores instead of the usual.")
@@ -27,7 +41,10 @@ def pytest_generate_tests(metafunc):
     if "store" not in metafunc.fixturenames:
         return
     marker = metafunc.definition.get_closest_marker("stores")
-    metafunc.parametrize("store", marker.args if marker else _chosen_stores(metafunc.config))
+    path, chosen = metafunc.definition.path, _chosen_stores(metafunc.config)
+    if path.stem.removeprefix("test_") in ABOVE_THE_STORE.get(path.parent.name, "").split():
+        chosen = chosen[:1]
+    metafunc.parametrize("store", marker.args if marker else chosen)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -111,7 +111,7 @@ CROWDED = """
 import asyncio, sys, threading, time
 from queuety_async import Queuety, handler
 
-everyone = threading.Barrier(100, lambda: times.append(time.monotonic()))
+everyone = threading.Barrier(100, lambda: times.append(time.monotonic()) or print("running"))
 times = []
 
 @handler(name="surroundings.compute")
@@ -124,7 +124,6 @@ def compute(state):
 async def main():
     async with Queuety(sys.argv[1], lease=3) as q:
         await q.dispatch_many(compute, [{"n": n} for n in range(100)])
-        print("running")
         await asyncio.Event().wait()
 
 asyncio.run(main())
@@ -133,12 +132,12 @@ asyncio.run(main())
 
 async def test_worker_whose_threads_all_compute_keeps_its_work(q, database, spawn):
     repeated = []
+    await (await spawn(CROWDED, database)).expect("running")
 
     @handler(name="surroundings.compute")
     async def compute(state):
         repeated.append(state["n"])
 
-    await (await spawn(CROWDED, database)).expect("running")
     for run in range(1, 101):
         await q.result(run, timeout=60)
     assert repeated == []
